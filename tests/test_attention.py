@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -6,48 +8,27 @@ from hypothesis import strategies as st
 from glmtune.core.batch import Segment
 from glmtune.ops.attention import SegmentAttention
 
-from support.plain import DenseAttention
-
-
-@st.composite
-def forests(draw, causal=st.booleans()):  # noqa: B008
-    count = draw(st.integers(1, 5))
-    parents = [draw(st.none() | st.integers(0, index - 1)) if index else None for index in range(count)]
-    return [Segment(draw(st.integers(1, 9)), draw(causal), parent) for parent in parents]
-
-
-def check_against_dense(segments, prefix_length, groups, device="cpu", as_on=None, **options):
-    torch.manual_seed(0)
-    tokens = sum(segment.length for segment in segments)
-    shapes = [(4, tokens, 8), *[(groups, tokens, 8)] * 2, *[(groups, prefix_length, 8)] * (2 if prefix_length else 0)]
-    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
-    prefix = [tuple(inputs[3:])] if prefix_length else []
-    ours = SegmentAttention(segments, prefix, as_on=as_on)(0, *inputs[:3], **options)
-    plain = DenseAttention(segments, prefix)(0, *inputs[:3], **options)
-    torch.testing.assert_close(ours, plain, atol=1e-5, rtol=1e-4)
-    upstream = torch.randn_like(plain)
-    gradients = [torch.autograd.grad(output, inputs, upstream) for output in (ours, plain)]
-    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+from support.segments import check_against_dense, forests
 
 
 @pytest.mark.parametrize("as_on", ["cpu", "cuda"])
 @settings(max_examples=80)
 @given(forests(), st.sampled_from([0, 1, 12]), st.sampled_from([1, 2, 4]), st.sampled_from([None, 2.0]))
 def test_any_forest_of_segments_equals_one_dense_mask(as_on, segments, prefix, groups, softcap):
-    check_against_dense(segments, prefix, groups, as_on=torch.device(as_on), softcap=softcap)
+    check_against_dense(partial(SegmentAttention, as_on=torch.device(as_on)), segments, prefix, groups, softcap=softcap)
 
 
 @settings(max_examples=60)
 @given(forests(causal=st.just(True)), st.sampled_from([0, 3]), st.integers(1, 12), st.sampled_from([None, 2.0]))
 def test_a_window_spans_ancestors_and_spares_the_prefix(segments, prefix, window, softcap):
-    check_against_dense(segments, prefix, 2, window=window, softcap=softcap, scale=0.5)
+    check_against_dense(SegmentAttention, segments, prefix, 2, window=window, softcap=softcap, scale=0.5)
 
 
 @pytest.mark.gpu
 @settings(max_examples=40)
 @given(forests(), st.sampled_from([0, 1, 12]), st.sampled_from([1, 4]))
 def test_cuda_kernels_equal_one_dense_mask(segments, prefix, groups):
-    check_against_dense(segments, prefix, groups, device="cuda")
+    check_against_dense(SegmentAttention, segments, prefix, groups, device="cuda")
 
 
 @pytest.mark.parametrize("window", [None, 3])

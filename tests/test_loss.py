@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from glmtune.core.example import causal_example
-from glmtune.engines.gradients import accumulate_gradients, mean_loss
+from glmtune.engines.gradients import accumulate_gradients, summed_loss
 from glmtune.ops.loss import backward_token_losses, token_losses
 
 from support import build, tiny
@@ -46,7 +46,7 @@ def test_no_tensor_has_a_row_of_logits_for_every_token(llama):
     examples = [causal_example(range(10, 210), [True] * 200)]
     with LogitRows() as seen:
         accumulate_gradients(model, examples)
-        mean_loss(model, examples)
+        summed_loss(model, [examples])
     assert max(seen.rows) == 40
 
 

@@ -14,7 +14,7 @@ from glmtune.models.placement import Placement
 from glmtune.models.quantization import RowScaled, codec_named
 
 from support import build, runs
-from support.plain import assert_gradients
+from support.plain import assert_gradients, stock_layers
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -38,7 +38,8 @@ def test_gradients_are_those_of_the_dequantised_model(model_folder, kind, family
     ours, plain = (build.tuned(model_folder(family), method, kind, device=device, recompute=r) for r in (True, False))
     losses = accumulate_gradients(ours, examples)
     monkeypatch.setattr(frozen.PackedLinear, "forward", lambda self, x: functional.linear(x, self.weight, self.bias))
-    torch.testing.assert_close(accumulate_gradients(plain, examples), losses)
+    with stock_layers(plain):
+        torch.testing.assert_close(accumulate_gradients(plain, examples), losses)
     assert_gradients(ours, {name: weight.grad for name, weight in plain.trainable.items()})
 
 

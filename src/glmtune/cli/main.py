@@ -21,7 +21,7 @@ from glmtune.cli.terminal_chat import converse
 from glmtune.core.config import DISPLAY_KEYS, read_config, resolve
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
 from glmtune.core.launched import launched
-from glmtune.core.messages import messages_on_stderr
+from glmtune.core.messages import messages_on_stderr, say
 from glmtune.core.options import COMMANDS, ChatOptions, EvalOptions, Options
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if display["debug"]:
             traceback.print_exc()
         status, message = _outcome(error)
-        output.say(message if status > 2 else f"Error: {message}")
+        say(message if status > 2 else f"Error: {message}")
         if display["json"]:
             print(json.dumps({"error": message}))
         return status

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from glmtune.cli.plan_text import plan_text
-from glmtune.core.messages import inert, say  # noqa: F401
+from glmtune.core.messages import inert
 
 
 def show_json(result: dict[str, Any]) -> None:

@@ -50,7 +50,7 @@ class Batch:
             target_index.append(places[example.target_ids != NO_TARGET])
 
         def tensor(values: list[NDArray[Any]]) -> torch.Tensor:
-            return torch.from_numpy(np.concatenate(values, axis=-1).astype(np.int64)).to(device)
+            return send(np.concatenate(values, axis=-1).astype(np.int64), device)
 
         new = list(zip(examples, starts, strict=True))
         return cls(
@@ -61,6 +61,12 @@ class Batch:
             target_ids=tensor([example.target_ids[example.target_ids != NO_TARGET] for example in examples]),
             last_segments=tuple(last_segments),
         )
+
+
+def send(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """From pinned memory, so that the host prepares the next micro-batch while a GPU computes this one."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _stretches(example: Example, start: int, later_starts: list[int]) -> Iterator[tuple[int, int, bool, bool]]:

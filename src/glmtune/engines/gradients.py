@@ -54,11 +54,6 @@ def summed_loss(model: TunedModel, packs: Packs) -> torch.Tensor:
     return total
 
 
-def mean_loss(model: TunedModel, examples: Sequence[Example], poll: Poll = lambda: None) -> float:
-    total = float(summed_loss(model, polled(examples, model.plan.micro_batch_tokens, poll)))
-    return total / sum(example.target_count for example in examples)
-
-
 def add_gradients(model: TunedModel, packs: Packs, weight: float, smoothing: float) -> torch.Tensor:
     """Of `weight` times the summed loss. Returns each target's loss."""
     losses = []

@@ -15,6 +15,7 @@ from torch import Tensor, distributed, nn
 
 from glmtune.core.extras import import_extra
 from glmtune.engines.replicated import BUCKET_BYTES, Replicated
+from glmtune.methods.fused_lora import unfuse
 from glmtune.methods.ptuning import PrefixEncoder
 from glmtune.models.base import Network
 from glmtune.models.mapped import copy_by_tiles
@@ -75,6 +76,7 @@ class Partitioned(Replicated):
         self._is_hooked = True
         linear = import_module("deepspeed.runtime.zero.linear").zero3_linear_wrap
         for module in modules.modules():
+            unfuse(module)
             if type(module) is nn.Linear:  # torch's own would keep the gathered weight for the backward pass.
                 module.forward = partial(_linear, linear, module)  # type: ignore[method-assign]
             if getattr(module, "lora_magnitude_vector", None) or isinstance(module, PrefixEncoder):

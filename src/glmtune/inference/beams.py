@@ -11,10 +11,6 @@ from glmtune.inference.continuation import Continuation, Reply, constrain, next_
 from glmtune.methods.tuned import TunedModel
 
 
-def beam_search(model: TunedModel, template: Template, prompt: Example, room: int, options: DecodingOptions) -> Reply:
-    return search_together(model, template, [prompt], [room], options)[0]
-
-
 def search_together(
     model: TunedModel, template: Template, prompts: Sequence[Example], rooms: Sequence[int], options: DecodingOptions
 ) -> list[Reply]:

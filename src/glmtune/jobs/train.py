@@ -102,6 +102,10 @@ def _train(options: TrainOptions, folder: RunFolder, team: Team) -> dict[str, An
         team.from_main("for disk space", partial(check_disk, forecast, schedule, folder.path))
     team.begin("loading")
     model = _load(options, setup, plan, checkpoint, team)
+    if options.compile:
+        from glmtune.methods.compiling import compile_layers  # It imports the compiler.
+
+        compile_layers(model, data.examples[0])
     engine = make_engine(model, options, team, zero_tuning(options), data.examples[0])
     if forecast and forecast.worst_batch and schedule.total > 1 and _is_worth_a_trial(forecast, fitted.room):
         log.info("Trying the largest micro-batch first: %d tokens.", forecast.worst_batch.tokens)

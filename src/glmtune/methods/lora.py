@@ -17,6 +17,7 @@ from glmtune.core.extras import hidden
 from glmtune.core.options import MethodOptions
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
+from glmtune.methods.fused_lora import fuse
 from glmtune.models.base import Network
 from glmtune.models.loading import slots_of
 from glmtune.models.placement import Placement
@@ -70,6 +71,7 @@ class Lora(Method):
                 layer.cast_input_dtype_enabled = False  # Autocast would only cast the float32 copy back.
                 for magnitude in layer.lora_magnitude_vector.values():
                     magnitude.get_lora_weight = _update_of  # type: ignore[assignment]
+                fuse(layer)
         # Now, because an engine replaces the weights, and peft would then hand out copies of them.
         own = _adapter_tensors(network.module)
         self._slots = slots_of(network.module, own)

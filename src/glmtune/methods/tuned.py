@@ -16,6 +16,7 @@ from glmtune.models.base import Family
 from glmtune.models.loading import fill, lay_out
 from glmtune.models.placement import Placement
 from glmtune.models.writing import Pending
+from glmtune.ops import varlen
 from glmtune.ops.attention import Cache, KeysValues, SegmentAttention
 
 
@@ -41,10 +42,11 @@ class TunedModel:
         self._kept_in_eval_mode = set() if model_dropout else set(network.module.modules())
         method.adapt(network)
         network.module.eval()
-        network.allow_recomputation()
+        network.take_over_layers()
         self._modules = nn.ModuleDict({"model": network.module})
         self._prefix_encoder: nn.Module | None = None
         self._fixed_prefix: Sequence[KeysValues] | None = None
+        self.uses_varlen = False
 
     def load(self, seed: int = 0) -> Self:
         self.allocate(self.plan.device)
@@ -56,9 +58,18 @@ class TunedModel:
             with self._autocast():
                 self.placement.run(lambda: self._family.verify(self.network, self.plan.dtype))
         self.placement.release()
+        self.uses_varlen = self.may_use_varlen() and all(
+            varlen.passes_check(self.device, self.plan.dtype, size) for _, size in self.network.key_value_shapes()
+        )
         torch.manual_seed(seed)
         self.add_prefix()
         return self
+
+    def may_use_varlen(self) -> bool:
+        if self.plan.device.type != "cuda":
+            return False
+        with self._autocast():
+            return varlen.may_suit(self.plan.device, self.plan.dtype, self.network.key_value_shapes())
 
     def allocate(self, device: torch.device) -> None:
         self.placement.allocate(self.network, device)
@@ -97,8 +108,7 @@ class TunedModel:
         return {name: weight for name, weight in self._modules.named_parameters() if weight.requires_grad}
 
     def hidden_states(self, batch: Batch, caches: Mapping[int, Cache] | None = None) -> Tensor:
-        prefix = self._prefix() if self._fixed_prefix is None else self._fixed_prefix
-        attention = SegmentAttention(batch.segments, prefix, caches, self.plan.device)
+        attention = self._attention(batch, caches)
         self.network.recomputed_layers = self.plan.recomputed_layers
         with self._autocast():
             return self.placement.run(lambda: self.network.hidden_states(batch, attention))
@@ -152,6 +162,12 @@ class TunedModel:
             self._family.save_settings(self.network, template, folder)
         else:
             self._method.save_settings(folder)
+
+    def _attention(self, batch: Batch, caches: Mapping[int, Cache] | None) -> SegmentAttention:
+        prefix = self._prefix() if self._fixed_prefix is None else self._fixed_prefix
+        if not caches and self.uses_varlen:
+            return varlen.VarlenAttention(batch.segments, prefix, self.device)
+        return SegmentAttention(batch.segments, prefix, caches, self.plan.device)
 
     def _set_training(self, training: bool) -> None:
         for module in self._with_dropout:

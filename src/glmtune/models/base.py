@@ -75,6 +75,7 @@ class Network(ABC):
     layers: Sequence[nn.Module]
     device = torch.device("cpu")
     recomputed_layers = 0
+    training_forwards: list[Callable[..., Any]]
 
     @abstractmethod
     def hidden_states(self, batch: Batch, attention: SegmentAttention) -> Tensor:
@@ -96,13 +97,17 @@ class Network(ABC):
         inside = {module for layer in self.layers for module in layer.modules()}
         return [name for name, module in self.module.named_modules() if module in inside and self.is_linear(module)]
 
-    def allow_recomputation(self) -> None:
-        """From now on, `recomputed_layers` says how many of the lowest layers keep only their input."""
+    def take_over_layers(self) -> None:
+        """From now on, in training, `recomputed_layers` of the lowest keep only their input, and each is computed by
+        its entry in `training_forwards`."""
+        self.training_forwards = [layer.forward for layer in self.layers]
 
         def forward(index: int, plain: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-            if index < self.recomputed_layers and torch.is_grad_enabled():
-                return checkpoint(plain, *arguments, use_reentrant=False, **named)
-            return plain(*arguments, **named)
+            if not torch.is_grad_enabled():
+                return plain(*arguments, **named)
+            if index < self.recomputed_layers:
+                return checkpoint(self.training_forwards[index], *arguments, use_reentrant=False, **named)
+            return self.training_forwards[index](*arguments, **named)
 
         for index, layer in enumerate(self.layers):
             layer.forward = partial(forward, index, layer.forward)

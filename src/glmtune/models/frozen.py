@@ -42,6 +42,19 @@ class PackedMatrix(nn.Module):
             values = self.values[rows]
             yield rows, self.codec.unpack(values, self.scales[rows], room[: len(values)])
 
+    def product(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        """As a linear layer. Not for autograd."""
+        output = input.new_empty(len(input), self.shape[0])
+        for rows, tile in self.tiles():
+            torch.mm(input, tile.T, out=output[:, rows])
+        return output if bias is None else output.add_(bias)
+
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        total = gradient.new_empty(len(gradient), self.shape[1])
+        for rows, tile in self.tiles():
+            total.addmm_(gradient[:, rows], tile, beta=min(rows.start, 1))
+        return total
+
     def _room_for(self, rows: int) -> Tensor:
         return self.values.new_empty(rows, self.shape[1], dtype=self.dtype)
 
@@ -88,14 +101,8 @@ class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, bias: Tensor | None, matrix: PackedMatrix) -> Tensor:
         ctx.matrix = matrix
-        output = input.new_empty(len(input), matrix.shape[0])
-        for rows, tile in matrix.tiles():
-            torch.mm(input, tile.T, out=output[:, rows])
-        return output if bias is None else output.add_(bias)
+        return matrix.product(input, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        total = gradient.new_empty(len(gradient), ctx.matrix.shape[1])
-        for rows, tile in ctx.matrix.tiles():
-            total.addmm_(gradient[:, rows], tile, beta=min(rows.start, 1))
-        return total, gradient.sum(dim=0) if ctx.needs_input_grad[1] else None, None
+        return ctx.matrix.input_gradient(gradient), gradient.sum(dim=0) if ctx.needs_input_grad[1] else None, None

@@ -1,1 +1,1 @@
-"""Private. Attention by segment and the chunked loss."""
+"""Private. Attention by segment, the chunked loss, and the small steps of a layer."""

@@ -1,18 +1,26 @@
 """The one attention rule: a token sees the prefix, its segment's ancestors, and its own segment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from glmtune.core.batch import Segment
+
+# cuDNN, the first choice on recent cards, compiles for 0.13 s at each new length.
+_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 KeysValues = tuple[Tensor, Tensor]
 """Each [groups, tokens, head size]."""
 
 Cache = dict[int, KeysValues]
 """By layer, all that one sequence has seen so far, the prefix included."""
+
+Attention = Callable[..., Tensor]
+"""Called as a `SegmentAttention` is."""
 
 
 class SegmentAttention:
@@ -121,9 +129,10 @@ def _fused(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None, dropout: float
 ) -> Tensor:
     grouped = key.shape[0] != query.shape[0]
-    return functional.scaled_dot_product_attention(
-        query[None], key[None], value[None], mask, dropout, causal, scale=scale, enable_gqa=grouped
-    ).squeeze(0)
+    with sdpa_kernel(_ALL_BUT_CUDNN) if query.is_cuda else nullcontext():
+        return functional.scaled_dot_product_attention(
+            query[None], key[None], value[None], mask, dropout, causal, scale=scale, enable_gqa=grouped
+        ).squeeze(0)
 
 
 def _soft_capped(

@@ -18,7 +18,7 @@ Chunks = int | list[int]
 def token_losses(hidden: Tensor, head: Head, targets: Tensor, chunk: Chunks) -> Tensor:
     """The loss of each target, from its row of `hidden`."""
     chunks = zip(hidden.split(chunk), targets.split(chunk), strict=True)
-    return torch.cat([_losses(_log_probabilities(head(rows)), wanted, 0.0) for rows, wanted in chunks])
+    return torch.cat([_losses(_into_log_probabilities(head(rows)), wanted, 0.0) for rows, wanted in chunks])
 
 
 def backward_token_losses(
@@ -50,7 +50,7 @@ def recomputed_token_losses(hidden: Tensor, head: Head, targets: Tensor, chunk: 
 
 
 def _backward_chunk(logits: Tensor, targets: Tensor, weight: float, smoothing: float) -> Tensor:
-    log_probabilities = _log_probabilities(logits.detach())
+    log_probabilities = _into_log_probabilities(logits.detach())
     losses = _losses(log_probabilities, targets, smoothing)
     # The gradient is the predicted distribution less the wanted one; it takes over the same memory.
     gradient = log_probabilities.exp_()
@@ -63,6 +63,13 @@ def _backward_chunk(logits: Tensor, targets: Tensor, weight: float, smoothing: f
 
 def _log_probabilities(logits: Tensor) -> Tensor:
     return logits.log_softmax(dim=1, dtype=torch.float32)
+
+
+def _into_log_probabilities(logits: Tensor) -> Tensor:
+    """Over the logits themselves, where the kernel is known to allow it."""
+    if logits.dtype == torch.float32 and logits.is_cpu:
+        return torch.log_softmax(logits, dim=1, out=logits)
+    return _log_probabilities(logits)
 
 
 def _losses(log_probabilities: Tensor, targets: Tensor, smoothing: float) -> Tensor:

@@ -12,7 +12,7 @@ def layouts_for(options: Options, quantization: str | None, on_gpu: bool) -> lis
     if not isinstance(options, EngineOptions):
         return [Layout()]
     wanted = list(_wanted(options, on_gpu))
-    obstacles = [_obstacle(layout, quantization, getattr(options, "optimizer", None)) for layout in wanted]
+    obstacles = [_obstacle(layout, quantization, options) for layout in wanted]
     if all(obstacles):
         raise InputError(f"{wanted[0].summary()}: {obstacles[0]}")
     return [layout for layout, obstacle in zip(wanted, obstacles, strict=True) if not obstacle]
@@ -42,13 +42,15 @@ def _wanted(options: EngineOptions, on_gpu: bool) -> Iterator[Layout]:
             yield Layout(processes, "fsdp", ways, offload=offload)
 
 
-def _obstacle(layout: Layout, quantization: str | None, optimizer: str | None) -> str | None:
+def _obstacle(layout: Layout, quantization: str | None, options: EngineOptions) -> str | None:
     if layout.engine == "deepspeed" and layout.tensor_parallel > 1:
         return "the two cannot be combined.\nUse --engine fsdp with --tensor-parallel."
     if layout.offload and layout.engine != "fsdp" and not layout.zero_stage:
         return "it shards nothing, so it cannot offload.\nUse --engine fsdp, or DeepSpeed from stage 1."
     if quantization and not layout.holds_whole_layers:
         return f"weights in {quantization} cannot be sharded.\nUse --engine ddp or ZeRO up to 2, or full precision."
-    if optimizer == "adamw-8bit" and layout.in_lockstep:
+    if getattr(options, "optimizer", None) == "adamw-8bit" and layout.in_lockstep:
         return "--optimizer adamw-8bit cannot be sharded.\nUse --engine ddp without --tensor-parallel, or adamw."
+    if getattr(options, "compile", False) and (layout.engine == "deepspeed" or layout.tensor_parallel > 1):
+        return "it cannot be compiled.\nUse --engine ddp or fsdp without --tensor-parallel, or leave out --compile."
     return None

@@ -46,6 +46,7 @@ class Rehearsal:
         with self._mode, Ledger(0, []):
             model.allocate(torch.device("cpu"))
             model.add_prefix()
+            model.uses_varlen = model.may_use_varlen()
         self.trainable = model.trainable if job.training else {}
         whole += model.modules.get_submodule("prefix").parameters() if model.prefix_length else []
         self.whole_weight_bytes = sum(tensor.nbytes for tensor in whole)

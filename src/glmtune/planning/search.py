@@ -15,7 +15,7 @@ from glmtune.planning.layouts import layouts_for
 
 # Largest first. Below the last, products are too small to keep the device busy.
 _MICRO_BATCH_TOKENS = {"cpu": (1024, 512, 256), "cuda": (8192, 4096, 2048, 1024, 512)}
-_LOGITS_IN_A_CHUNK = {"cpu": 2**23, "cuda": 2**26}
+_LOGITS_IN_A_CHUNK = {"cpu": 2**24, "cuda": 2**26}
 _SMALL_CHUNK, _SMALLEST_CHUNK = 64, 16
 # The share of the limit that a prediction may take. A GPU's allocator also loses some to fragmentation.
 _USABLE = {"cpu": 0.97, "cuda": 0.92}

@@ -1,5 +1,7 @@
 """A transformers model, run with our attention and with its head applied apart."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from glmtune.core.batch import Batch, Segment
 from glmtune.core.example import causal_example
 from glmtune.models.base import Network
+from glmtune.models.causal.lean import lean_forwards
 from glmtune.models.causal.support import Unsupported
 from glmtune.models.splits import Split, llama_splits
 from glmtune.ops.attention import SegmentAttention
@@ -38,7 +41,7 @@ class CausalNetwork(Network):
         self.module = module
         # Nothing is padded, and looking for padding would wait for the device.
         module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-        module.set_attn_implementation(ATTENTION)
+        self._take_over()
         self.config = config = module.config.get_text_config()
         self.layers = _find_layers(module.get_decoder(), config.num_hidden_layers)
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
@@ -72,6 +75,22 @@ class CausalNetwork(Network):
     def is_linear(self, module: nn.Module) -> bool:
         return isinstance(module, nn.Linear | Conv1D)
 
+    @contextmanager
+    def as_stock(self) -> Iterator[None]:
+        """`module` computes as transformers wrote it."""
+        self.module.set_attn_implementation("eager")
+        for block, _ in lean_forwards(self.module):
+            del block.forward
+        try:
+            yield
+        finally:
+            self._take_over()
+
+    def _take_over(self) -> None:
+        self.module.set_attn_implementation(ATTENTION)
+        for block, forward in lean_forwards(self.module):
+            block.forward = forward
+
     @cached_property
     def attention_calls(self) -> list[AttentionCall]:
         """Observed in a forward pass, because configs name these things in too many ways."""
@@ -88,7 +107,7 @@ class _Recorder(SegmentAttention):
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
         shapes = (key.shape[0], key.shape[2]), (value.shape[0], value.shape[2])
-        self.calls.append(AttentionCall(layer, *shapes, settings["window"]))
+        self.calls.append(AttentionCall(layer, *shapes, settings.get("window")))
         return super().__call__(layer, query, key, value, **settings)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from glmtune.core.batch import Batch
 from glmtune.core.errors import first_line
 from glmtune.core.example import Example, causal_example
-from glmtune.models.causal.network import ATTENTION, CausalNetwork
+from glmtune.models.causal.network import CausalNetwork
 from glmtune.models.causal.support import Unsupported, declared_window
 from glmtune.ops.attention import Cache, SegmentAttention
 
@@ -20,15 +20,14 @@ _LONGEST_PROBED_WINDOW = 128
 
 @torch.no_grad()
 def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> None:
-    """Leaves the model on our attention. `longest` is the model's own limit on length."""
+    """`longest` is the model's own limit on length."""
     if any(isinstance(module, nn.Conv1d) for layer in network.layers for module in layer.modules()):
         raise Unsupported("convolutions along the sequence, which would run from one example into the next")
     first, second, other = _examples(network, longest)
-    network.module.set_attn_implementation("eager")
-    stock = torch.cat([_stock_logits(network, first), _stock_logits(network, second)])
+    with network.as_stock():
+        stock = torch.cat([_stock_logits(network, first), _stock_logits(network, second)])
     if not stock.isfinite().all():
         raise FloatingPointError
-    network.module.set_attn_implementation(ATTENTION)
     try:
         _check_attention_calls(network)
         packed = _logits(network, [first, second])

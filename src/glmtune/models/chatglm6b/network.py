@@ -11,11 +11,10 @@ from glmtune.models.base import Network
 from glmtune.models.feed_forward import FeedForward
 from glmtune.models.splits import Split, glm_splits
 from glmtune.ops.attention import SegmentAttention
+from glmtune.ops.pointwise import Rotation
 
 # sqrt(2 * layers) by design, but the original's layers always assume the published depth of 28.
 _RESIDUAL_SCALE = 56**0.5
-
-Rotation = tuple[Tensor, Tensor]
 
 
 class Config(BaseModel):
@@ -50,8 +49,10 @@ class Attention(nn.Module):
     def forward(self, hidden: Tensor, rotation: Rotation, attention: SegmentAttention) -> Tensor:
         # The projection is interleaved by head: [tokens, heads, 3, head size].
         fused = self.query_key_value(hidden).unflatten(1, (-1, 3, self.head_size))
-        query, key, value = fused.transpose(0, 1).unbind(2)
-        mixed = attention(self.index, _rotate(query, rotation), _rotate(key, rotation), value)
+        query, key, value = fused.unbind(2)
+        # A view of the values would keep the whole projection until the backward pass.
+        heads = rotation(query), rotation(key), value.contiguous()
+        mixed = attention(self.index, *(each.transpose(0, 1) for each in heads))
         return self.dense(mixed.flatten(1))
 
 
@@ -116,15 +117,13 @@ class ChatGLMNetwork(Network):
 
 
 def _rotation(positions: Tensor, head_size: int) -> Rotation:
-    """Cosines and sines, [tokens, 2, head size / 4]: each half of a head turns by its own row of positions."""
+    """Each half of a head turns by its own row of positions."""
     half = head_size // 2
     exponents = torch.arange(0, half, 2, dtype=torch.float32, device=positions.device) / half
     frequencies = (1.0 / 10000**exponents).half().float()  # The model was trained with them rounded to fp16.
-    angles = positions.T[:, :, None] * frequencies
-    return angles.cos(), angles.sin()
+    angles = positions.T[:, None, :, None] * frequencies  # [tokens, 1, 2, head size / 4]
+    return Rotation(torch.cat([angles.cos()] * 2, dim=3).flatten(2), angles.sin(), _pairs)
 
 
-def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = rotation
-    first, second = heads.unflatten(2, (2, 2, -1)).unbind(3)
-    return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=3).flatten(2).to(heads.dtype)
+def _pairs(heads: Tensor) -> tuple[Tensor, ...]:
+    return heads.unflatten(2, (2, -1)).chunk(2, dim=3)

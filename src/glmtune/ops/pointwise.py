@@ -1,0 +1,93 @@
+"""A layer's small steps, each with a backward pass that keeps less and copies less than autograd's would."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Pairs = Callable[[Tensor], tuple[Tensor, ...]]
+"""Two views of the last dimension: the first and the second of each pair that turns together."""
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Rotary positions."""
+
+    cos: Tensor
+    """For every value of a head, and 1 for those that do not turn."""
+    sin: Tensor
+    """For every pair."""
+    pairs: Pairs
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        return _Rotate.apply(heads, self.cos, self.sin, self.pairs)
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if hidden.is_cuda and hidden.dtype == weight.dtype:  # Only here does torch have a kernel for it.
+        with torch.autocast("cuda", enabled=False):
+            return functional.rms_norm(hidden, weight.shape, weight, epsilon)
+    return _RmsNorm.apply(hidden, weight, epsilon)
+
+
+def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
+    return _GatedSilu.apply(gate, up)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.pairs = pairs
+        return _turned(heads, cos, sin, pairs, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned(gradient, cos, sin, ctx.pairs, -1), None, None, None
+
+
+def _turned(heads: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs, direction: int) -> Tensor:
+    turned = heads * cos
+    (first, second), (new_first, new_second) = pairs(heads), pairs(turned)
+    new_first.addcmul_(second, sin, value=-direction)
+    new_second.addcmul_(first, sin, value=direction)
+    return turned if turned.dtype == heads.dtype else turned.to(heads.dtype)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """In float32, whatever the dtypes."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        normed = hidden.float().square()
+        factor = normed.mean(dim=-1, keepdim=True).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(hidden, weight, factor)
+        normed.copy_(hidden).mul_(factor).mul_(weight)
+        return normed if hidden.dtype == normed.dtype else normed.to(hidden.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, factor = ctx.saved_tensors
+        scaled = gradient * factor
+        products = scaled * hidden
+        of_weight = products.flatten(0, -2).sum(dim=0) if ctx.needs_input_grad[1] else None
+        along_hidden = products.mul_(weight).mean(dim=-1, keepdim=True).mul_(factor.square())
+        return scaled.mul_(weight).addcmul_(hidden, along_hidden, value=-1), of_weight, None
+
+
+class _GatedSilu(torch.autograd.Function):
+    """Autograd would also keep the activated gate, a seventh of all that a layer keeps."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(gradient, gate).mul_(up), functional.silu(gate).mul_(gradient)
