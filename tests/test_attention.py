@@ -1,4 +1,5 @@
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glmtune.core.batch import Segment
+from glmtune.ops import blocked
 from glmtune.ops.attention import SegmentAttention
 
 from support.segments import check_against_dense, forests
@@ -22,6 +24,19 @@ def test_any_forest_of_segments_equals_one_dense_mask(as_on, segments, prefix, g
 @given(forests(causal=st.just(True)), st.sampled_from([0, 3]), st.integers(1, 12), st.sampled_from([None, 2.0]))
 def test_a_window_spans_ancestors_and_spares_the_prefix(segments, prefix, window, softcap):
     check_against_dense(SegmentAttention, segments, prefix, 2, window=window, softcap=softcap, scale=0.5)
+
+
+@settings(max_examples=80)
+@given(forests(), st.sampled_from([0, 1, 12]), st.sampled_from([1, 2, 4]), st.integers(1, 10))
+def test_blocks_of_queries_equal_one_dense_mask(segments, prefix, groups, block):
+    with mock.patch.object(blocked, "_QUERIES_IN_A_BLOCK", block):
+        check_against_dense(blocked.BlockedAttention, segments, prefix, groups, scale=0.5)
+
+
+@settings(max_examples=40)
+@given(forests(causal=st.just(True)), st.sampled_from([0, 3]), st.integers(1, 20), st.sampled_from([None, None, 2.0]))
+def test_blocks_leave_a_window_and_a_cap_to_the_general_path(segments, prefix, window, softcap):
+    check_against_dense(blocked.BlockedAttention, segments, prefix, 2, window=window, softcap=softcap)
 
 
 @pytest.mark.gpu

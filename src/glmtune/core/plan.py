@@ -21,6 +21,10 @@ class Plan:
     """Frozen matrices stay in this, their stored dtype, and are widened a tile at a time as they are used."""
     replies_at_once: int = 1
     layout: Layout = field(default_factory=Layout)
+    lanes: int = 1
+    """With two, a CPU computes two micro-batches of a step side by side, each on half of its threads."""
+    reuses_memory: bool = False
+    """On a CPU: freed memory is kept for the next tensor, which is faster, and leaves holes."""
 
     def as_json(self) -> dict[str, Any]:
         named = {
@@ -30,8 +34,9 @@ class Plan:
 
     def summary(self) -> str:
         tokens = self.micro_batch_tokens
+        size = "one example at a time" if tokens <= 1 else f"micro-batches of {tokens} tokens"
         parts = [
-            "one example at a time" if tokens <= 1 else f"micro-batches of {tokens} tokens",
+            size + " in two lanes" * (self.lanes > 1),
             f"loss chunks of {self.loss_chunk_tokens}",
             f"{self.recomputed_layers or 'no'} layer{'s' * (self.recomputed_layers != 1)} recomputed",
         ]

@@ -3,7 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, Protocol, TypeVar
+
+_MOST_UNEVEN = 1.2
 
 
 class Packable(Protocol):
@@ -40,8 +43,17 @@ def shares(examples: Sequence[Item], ways: int) -> list[list[Item]]:
     """Of about the same work, each in the order given. Some may be empty."""
     if ways == 1:
         return [list(examples)]
-    choices = [_dealt(examples, ways), *([_in_runs(examples, ways)] if any(each.shared for each in examples) else [])]
+    choices = [_dealt(examples, ways, max(map(len, examples), default=0))]
+    if any(example.shared for example in examples[1:]):
+        choices += [_dealt(examples, ways, min(example.shared for example in examples[1:])), _in_runs(examples, ways)]
     return min(choices, key=lambda choice: max(map(computed_tokens, choice)))
+
+
+def in_lanes(examples: Sequence[Item], lanes: int) -> list[list[Item]]:
+    """One share for each lane. Just one, if a lane would wait so long that all the threads on one are faster."""
+    divided = shares(examples, lanes)
+    is_even = lanes * max(map(computed_tokens, divided)) <= _MOST_UNEVEN * computed_tokens(examples)
+    return divided if is_even else [list(examples)]
 
 
 def _cheapest_cut(pack: Sequence[Packable], tokens: int, budget: int) -> int:
@@ -56,12 +68,15 @@ def _cheapest_cut(pack: Sequence[Packable], tokens: int, budget: int) -> int:
     return best or 1
 
 
-def _dealt(examples: Sequence[Item], ways: int) -> list[list[Item]]:
-    """The longest first, each to the lightest share."""
+def _dealt(examples: Sequence[Item], ways: int, most_repeated: int) -> list[list[Item]]:
+    """The longest first, each to the lightest share. Neighbours that share more than `most_repeated` go as one."""
+    firsts = [index for index, example in enumerate(examples) if not index or example.shared <= most_repeated]
+    groups = {range(*ends): computed_tokens(examples[slice(*ends)]) for ends in pairwise([*firsts, len(examples)])}
     loads, chosen = [0] * ways, [0] * len(examples)
-    for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
-        chosen[index] = loads.index(min(loads))
-        loads[chosen[index]] += len(examples[index])
+    for group in sorted(groups, key=lambda group: -groups[group]):
+        way = loads.index(min(loads))
+        chosen[group.start : group.stop] = [way] * len(group)
+        loads[way] += groups[group]
     dealt: list[list[Any]] = [[] for _ in range(ways)]
     in_common = [0] * ways  # With each share's last example: the least that any neighbours since have shared.
     for example, way in zip(examples, chosen, strict=True):

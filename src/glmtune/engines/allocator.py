@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
+import torch
 
 from glmtune.core.sizes import MIB
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_DEFAULT_MMAP_MAX = 65536
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
+_DEFAULT_TOP_PAD, _DEFAULT_MMAP_MAX = 128 * 1024, 65536
+_THREAD_HEAP = 64 * MIB
+"""Any thread but the first has its memory in heaps of this size."""
+_HEAPS_OF_HUGE_PAGES = 48
 _STRICT, _LARGEST_THRESHOLD = 64 * 1024, 32 * MIB
-_SECONDS_BETWEEN_LOOKS = 0.002
+_THREAD_SECONDS_BETWEEN_LOOKS = 0.02
 _GROWTH_WORTH_A_TRIM = 4 * MIB
-_LARGER_THAN_ANY_HOLE = 256 * MIB
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -40,10 +43,11 @@ def strict() -> Iterator[None]:
 def reusing(budget: int) -> Iterator[None]:
     """Inside `strict`. Freed memory is kept for reuse until the process passes `budget`, which it may do briefly."""
     done, process = threading.Event(), psutil.Process()
+    pause = _THREAD_SECONDS_BETWEEN_LOOKS / torch.get_num_threads()
 
     def watch() -> None:
         ceiling = budget
-        while _libc and not done.wait(_SECONDS_BETWEEN_LOOKS):
+        while _libc and not done.wait(pause):
             if (resident := process.memory_info().rss) <= budget:
                 ceiling = budget
             elif resident > ceiling:
@@ -51,39 +55,41 @@ def reusing(budget: int) -> Iterator[None]:
                 ceiling = max(budget, process.memory_info().rss + _GROWTH_WORTH_A_TRIM)
 
     watcher = threading.Thread(target=watch, daemon=True)
+    _set_thresholds(_LARGEST_THRESHOLD, 2**31 - 1, top_pad=_THREAD_HEAP, mappings=0)  # The pad keeps empty heaps.
+    last = ask_for_huge_pages()
     watcher.start()
     try:
-        with _heap_of_huge_pages(2 * max(budget - process.memory_info().rss, 0)):
-            yield
+        yield
     finally:
         done.set()
         watcher.join()
+        if _libc:
+            _libc.free(last)
         _set_thresholds(_STRICT, 128 * 1024)
         give_back_free_memory()
 
 
-@contextmanager
-def _heap_of_huge_pages(size: int) -> Iterator[None]:
-    """Every tensor comes from the heap. In a virtual machine, small pages can take seconds a GiB to touch."""
+def ask_for_huge_pages() -> ctypes.c_void_p | None:
+    """For what this thread allocates next. In a virtual machine, a GiB of small pages can take seconds to touch.
+
+    The heap is grown without being touched. Returns its last block, which keeps it from shrinking again.
+    """
     if not _libc:
-        yield
-        return
-    _set_thresholds(_LARGEST_THRESHOLD, 2**30)
-    _libc.mallopt(_M_MMAP_MAX, 0)
-    _libc.malloc.restype = ctypes.c_void_p
-    # Neither is touched. The second keeps the heap from shrinking, which would lose the advice.
-    room, end = (_libc.malloc(ctypes.c_size_t(each)) for each in (size, _LARGER_THAN_ANY_HOLE))
-    if room:
-        _libc.madvise(ctypes.c_void_p(room - room % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    _libc.free(ctypes.c_void_p(room))
-    try:
-        yield
-    finally:
-        _libc.free(ctypes.c_void_p(end))
-        _libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        return None
+    _libc.malloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(_THREAD_HEAP - MIB)
+    *blocks, last = (ctypes.c_void_p(_libc.malloc(size)) for _ in range(_HEAPS_OF_HUGE_PAGES))
+    for block in blocks:
+        if block.value:
+            _libc.madvise(ctypes.c_void_p(block.value & -mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        _libc.free(block)
+    return last
 
 
-def _set_thresholds(own_mapping: int, trim: int) -> None:
+def _set_thresholds(
+    own_mapping: int, trim: int, top_pad: int = _DEFAULT_TOP_PAD, mappings: int = _DEFAULT_MMAP_MAX
+) -> None:
     if _libc:
         _libc.mallopt(_M_MMAP_THRESHOLD, own_mapping)
         _libc.mallopt(_M_TRIM_THRESHOLD, trim)
+        _libc.mallopt(_M_TOP_PAD, top_pad)
+        _libc.mallopt(_M_MMAP_MAX, mappings)

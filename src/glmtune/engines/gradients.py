@@ -11,7 +11,7 @@ from glmtune.data.packing import micro_batches
 from glmtune.engines.base import Poll
 from glmtune.engines.team import Team
 from glmtune.methods.tuned import TunedModel
-from glmtune.ops.loss import backward_token_losses, token_losses
+from glmtune.ops.loss import Backward, backward_token_losses, plain_backward, token_losses
 
 Packs = Iterable[list[Example]]
 
@@ -54,13 +54,17 @@ def summed_loss(model: TunedModel, packs: Packs) -> torch.Tensor:
     return total
 
 
-def add_gradients(model: TunedModel, packs: Packs, weight: float, smoothing: float) -> torch.Tensor:
+def add_gradients(
+    model: TunedModel, packs: Packs, weight: float, smoothing: float, backward: Backward = plain_backward
+) -> torch.Tensor:
     """Of `weight` times the summed loss. Returns each target's loss."""
     losses = []
     for pack in packs:
         batch, chunk = batch_and_chunks(model, pack)
         losses.append(
-            backward_token_losses(model.target_states(batch), model.logits, batch.target_ids, chunk, weight, smoothing)
+            backward_token_losses(
+                model.target_states(batch), model.logits, batch.target_ids, chunk, weight, smoothing, backward
+            )
         )
     return torch.cat(losses)
 

@@ -34,6 +34,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def smaller_plan(plan: Plan, examples: Iterable[Example], layers: int) -> Plan | None:
     """`layers` is how many could be recomputed."""
+    if plan.lanes > 1:
+        return replace(plan, lanes=1)
     divisible = [computed_tokens(pack) for pack in micro_batches(examples, plan.micro_batch_tokens) if len(pack) > 1]
     chunk = min(plan.loss_chunk_tokens, max(plan.loss_chunk_tokens // 2, _SMALLEST_CHUNK))
     if divisible:

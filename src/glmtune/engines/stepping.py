@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -11,11 +12,12 @@ import torch
 from glmtune.core.example import Example
 from glmtune.core.files import json_text, read_json_object
 from glmtune.core.options import TrainOptions
-from glmtune.data.packing import computed_tokens, micro_batches, shares
+from glmtune.data.packing import computed_tokens, in_lanes, micro_batches, shares
 from glmtune.data.starts import with_shared_starts
 from glmtune.engines import memory
 from glmtune.engines.base import NotFinite, Poll, StepResult
 from glmtune.engines.gradients import Packs, filler
+from glmtune.engines.lanes import Lanes
 from glmtune.engines.loss_scale import LossScale
 from glmtune.engines.recovery import within_memory
 from glmtune.engines.scoring import over_replicas, packs_of, shared_mean_loss
@@ -32,6 +34,7 @@ class Stepping(ABC):
         self._model, self._recipe, self._team = model, recipe, team
         self._weights = model.trainable
         self._scale = LossScale() if model.plan.dtype == torch.float16 else None
+        self._lanes = Lanes(model)
 
     def try_out(self, examples: Sequence[Example], follows_another: bool) -> None:
         self._team.begin("trying the largest micro-batch")
@@ -49,11 +52,11 @@ class Stepping(ABC):
         self._team.step += 1
         self._team.begin("training")
         self._team.agree_to_go_on(poll)
-        layout = self._model.plan.layout
-        by_replica = shares(with_shared_starts(examples) if self._recipe.shares_starts else examples, layout.replicas)
+        plan, arranged = self._model.plan, with_shared_starts(examples) if self._recipe.shares_starts else examples
+        parts = in_lanes(arranged, plan.lanes) if plan.lanes > 1 else shares(arranged, plan.layout.replicas)
         try:
             while True:
-                loss = self._gradients(by_replica, seed, poll)
+                loss = self._gradients(parts, seed, poll)
                 if math.isfinite(norm := self._update(learning_rate)):
                     break
                 if self._scale is None or not self._scale.lower():
@@ -62,7 +65,7 @@ class Stepping(ABC):
             self._drop_gradients()
         if self._scale:
             self._scale.step_succeeded()
-        packs = (pack for own in by_replica for pack in micro_batches(own, self._model.plan.micro_batch_tokens))
+        packs = (pack for own in parts for pack in micro_batches(own, self._model.plan.micro_batch_tokens))
         return StepResult(loss, norm, sum(map(len, examples)) - sum(map(computed_tokens, packs)))
 
     def evaluate(self, examples: Sequence[Example], poll: Poll) -> float:
@@ -118,18 +121,24 @@ class Stepping(ABC):
     def _packs(self, own: Sequence[Example], poll: Poll, like: Example) -> Packs:
         return packs_of(own or [filler(like)], self._model, self._team, poll, like)
 
-    def _gradients(self, by_replica: list[list[Example]], seed: int, poll: Poll) -> float:
-        """Returns the mean loss."""
-        team, examples = self._team, [example for own in by_replica for example in own]
+    def _gradients(self, parts: list[list[Example]], seed: int, poll: Poll) -> float:
+        """Returns the mean loss. There is a part for each replica, or in a single process for each lane."""
+        team, examples = self._team, [example for part in parts for example in part]
         replica = team.rank // self._model.plan.layout.tensor_parallel
-        own = by_replica[replica]
+        own = parts[replica] if team.size > 1 else examples
         # Counted over the whole step first: a mean of micro-batch means would depend on the split.
         targets = sum(example.target_count for example in examples)
 
         def work() -> torch.Tensor:
             self._drop_gradients()
             torch.manual_seed(seed + replica)  # So a checkpoint needs no generator state.
-            return self._add_gradients(self._packs(own, poll, examples[0]), 1 / targets)
+            if team.size > 1 or len(parts) == 1:
+                return self._add_gradients(self._packs(own, poll, examples[0]), 1 / targets)
+            first = self._packs(parts[0], poll, examples[0])
+            second = micro_batches(parts[1], self._model.plan.micro_batch_tokens)
+            if self._model.plan.lanes == 1:  # Memory has run out since the step was divided.
+                return self._add_gradients(chain(first, second), 1 / targets)
+            return self._lanes.set_gradients(first, second, self._scale_value / targets, self._recipe.label_smoothing)
 
         losses = within_memory(work, "a step", self._model, own, training=True)
         loss = over_replicas(team, self._model, "the loss", float(losses.sum(dtype=torch.float64))) / targets

@@ -20,7 +20,8 @@ from glmtune.planning.search import Room, choose, fastest_plans, leanest_plan
 
 log = logging.getLogger(__name__)
 
-_ROOM_TO_REUSE_MEMORY = 1.5
+_MOST_OF_THE_PREDICTION = 1.03
+"""Past it, free memory is given back. Touching that again can cost a fifth of a step."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,8 @@ class Fit:
 
     def fastest_allocator(self) -> AbstractContextManager[None]:
         """For after the weights are loaded."""
-        if self.forecast and self.plan.device.type == "cpu":
-            peak = self.forecast.peak_bytes
-            if peak * _ROOM_TO_REUSE_MEMORY <= (self.room.limit or 0):
-                return allocator.reusing(int(0.99 * peak))
+        if self.forecast and self.plan.reuses_memory:
+            return allocator.reusing(int(_MOST_OF_THE_PREDICTION * self.forecast.peak_bytes))
         return nullcontext()
 
 

@@ -18,6 +18,7 @@ from glmtune.models.placement import Placement
 from glmtune.models.writing import Pending
 from glmtune.ops import varlen
 from glmtune.ops.attention import Cache, KeysValues, SegmentAttention
+from glmtune.ops.blocked import BlockedAttention
 
 
 class TunedModel:
@@ -167,6 +168,8 @@ class TunedModel:
         prefix = self._prefix() if self._fixed_prefix is None else self._fixed_prefix
         if not caches and self.uses_varlen:
             return varlen.VarlenAttention(batch.segments, prefix, self.device)
+        if not caches and (self.plan.device.type, self.plan.dtype) == ("cpu", torch.float32):
+            return BlockedAttention(batch.segments, prefix)
         return SegmentAttention(batch.segments, prefix, caches, self.plan.device)
 
     def _set_training(self, training: bool) -> None:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -123,6 +125,16 @@ class SegmentAttention:
                 hidden |= (columns <= rows - window) & (columns >= self._prefix_length)
             self._masks[shape] = like.new_zeros(own, total).masked_fill_(hidden, -torch.inf)
         return self._masks[shape]
+
+
+def visible_rows(segments: Sequence[Segment], prefix_length: int) -> list[NDArray[np.int64]]:
+    """For each segment, the keys that it sees, its own last. They are numbered through the prefix, then the tokens."""
+    seen: list[NDArray[np.int64]] = []
+    end = prefix_length
+    for segment in segments:
+        before = np.arange(prefix_length, dtype=np.int64) if segment.parent is None else seen[segment.parent]
+        seen.append(np.concatenate([before, np.arange(end, end := end + segment.length)]))
+    return seen
 
 
 def _fused(

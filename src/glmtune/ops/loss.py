@@ -10,8 +10,15 @@ Head = Callable[[Tensor], Tensor]
 """From hidden states to logits."""
 
 
+Backward = Callable[[Tensor, Tensor, list[Tensor]], None]
+"""From an output and its gradient, to the trainable parameters and these other leaves."""
+
 Chunks = int | list[int]
 """The most targets in one, or how many are in each."""
+
+
+def plain_backward(output: Tensor, gradient: Tensor, leaves: list[Tensor]) -> None:
+    output.backward(gradient)
 
 
 @torch.no_grad()
@@ -22,7 +29,13 @@ def token_losses(hidden: Tensor, head: Head, targets: Tensor, chunk: Chunks) -> 
 
 
 def backward_token_losses(
-    hidden: Tensor, head: Head, targets: Tensor, chunk: Chunks, weight: float, smoothing: float = 0.0
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    chunk: Chunks,
+    weight: float,
+    smoothing: float = 0.0,
+    backward: Backward = plain_backward,
 ) -> Tensor:
     """The loss of each target. Adds the gradient of `weight` times their sum to every trainable parameter.
 
@@ -31,11 +44,11 @@ def backward_token_losses(
     losses, gradients = [], []
     for rows, wanted in zip(hidden.detach().split(chunk), targets.split(chunk), strict=True):
         rows.requires_grad_()
-        losses.append(_backward_chunk(head(rows), wanted, weight, smoothing))
+        losses.append(_backward_chunk(rows, head, wanted, weight, smoothing, backward))
         assert rows.grad is not None
         gradients.append(rows.grad)
     if hidden.requires_grad:
-        hidden.backward(torch.cat(gradients))
+        backward(hidden, torch.cat(gradients), [])
     return torch.cat(losses)
 
 
@@ -49,7 +62,10 @@ def recomputed_token_losses(hidden: Tensor, head: Head, targets: Tensor, chunk: 
     return torch.cat([checkpoint(losses, *each, use_reentrant=False, determinism_check="none") for each in chunks])
 
 
-def _backward_chunk(logits: Tensor, targets: Tensor, weight: float, smoothing: float) -> Tensor:
+def _backward_chunk(
+    rows: Tensor, head: Head, targets: Tensor, weight: float, smoothing: float, backward: Backward
+) -> Tensor:
+    logits = head(rows)
     log_probabilities = _into_log_probabilities(logits.detach())
     losses = _losses(log_probabilities, targets, smoothing)
     # The gradient is the predicted distribution less the wanted one; it takes over the same memory.
@@ -57,7 +73,7 @@ def _backward_chunk(logits: Tensor, targets: Tensor, weight: float, smoothing: f
     if smoothing:
         gradient -= smoothing / gradient.shape[1]
     gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), smoothing - 1))
-    logits.backward(gradient.mul_(weight).to(logits.dtype))
+    backward(logits, gradient.mul_(weight).to(logits.dtype), [rows])
     return losses
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from glmtune.core.batch import Segment, send
 from glmtune.core.errors import first_line
-from glmtune.ops.attention import KeysValues, SegmentAttention
+from glmtune.ops.attention import KeysValues, SegmentAttention, visible_rows
 
 log = logging.getLogger(__name__)
 
@@ -110,12 +110,8 @@ def _difference(device: torch.device, dtype: torch.dtype, head_size: int) -> flo
 
 def _index(segments: Sequence[Segment], prefix_length: int, device: torch.device) -> tuple[list[Call], Tensor | None]:
     """The calls, and where each token is among their joined outputs."""
-    ends = np.cumsum([segment.length for segment in segments])
-    own = [np.arange(end - segment.length, end) for segment, end in zip(segments, ends, strict=True)]
-    seen: list[NDArray[Any]] = []
-    for segment, rows in zip(segments, own, strict=True):
-        before = np.arange(prefix_length) if segment.parent is None else seen[segment.parent]
-        seen.append(np.concatenate([before, prefix_length + rows]))
+    seen = visible_rows(segments, prefix_length)
+    own = [rows[-segment.length :] - prefix_length for segment, rows in zip(segments, seen, strict=True)]
 
     def chosen_rows(parts: list[NDArray[Any]], among: int) -> Tensor | None:
         rows = np.concatenate(parts)

@@ -7,7 +7,7 @@ import torch
 
 from glmtune.core.plan import Plan
 from glmtune.core.sizes import MIB
-from glmtune.data.packing import shares
+from glmtune.data.packing import in_lanes, shares
 from glmtune.engines import allocator, memory
 from glmtune.engines.optimizer import AdamW
 from glmtune.planning.job import Generation, Job
@@ -20,6 +20,8 @@ from glmtune.planning.workload import MicroBatch, Shape, Steps, heaviest
 # docs/memory.md says how it was measured.
 _FIRST_USE = {torch.float32: 12 * MIB, torch.bfloat16: 32 * MIB, torch.float16: 32 * MIB}
 _MOST_SCRATCH = {torch.float32: 24 * MIB, torch.bfloat16: 40 * MIB, torch.float16: 40 * MIB}
+_HOLES = 0.11
+"""Where freed memory is reused, as a share of the tensors that come and go."""
 _LOADING_TILES = 24 * MIB
 _CUDA_ON_THE_HOST = 1536 * MIB
 
@@ -71,6 +73,7 @@ class Forecaster:
         self.job = job
         self._rehearsals: dict[tuple[torch.dtype | None, int], Rehearsal] = {}
         self._own_steps: dict[int, Steps] = {1: job.steps}
+        self._trainings: dict[Plan, tuple[MicroBatch, Phase]] = {}
         self._forecasts: dict[Plan, Forecast] = {}
 
     def __call__(self, plan: Plan) -> Forecast:
@@ -126,12 +129,33 @@ class Forecaster:
         state = AdamW.state_bytes(rehearsal.whole_trained, job.training) if job.training else 0
         return Forecast(plan, phases, host * job.local_processes, worst, trainable, result, result + state)
 
+    @cached_property
+    def steps_by_lane(self) -> list[Steps]:
+        """If there were two."""
+        divided = [in_lanes(step, 2) for step in self.job.steps]
+        return [[step[0] for step in divided], [step[1] for step in divided if len(step) > 1]]
+
     def _training(self, plan: Plan) -> tuple[MicroBatch, Phase]:
-        """The fullest micro-batch tells what a token costs. By that, another may turn out to be heavier."""
-        rehearsal, budget, replicas = self.rehearsal(plan), plan.micro_batch_tokens, plan.layout.replicas
-        if replicas not in self._own_steps:
+        if plan.reuses_memory:
+            worst, phase = self._training(replace(plan, reuses_memory=False))
+            return worst, replace(phase, process=phase.process + int(_HOLES * (phase.activations + phase.loss)))
+        if plan not in self._trainings:
+            self._trainings[plan] = self._in_lanes(plan) if plan.lanes > 1 else self._at_worst(plan, self._own(plan))
+        return self._trainings[plan]
+
+    def _own(self, plan: Plan) -> Steps:
+        if (replicas := plan.layout.replicas) not in self._own_steps:
             self._own_steps[replicas] = [own for step in self.job.steps for own in shares(step, replicas) if own]
-        steps, share = self._own_steps[replicas], self._share(plan)
+        return self._own_steps[replicas]
+
+    def _in_lanes(self, plan: Plan) -> tuple[MicroBatch, Phase]:
+        """Each keeps the memory of its own heaviest micro-batch."""
+        (worst, first), (_, second) = (self._at_worst(plan, steps) for steps in self.steps_by_lane)
+        return worst, replace(first, **{part: getattr(first, part) + getattr(second, part) for part in PARTS})
+
+    def _at_worst(self, plan: Plan, steps: Steps) -> tuple[MicroBatch, Phase]:
+        """The fullest micro-batch tells what a token costs. By that, another may turn out to be heavier."""
+        rehearsal, budget, share = self.rehearsal(plan), plan.micro_batch_tokens, self._share(plan)
         fullest = heaviest(steps, budget, lambda batch: batch.load + batch.follows_another / 2)
         phase = self._at_peak(plan, share.gradients(rehearsal.training(plan, fullest)))
         per_target = 8 * self.job.family.architecture.vocab_size

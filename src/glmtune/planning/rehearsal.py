@@ -69,7 +69,7 @@ class Rehearsal:
         short = batch if every_layer else batch.with_targets(_CHUNKS_TRACED * plan.loss_chunk_tokens)
 
         def work() -> None:
-            for weight in self.trainable.values() if batch.follows_another else ():
+            for weight in self.trainable.values() if batch.follows_another or plan.lanes > 1 else ():
                 weight.grad = torch.empty_like(weight)
             accumulate_gradients(self.model, short.blank_examples(), smoothing=smoothing)
 

@@ -7,18 +7,26 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from glmtune.core.layout import Layout
 from glmtune.core.options import PlanOptions
 from glmtune.core.plan import Plan
+from glmtune.data.packing import computed_tokens, micro_batches
 from glmtune.planning.forecast import Forecast, Forecaster
 from glmtune.planning.job import Job
 from glmtune.planning.layouts import layouts_for
 
 # Largest first. Below the last, products are too small to keep the device busy.
 _MICRO_BATCH_TOKENS = {"cpu": (1024, 512, 256), "cuda": (8192, 4096, 2048, 1024, 512)}
-_LOGITS_IN_A_CHUNK = {"cpu": 2**24, "cuda": 2**26}
+# On a CPU, the most that fits in one of the heaps that glibc gives a second lane.
+_LOGITS_IN_A_CHUNK = {"cpu": 15 * 2**20, "cuda": 2**26}
 _SMALL_CHUNK, _SMALLEST_CHUNK = 64, 16
 # The share of the limit that a prediction may take. A GPU's allocator also loses some to fragmentation.
 _USABLE = {"cpu": 0.97, "cuda": 0.92}
+# Smallest first. Above the first, they are only for keeping examples with a shared start together.
+_LANE_TOKENS = (512, 640, 768, 1024)
+_MOST_REPEATED_FOR_LESS_MEMORY = 1.02
+_STEPS_COMPARED = 200
+_ROOM_TO_REUSE_MEMORY = 1.5
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,34 @@ def leanest_plan(job: Job, options: PlanOptions, fastest: Plan) -> Plan:
 
 
 def choose(forecast: Forecaster, options: PlanOptions, plans: list[Plan], room: Room) -> Forecast:
-    """In the first layout that can be made to fit. If none can, the plan that comes nearest."""
+    """If no plan fits, the one that comes nearest."""
+
+    def is_roomy(plan: Plan) -> bool:
+        return plan.device.type == "cpu" and _ROOM_TO_REUSE_MEMORY * forecast(plan).peak_bytes <= (room.limit or 0)
+
+    if (in_lanes := _in_lanes(forecast, options, plans[0])) and is_roomy(in_lanes):
+        return forecast(in_lanes)
+    found = _fastest_that_fits(forecast, options, plans, room)
+    return forecast(replace(found.plan, reuses_memory=True)) if is_roomy(found.plan) else found
+
+
+def _in_lanes(forecast: Forecaster, options: PlanOptions, plan: Plan) -> Plan | None:
+    training = forecast.job.training
+    is_one_cpu_process = plan.device.type == "cpu" and plan.layout == Layout() and torch.get_num_threads() > 1
+    if not (is_one_cpu_process and training and training.allows_lanes and forecast.steps_by_lane[1]):
+        return None
+    steps = [step for lane in forecast.steps_by_lane for step in lane[:_STEPS_COMPARED]]
+
+    def work(budget: int) -> int:
+        return sum(computed_tokens(pack) for step in steps for pack in micro_batches(step, budget))
+
+    most = _MOST_REPEATED_FOR_LESS_MEMORY * work(_LANE_TOKENS[-1])
+    tokens = options.micro_batch_tokens or next(budget for budget in _LANE_TOKENS if work(budget) <= most)
+    return replace(plan, micro_batch_tokens=tokens, lanes=2, reuses_memory=True)
+
+
+def _fastest_that_fits(forecast: Forecaster, options: PlanOptions, plans: list[Plan], room: Room) -> Forecast:
+    """In the first layout that can be made to."""
 
     def fits(plan: Plan) -> bool:
         return room.holds(forecast(plan))

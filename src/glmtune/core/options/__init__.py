@@ -38,6 +38,13 @@ class TrainOptions(
         """Not with dropout in the layers, where each example has masks of its own."""
         return self.share_starts and not self.model_dropout and not (self.method == "lora" and self.lora_dropout)
 
+    @property
+    def allows_lanes(self) -> bool:
+        """Not where threads would share dropout's generator, or each lane's own gradients would be large."""
+        is_small = self.method == "lora" or (self.method == "ptuning" and not self.prefix_projection)
+        dropout = self.lora_dropout if self.method == "lora" else self.prefix_dropout
+        return is_small and not (dropout or self.model_dropout or self.compile)
+
 
 class PlanCommandOptions(TrainOptions):
     """Say whether and how a training job fits, without reading weights."""
