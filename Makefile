@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DATA ?= ../shared/data
 
-.PHONY: install test test-engines test-gpu demo
+.PHONY: install test test-engines test-gpu gpu benchmark demo
 
 install: .venv/.installed
 
@@ -24,6 +25,12 @@ test-engines: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+gpu: test-gpu
+	$(BIN)/python benchmarks/speed.py --gpu
+
+benchmark: install
+	$(BIN)/python benchmarks/speed.py --alpaca $(DATA)/alpaca_en_demo.json --spider $(DATA)/spider_sql_en.jsonl
 
 demo: install
 	$(BIN)/python examples/text_to_sql/demo.py

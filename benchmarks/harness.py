@@ -21,17 +21,26 @@ class Measured:
     seconds: float
 
 
-def glmtune(*arguments):
+def measure(command, environment=None):
+    """Its standard output, its peak resident bytes and its seconds."""
     WORK.mkdir(parents=True, exist_ok=True)
-    started, log = time.perf_counter(), WORK / "last.log"
+    started, log, command = time.perf_counter(), WORK / "last.log", list(map(str, command))
     with log.open("w") as errors:
-        command = [sys.executable, "-m", "glmtune", *map(str, arguments), "--json"]
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors)
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environment)
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{' '.join(command)} failed:\n{log.read_text()}")
-    return Measured(json.loads(output), usage.ru_maxrss * 1024, time.perf_counter() - started)
+    return output, usage.ru_maxrss * 1024, time.perf_counter() - started
+
+
+def python(*arguments):
+    output, *figures = measure([sys.executable, *arguments])
+    return Measured(json.loads(output), *figures)
+
+
+def glmtune(*arguments):
+    return python("-m", "glmtune", *arguments, "--json")
 
 
 def train(model, data, flags=""):
@@ -51,10 +60,14 @@ def records(count, words, prompt_share=0.5):
     return _made(json.dumps([count, words, prompt_share]), f"{count}x{words}-{prompt_share}.jsonl")
 
 
+def uneven_records(count):
+    return _made(json.dumps([count, 120, 0.3, 0.6]), f"{count}-uneven.jsonl")
+
+
 def _made(what, name):
     path, staging = WORK / name, WORK / f"unfinished-{name}"
     if not path.exists():
         WORK.mkdir(parents=True, exist_ok=True)
-        subprocess.run([sys.executable, HERE / "synthetic.py", what, staging], check=True, capture_output=True)
+        measure([sys.executable, HERE / "synthetic.py", what, staging])
         staging.rename(path)
     return path

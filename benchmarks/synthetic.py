@@ -29,6 +29,13 @@ PUBLISHED_LAYOUTS = {
         **{"num_layers": 8, "hidden_size": 512, "num_attention_heads": 8},
     },
 }
+# The published widths, with 8 of the 28 layers.
+PUBLISHED_LAYOUTS["chatglm-wide"] = PUBLISHED_LAYOUTS["chatglm-6b"] | {"num_layers": 8}
+PUBLISHED_LAYOUTS["chatglm3-wide"] = PUBLISHED_LAYOUTS["chatglm3"] | {
+    "hidden_size": 4096,
+    "ffn_hidden_size": 13696,
+    "num_attention_heads": 32,
+}
 _TOKENIZERS = {"chatglm3": ("tokenizer.model", 64789), "glm": ("cog-pretrain.model", 50000)}
 CAUSAL = {
     "qwen3": {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": 151936}
@@ -46,7 +53,7 @@ def write_published(name, folder):
     (folder / "pytorch_model.bin").unlink()
     pieces = ModelProto.FromString((folder / "ice_text.model").read_bytes())
     (folder / "ice_text.model").unlink()
-    file, count = _TOKENIZERS.get(name, ("ice_text.model", 130344))
+    file, count = _TOKENIZERS.get(name.removesuffix("-wide"), ("ice_text.model", 130344))
     pieces.pieces.extend(
         ModelProto.SentencePiece(piece=f"unused{n}", score=-99) for n in range(len(pieces.pieces), count)
     )
@@ -71,15 +78,19 @@ def write_published(name, folder):
 
 def _random(name, shape):
     is_gain = "norm" in name and name.endswith("weight")
-    return torch.empty(shape).normal_(float(is_gain), 0.02).half()
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # A CPU takes a minute to draw six billion.
+    return torch.empty(shape, device=device).normal_(float(is_gain), 0.02).half().cpu()
 
 
-def write_records(path, count, words, prompt_share=0.5):
-    """Longer than `words` tokens, so that --max-length sets the length."""
-    choose = random.Random(0).choices
-    asked = max(int(words * prompt_share), 1)
-    texts = ([" ".join(choose(tiny.WORDS, k=size)) for size in (asked, words - asked)] for _ in range(count))
-    tiny.write_jsonl(path, [{"prompt": prompt, "response": response} for prompt, response in texts])
+def write_records(path, count, words, prompt_share=0.5, spread=0.0):
+    """Longer than `words` tokens, so that --max-length sets the length. With a spread, log-normal around that."""
+    chance, rows = random.Random(0), []
+    for _ in range(count):
+        length = max(int(words * chance.lognormvariate(0, spread)), 2) if spread else words
+        asked = max(int(length * prompt_share), 1)
+        prompt, response = (" ".join(chance.choices(tiny.WORDS, k=size)) for size in (asked, length - asked))
+        rows.append({"prompt": prompt, "response": response})
+    tiny.write_jsonl(path, rows)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,17 @@
+"""The best rate of a large matrix product: float32 on a CPU, bfloat16 on a GPU. Run as a script: DEVICE."""
+
+import json
+import sys
+import time
+
+import torch
+
+device = sys.argv[1]
+size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
+left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
+seconds = []
+for _ in range(30):
+    started = time.perf_counter()
+    torch.mm(left, right, out=product)[0, 0].item()  # Reading it waits for a GPU.
+    seconds.append(time.perf_counter() - started)
+print(json.dumps({"flops": 2 * size**3 / min(seconds)}))

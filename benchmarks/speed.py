@@ -1,0 +1,150 @@
+"""Training speed against TRL, LLaMA-Factory and a plain padded loop. Exits 1 if they disagree or a target is missed."""
+
+import argparse
+import json
+import random
+import shutil
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+import contenders
+from contenders import GLMTUNE, LLAMA_FACTORY, PADDED, TRL_ONE_BY_ONE, TRL_WHOLE_BATCH, Contender
+from harness import GIB, HERE, WORK, model, python, uneven_records
+
+RECIPE = {"epochs": 1, "learning_rate": 2e-4, "schedule": "constant", "warmup_steps": 0}
+# Relative, for the loss and for the gradient's norm, at every step.
+TOLERANCES = {"cpu": (1e-3, 1e-2), "cuda": (1e-2, 1e-1)}
+
+
+@dataclass
+class Job:
+    model: str
+    records: str | int
+    """The option that names their file, or how many to make up."""
+    options: dict
+    rivals: list[Contender]
+    times_the_fastest: float = 1.0
+    times: dict[Contender, float] = field(default_factory=dict)
+
+
+PREFIX = {"method": "ptuning", "prefix_length": 128}
+ON_A_GPU = {"batch_size": 32, "device": "cuda", "dtype": "bfloat16"}
+JOBS = {
+    "chat": Job(
+        "smollm",
+        "alpaca",
+        {"batch_size": 8},
+        [LLAMA_FACTORY, TRL_ONE_BY_ONE, TRL_WHOLE_BATCH],
+        1.5,
+        {TRL_WHOLE_BATCH: 4},
+    ),
+    "sql": Job("smollm", "spider", {"batch_size": 32}, [LLAMA_FACTORY, TRL_ONE_BY_ONE], 4),
+    "chatglm-lora": Job("chatglm", 8, {"batch_size": 4}, [PADDED]),
+    "chatglm-ptuning": Job("chatglm", 8, {"batch_size": 4} | PREFIX, [PADDED]),
+    "gpu-chatglm-lora": Job("chatglm-wide", 640, ON_A_GPU, [PADDED]),
+    "gpu-chatglm-ptuning": Job("chatglm-wide", 640, ON_A_GPU | PREFIX, [PADDED]),
+    "gpu-chatglm3-lora": Job("chatglm3-wide", 640, ON_A_GPU, [PADDED]),
+}
+ON_A_CPU = [name for name, job in JOBS.items() if "device" not in job.options]
+
+
+def records_of(job, files):
+    if isinstance(job.records, int):
+        return uneven_records(job.records)
+    text = getattr(files, job.records).read_text(encoding="utf-8")
+    if job.records == "alpaca":
+        rows = json.loads(text)[:32]
+    else:
+        rows = [json.loads(line) for line in text.split("\n") if line]
+        random.Random(0).shuffle(rows)
+        rows = [{"prompt": f"{row['context']}\n{row['question']}", "response": row["answer"]} for row in rows[:64]]
+    path = WORK / f"{job.records}.json"
+    path.write_text(json.dumps(rows))
+    return path
+
+
+def compare(name, job, files, rounds):
+    """Yields what went wrong."""
+    folder = WORK / "speed" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    options = {"model": str(model(job.model)), "data": str(records_of(job, files)), "device": "cpu"}
+    options |= RECIPE | job.options
+    (folder / "options.json").write_text(json.dumps(options))
+    work = python(HERE / "workload.py", folder, *["--for-peers"] * any(rival.packages for rival in job.rivals)).result
+
+    runs, peaks = {contender: [] for contender in (GLMTUNE, *job.rivals)}, []
+    for _ in range(rounds):  # In turn, so that a slow spell of the machine falls on all.
+        for contender, own in runs.items():
+            own.append(contenders.run(contender, folder))
+            print(f"{name}, {contender.name}: {own[-1].seconds:.1f} s", file=sys.stderr, flush=True)
+        peaks.append(python(HERE / "matmul_peak.py", options["device"]).result["flops"])
+
+    print(f"\n{name}: {work['tokens']:,} tokens, {runs[GLMTUNE][0].shared_tokens:,} of them shared.", end=" ")
+    print(f"Medians of {rounds}. The matmul peak is {max(peaks) / 1e9:,.0f} GFLOP/s.\n")
+    show(runs, work, max(peaks))
+    yield from (f"{name}: {fault}" for fault in disagreements(runs, TOLERANCES[options["device"]]))
+    yield from (f"{name}: {fault}" for fault in misses(runs, job))
+
+
+def middle(runs, figure):
+    return median(getattr(run, figure) for run in runs)
+
+
+def show(runs, work, peak):
+    print("| | Seconds | Range | Ratio | Peak GiB | First step, s | Share of the peak |\n|---|---|---|---|---|---|---|")
+    for contender, own in runs.items():
+        seconds, each = middle(own, "seconds"), [run.seconds for run in own]
+        flops = work["flops_of_a_token"] * (work["tokens"] - own[0].shared_tokens) + work["flops_of_the_head"]
+        print(
+            f"| {contender.name} | {seconds:.1f} | {min(each):.1f} to {max(each):.1f} "
+            f"| {seconds / middle(runs[GLMTUNE], 'seconds'):.2f} | {middle(own, 'peak_bytes') / GIB:.2f} "
+            f"| {middle(own, 'first_step'):.1f} | {flops / seconds / peak:.0%} |",
+            flush=True,
+        )
+
+
+def disagreements(runs, tolerances):
+    ours = runs[GLMTUNE][0].steps
+    for figure, tolerance in zip(("loss", "grad_norm"), tolerances, strict=True):
+        largest = 0.0
+        for contender, own in runs.items():
+            pairs = [(a[figure], b[figure]) for run in own for a, b in zip(run.steps, ours, strict=True)]
+            if not all(min(pair) > 0 for pair in pairs):
+                yield f"{contender.name} has a {figure} of zero"
+                continue
+            differences = [abs(theirs / mine - 1) for theirs, mine in pairs]
+            largest = max(largest, *differences)
+            if not all(difference <= tolerance for difference in differences):
+                yield f"the {figure} of {contender.name} differs from glmtune's by {max(differences):.1e}"
+        print(f"The largest relative difference in {figure} is {largest:.1e}.")
+
+
+def misses(runs, job):
+    for rival in job.rivals:
+        wanted = job.times.get(rival, job.times_the_fastest)
+        if (ratio := middle(runs[rival], "seconds") / middle(runs[GLMTUNE], "seconds")) < wanted:
+            yield f"glmtune is {ratio:.2f} times as fast as {rival.name}, not {wanted}"
+        if rival.packages and middle(runs[rival], "first_step") <= middle(runs[GLMTUNE], "first_step"):
+            yield f"{rival.name} starts its first step sooner"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)} (default: those for a CPU)")
+    parser.add_argument("--gpu", action="store_true", help="the jobs for a GPU, which download nothing")
+    parser.add_argument("--alpaca", type=Path, help="LLaMA-Factory's alpaca_en_demo.json, for `chat`")
+    parser.add_argument("--spider", type=Path, help="Spider as JSONL with context, question and answer, for `sql`")
+    parser.add_argument("--rounds", type=int, default=3)
+    chosen = parser.parse_args()
+    names = chosen.jobs or [name for name in JOBS if (name in ON_A_CPU) != chosen.gpu]
+    for name in names:
+        if name not in JOBS:
+            parser.error(f"there is no job {name}")
+        if isinstance(source := JOBS[name].records, str) and not getattr(chosen, source):
+            parser.error(f"`{name}` needs --{source}")
+    WORK.mkdir(parents=True, exist_ok=True)
+    faults = [fault for name in names for fault in compare(name, JOBS[name], chosen, chosen.rounds)]
+    sys.exit("\n".join(faults) or 0)
