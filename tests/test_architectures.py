@@ -97,16 +97,17 @@ def test_refused_by_the_probe(model_type, settings, named, data, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_probe_catches_a_slight_leak_between_examples(llama, monkeypatch, dtype):
-    layer = transformers.models.llama.modeling_llama.LlamaMLP
+def test_the_probe_catches_a_slight_leak_between_examples(model_folder, monkeypatch, dtype):
+    folder = model_folder("granite")  # Like Llama, but it runs its own blocks.
+    layer = transformers.models.granite.modeling_granite.GraniteMLP
     forward = layer.forward
     monkeypatch.setattr(layer, "forward", lambda self, x: forward(self, x + 0.002 * x.cumsum(1)))
     with pytest.raises(glmtune.InputError, match="logits that differ"):
-        build.tuned(llama, dtype=dtype)
+        build.tuned(folder, dtype=dtype)
 
 
 def test_a_window_that_the_layers_keep_to_themselves_is_refused(tmp_path, monkeypatch):
-    folder = tiny.write_causal(tmp_path, "mistral", sliding_window=200)
+    folder = tiny.write_causal(tmp_path, "phi3", sliding_window=200)
     functions = transformers.AttentionInterface._global_mapping
     ours = functions["glmtune"]
     monkeypatch.setitem(functions, "glmtune", lambda *args, sliding_window, **kwargs: ours(*args, **kwargs))

@@ -20,7 +20,7 @@ from glmtune.planning.search import Room, choose, fastest_plans, leanest_plan
 
 log = logging.getLogger(__name__)
 
-_MOST_OF_THE_PREDICTION = 1.03
+_MOST_OF_THE_PREDICTION = 1.015
 """Past it, free memory is given back. Touching that again can cost a fifth of a step."""
 
 

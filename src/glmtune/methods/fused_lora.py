@@ -38,8 +38,6 @@ def _forward(layer: Any, input: Tensor) -> Tensor:
 
 
 class _Adapted(torch.autograd.Function):
-    """Both factors are used as [rank, width]: on a CPU, some of the other layouts are six times as slow."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -54,16 +52,17 @@ class _Adapted(torch.autograd.Function):
             output, weight, ctx.packed = matrix.product(input, bias), None, matrix
         else:
             output, weight = _linear(input, matrix, bias), matrix
-        down, up = down.to(input.dtype), input.new_empty(up.T.shape).copy_(up.T)
+        down, up = down.to(input.dtype), up.to(input.dtype)
         narrow = input @ down.T
         ctx.scale = scale
         ctx.save_for_backward(input, narrow, down, up, weight)
-        return output.addmm_(narrow, up, alpha=scale)
+        return output.addmm_(narrow, up.T, alpha=scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, narrow, down, up, weight = ctx.saved_tensors
-        of_narrow = (gradient @ up.T).mul_(ctx.scale)
+        # The layouts are chosen: on a CPU, some of the others make these thin products six times as slow.
+        of_narrow = (gradient @ (up.T.contiguous().T if up.is_cpu else up)).mul_(ctx.scale)
         of_input = None
         if ctx.needs_input_grad[0]:
             of_input = ctx.packed.input_gradient(gradient) if weight is None else gradient @ weight

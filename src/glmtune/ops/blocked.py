@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from glmtune.core.batch import Segment
 from glmtune.ops.attention import KeysValues, SegmentAttention, visible_rows
@@ -47,6 +48,8 @@ class BlockedAttention(SegmentAttention):
             queries = range(end - self._prefix_length - segment.length, end - self._prefix_length)
             keys = slice(first, end) if end - first == len(rows) else torch.from_numpy(rows)
             self._spans.append(_Span(queries, keys, segment.causal))
+            if len(rows) == self._most_keys:  # It alone shows a rehearsal what they all need.
+                self._widest = _Span(queries[-_QUERIES_IN_A_BLOCK:], keys, segment.causal)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
         has_window = self._most_keys - self._prefix_length > (settings.get("window") or _MOST_KEYS)
@@ -56,7 +59,8 @@ class BlockedAttention(SegmentAttention):
             key, value = (torch.cat(pair, dim=1) for pair in zip(self._prefix[layer], (key, value), strict=True))
         # A group's heads share their keys, so they are rows of one product: [groups, tokens, heads in a group, size].
         grouped = query.unflatten(0, (len(key), -1)).transpose(1, 2)
-        mixed = _Blocked.apply(grouped, key, value, self._spans, settings.get("scale") or query.shape[-1] ** -0.5)
+        spans = [self._widest] if is_fake(query) else self._spans
+        mixed = _Blocked.apply(grouped, key, value, spans, settings.get("scale") or query.shape[-1] ** -0.5)
         return mixed.transpose(0, 1).flatten(1, 2)
 
 

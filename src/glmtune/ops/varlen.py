@@ -62,10 +62,10 @@ class VarlenAttention(SegmentAttention):
 def flash(inputs: Sequence[Tensor], call: Call, scale: float | None, dropout: float, window: int | None) -> Tensor:
     """Not through `varlen_attn`, which has no dropout, and in torch 2.11 no grouped keys."""
     edges = {"window_size_left": window - 1, "window_size_right": 0} if window and call.causal else {}
-    bounds = call.query_bounds, call.key_bounds, call.most_queries, call.most_keys
-    return torch.ops.aten._flash_attention_forward(*inputs, *bounds, dropout, call.causal, False, scale=scale, **edges)[
-        0
-    ]
+    # Told of one query each, the kernel would take a path that is meant for decoding.
+    bounds = call.query_bounds, call.key_bounds, max(call.most_queries, 2), call.most_keys
+    kernel = torch.ops.aten._flash_attention_forward
+    return kernel(*inputs, *bounds, dropout, call.causal, False, scale=scale, **edges)[0]
 
 
 def may_suit(device: torch.device, dtype: torch.dtype, shapes: Sequence[tuple[int, int]]) -> bool:

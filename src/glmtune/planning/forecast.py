@@ -20,7 +20,7 @@ from glmtune.planning.workload import MicroBatch, Shape, Steps, heaviest
 # docs/memory.md says how it was measured.
 _FIRST_USE = {torch.float32: 12 * MIB, torch.bfloat16: 32 * MIB, torch.float16: 32 * MIB}
 _MOST_SCRATCH = {torch.float32: 24 * MIB, torch.bfloat16: 40 * MIB, torch.float16: 40 * MIB}
-_HOLES = 0.11
+_HOLES = 0.14
 """Where freed memory is reused, as a share of the tensors that come and go."""
 _LOADING_TILES = 24 * MIB
 _CUDA_ON_THE_HOST = 1536 * MIB
