@@ -107,6 +107,7 @@ def compiler(monkeypatch):
 
 def test_compiled_layers_learn_the_same_and_share_their_graphs(llama, data, compiler, tmp_path):
     job = {"model": llama, "data": data, "batch_size": 2, "max_steps": 5, "adam_epsilon": 1e-3}
+    job["lora_targets"] = "v_proj"  # Each takes a second to trace.
     glmtune.train(**job, output=tmp_path / "plain")
     glmtune.train(**job, compile=True, recompute=True, output=tmp_path / "compiled")
     many.assert_close_run(tmp_path / "compiled", tmp_path / "plain")

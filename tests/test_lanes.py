@@ -2,20 +2,20 @@
 
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import torch
-import yaml
 
 import glmtune
 from glmtune.core.example import causal_example
+from glmtune.core.options import TrainOptions
 from glmtune.data.packing import in_lanes
 from glmtune.data.starts import with_shared_starts
 from glmtune.engines import gradients
+from glmtune.jobs import fitting
 
 from support import build, many, runs
-
-pytestmark = pytest.mark.planned
 
 
 @pytest.fixture(autouse=True)
@@ -44,25 +44,27 @@ def before_each_loss(monkeypatch, action):
     monkeypatch.setattr(gradients, "backward_token_losses", noted)
 
 
-def lanes_of(run):
-    return yaml.safe_load((run / "run.yaml").read_text())["plan"]["lanes"]
+def use_lanes(monkeypatch):
+    """Without planning, which takes longer than these runs."""
+    monkeypatch.setattr(
+        fitting, "_choose", lambda job, options, plans, room: fitting.Fit(replace(plans[0], lanes=2), room, None)
+    )
 
 
 @pytest.mark.parametrize(("family", "method"), [("llama", "lora"), ("llama", "ptuning"), ("chatglm", "dora")])
 def test_they_learn_what_one_lane_does(job, model_folder, family, method, tmp_path, monkeypatch):
     job |= {"model": model_folder(family), "prompt_prefix": "the red cat sat " * 4, **build.METHODS[method]}
+    glmtune.train(**job, output=tmp_path / "one")
     seen = set()
     before_each_loss(monkeypatch, lambda is_second: seen.add((is_second, torch.get_num_threads())))
+    use_lanes(monkeypatch)
     glmtune.train(**job | {"micro_batch_tokens": 150}, output=tmp_path / "two")
     assert seen >= {(False, 1), (True, 1)}
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    glmtune.train(**job, output=tmp_path / "one")
-    monkeypatch.undo()
-    assert (lanes_of(tmp_path / "one"), lanes_of(tmp_path / "two")) == (1, 2)
     many.assert_close_run(tmp_path / "two", tmp_path / "one")
 
 
 def test_the_result_is_the_same_bit_for_bit_whichever_is_slower(job, tmp_path, monkeypatch):
+    use_lanes(monkeypatch)
     for slow in (False, True):
         before_each_loss(monkeypatch, lambda is_second, slow=slow: time.sleep(0.02 * (is_second == slow)))
         glmtune.train(**job, output=tmp_path / str(slow))
@@ -77,18 +79,21 @@ def test_when_memory_runs_out_in_either_the_step_is_redone_in_one(cli, job, in_s
 
     glmtune.train(**job, output=tmp_path / "plain")
     failures = [MemoryError()]
+    use_lanes(monkeypatch)
     before_each_loss(monkeypatch, fail_once)
     outcome = cli("train", *runs.flags(job), "--output", tmp_path / "failing")
-    assert "in two lanes" in outcome.err and "redone with micro-batches of 60 tokens, loss" in outcome.err
+    assert not failures and "redone with micro-batches of 60 tokens, loss" in outcome.err
     many.assert_close_run(tmp_path / "failing", tmp_path / "plain")
 
 
-@pytest.mark.parametrize("change", [{"lora_dropout": 0.1}, {"method": "full"}, {"batch_size": 1}])
-def test_they_are_not_for_dropout_large_gradients_or_one_example(job, change):
-    assert glmtune.plan(**job | change)["plan"]["lanes"] == 1
+@pytest.mark.parametrize("change", [{"lora_dropout": 0.1}, {"model_dropout": True}, {"method": "full"}])
+def test_they_are_not_for_dropout_or_large_gradients(change):
+    assert TrainOptions(data="-").allows_lanes and not TrainOptions(data="-", **change).allows_lanes
 
 
-def test_they_need_room_to_spare(job):
+@pytest.mark.planned
+def test_they_are_the_default_where_there_is_room_to_spare(cli, job, tmp_path):
+    assert "in two lanes" in cli("train", *runs.flags(job), "--output", tmp_path).err
     free = glmtune.plan(**job)
     held = glmtune.plan(**job, memory_limit=int(1.3 * free["peak_bytes"]))
     assert [(each["plan"]["lanes"], each["plan"]["reuses_memory"]) for each in (free, held)] == [(2, True), (1, False)]

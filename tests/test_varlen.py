@@ -95,7 +95,7 @@ def test_a_model_gets_the_gradients_of_each_example_alone(kernel, model_folder, 
     model, examples = build.tuned(model_folder(family), method, recompute=True), examples_for(family)
     model.uses_varlen = True
     accumulate_gradients(model, with_shared_starts(examples))
-    plain.assert_gradients(model, plain.gradients_alone(build.tuned(model_folder(family), method), examples)[1])
+    plain.assert_gradients(model, plain.gradients_alone(model, examples)[1])
 
 
 needs_flash = pytest.mark.skipif(

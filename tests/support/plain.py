@@ -65,6 +65,7 @@ def stock_layers(model):
 
 def logits_alone(model, example):
     batch, network = Batch.of([example], model.plan.device), model.network
+    network.recomputed_layers = 0
     with stock_layers(model):
         return network.logits(network.hidden_states(batch, DenseAttention(batch.segments, model._prefix())))
 

@@ -20,8 +20,8 @@ from glmtune.planning.workload import MicroBatch, Shape, Steps, heaviest
 # docs/memory.md says how it was measured.
 _FIRST_USE = {torch.float32: 12 * MIB, torch.bfloat16: 32 * MIB, torch.float16: 32 * MIB}
 _MOST_SCRATCH = {torch.float32: 24 * MIB, torch.bfloat16: 40 * MIB, torch.float16: 40 * MIB}
-_HOLES = 0.14
-"""Where freed memory is reused, as a share of the tensors that come and go."""
+# Where freed memory is reused, as a share of each. A loss chunk is too large for most holes, so it often makes another.
+_HOLES = {"activations": 0.11, "loss": 0.6}
 _LOADING_TILES = 24 * MIB
 _CUDA_ON_THE_HOST = 1536 * MIB
 
@@ -138,7 +138,8 @@ class Forecaster:
     def _training(self, plan: Plan) -> tuple[MicroBatch, Phase]:
         if plan.reuses_memory:
             worst, phase = self._training(replace(plan, reuses_memory=False))
-            return worst, replace(phase, process=phase.process + int(_HOLES * (phase.activations + phase.loss)))
+            holes = sum(share * getattr(phase, part) for part, share in _HOLES.items())
+            return worst, replace(phase, process=phase.process + int(holes))
         if plan not in self._trainings:
             self._trainings[plan] = self._in_lanes(plan) if plan.lanes > 1 else self._at_worst(plan, self._own(plan))
         return self._trainings[plan]
