@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _MOST_OF_THE_PREDICTION = 1.015
 """Past it, free memory is given back. Touching that again can cost a fifth of a step."""
+_MOST_WITH_A_CHUNK = 1.04
+"""A loss chunk is touched all at once, before anything can be given back."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ class Fit:
     def fastest_allocator(self) -> AbstractContextManager[None]:
         """For after the weights are loaded."""
         if self.forecast and self.plan.reuses_memory:
-            return allocator.reusing(int(_MOST_OF_THE_PREDICTION * self.forecast.peak_bytes))
+            peak = self.forecast.phases[self.forecast.peak_phase]
+            before_a_chunk = _MOST_WITH_A_CHUNK * peak.total - peak.chunk(self.plan)
+            return allocator.reusing(int(min(_MOST_OF_THE_PREDICTION * peak.total, before_a_chunk)))
         return nullcontext()
 
 

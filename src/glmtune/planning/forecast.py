@@ -21,7 +21,8 @@ from glmtune.planning.workload import MicroBatch, Shape, Steps, heaviest
 _FIRST_USE = {torch.float32: 12 * MIB, torch.bfloat16: 32 * MIB, torch.float16: 32 * MIB}
 _MOST_SCRATCH = {torch.float32: 24 * MIB, torch.bfloat16: 40 * MIB, torch.float16: 40 * MIB}
 # Where freed memory is reused, as a share of each. A loss chunk is too large for most holes, so it often makes another.
-_HOLES = {"activations": 0.11, "loss": 0.6}
+_HOLES_IN_ACTIVATIONS, _HOLES_FOR_A_CHUNK = 0.11, 0.6
+_LARGEST_CHUNK = 64 * MIB
 _LOADING_TILES = 24 * MIB
 _CUDA_ON_THE_HOST = 1536 * MIB
 
@@ -41,6 +42,10 @@ class Phase:
     @property
     def total(self) -> int:
         return sum(astuple(self))
+
+    def chunk(self, plan: Plan) -> int:
+        """One lane's logits. The rest of `loss` is a trained head's gradient."""
+        return min(self.loss // plan.lanes, _LARGEST_CHUNK)
 
     def as_json(self) -> dict[str, int]:
         return {"peak_bytes": self.total, **asdict(self)}
@@ -138,7 +143,7 @@ class Forecaster:
     def _training(self, plan: Plan) -> tuple[MicroBatch, Phase]:
         if plan.reuses_memory:
             worst, phase = self._training(replace(plan, reuses_memory=False))
-            holes = sum(share * getattr(phase, part) for part, share in _HOLES.items())
+            holes = _HOLES_IN_ACTIVATIONS * phase.activations + _HOLES_FOR_A_CHUNK * plan.lanes * phase.chunk(plan)
             return worst, replace(phase, process=phase.process + int(holes))
         if plan not in self._trainings:
             self._trainings[plan] = self._in_lanes(plan) if plan.lanes > 1 else self._at_worst(plan, self._own(plan))
