@@ -17,7 +17,7 @@ class RunOptions(Options):
     overwrite: bool = option(False, "start again, removing only what glmtune wrote")
     recompute: bool | None = option(None, "recompute every layer in the backward pass, or none (default: planned)")
     share_starts: bool = option(True, "compute once the tokens that a step's examples begin with in common")
-    compile: bool = option(False, "pass each layer through torch.compile: a slow start, then faster steps on a GPU")
+    compile: bool = option(False, "pass each layer through torch.compile; the start is slower, and the gain unmeasured")
     save_steps: Count | None = option(None, "steps between checkpoints (default: a tenth of the run, 10 to 500)")
     keep_checkpoints: Index = option(2, "how many of the latest checkpoints to keep; 0 for all")
     keep_best: bool = option(False, "keep the weights with the lowest evaluation loss in best/")
