@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.frozen import PackedMatrix
+from glmtune.ops.blocked import BlockedAttention
 from glmtune.planning.ledger import Ledger
 
 
@@ -27,6 +28,9 @@ def standing_in(model: TunedModel, ledger: Ledger) -> Iterator[None]:
 
     def forward(index: int, real: Callable[..., Any], hidden: Tensor, *arguments: Any, **named: Any) -> Any:
         live_before[index] = ledger.live
+        for argument in (*arguments, *named.values()):
+            if isinstance(argument, BlockedAttention):
+                argument.keep_only_the_widest_block()
         if index < 2 or kinds[index - 2 : index + 2] != [kinds[index]] * 4:
             result = real(hidden, *arguments, **named)
             returns_tuple[index] = len(result) if isinstance(result, tuple) else None
