@@ -9,10 +9,9 @@ from glmtune.core.batch import Batch
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.example import Example
 from glmtune.methods.tuned import TunedModel
+from glmtune.models.base import ROUNDING
 from glmtune.ops.attention import SegmentAttention
 
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
-"""Of the hidden states' norm."""
 _REMEDY = "Leave it out: it changes only the speed."
 
 
@@ -26,7 +25,7 @@ def compile_layers(model: TunedModel, example: Example) -> None:
         found = _hidden_states(model, batch)
     except torch._dynamo.exc.TorchDynamoException as error:
         raise InputError(f"--compile failed: {first_line(error)}", _REMEDY) from error
-    if not (difference := float((found - expected).norm() / expected.norm())) <= _TOLERANCE[model.plan.dtype]:
+    if not (difference := float((found - expected).norm() / expected.norm())) <= ROUNDING[model.plan.dtype]:
         raise InputError(f"--compile changes this model's hidden states by {difference:.2%}.", _REMEDY)
 
 

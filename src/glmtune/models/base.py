@@ -21,6 +21,10 @@ from glmtune.models.weights import NamedTensors
 from glmtune.models.writing import Pending
 from glmtune.ops.attention import SegmentAttention
 
+ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
+"""How far two correct passes through a network may differ: the root of the mean square, over the values' spread.
+docs/measurements.md gives what rounding causes in real models."""
+
 _RELEASES = {
     "ChatGLM-6B": r"chatglm[-_]6b",
     "ChatGLM2": r"chatglm2",

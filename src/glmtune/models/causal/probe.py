@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from glmtune.core.batch import Batch
 from glmtune.core.errors import first_line
 from glmtune.core.example import Example, causal_example
+from glmtune.models.base import ROUNDING
 from glmtune.models.causal.network import CausalNetwork
 from glmtune.models.causal.support import Unsupported, declared_window
 from glmtune.ops.attention import Cache, SegmentAttention
 
-# Root-mean-square difference over the spread of the logits. docs/models.md gives what rounding alone causes.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
 _LENGTHS = (7, 13)
 _LONGEST_PROBED_WINDOW = 128
 
@@ -98,5 +97,5 @@ def _compare(ours: Tensor, stock: Tensor, dtype: torch.dtype, case: str) -> None
     if ours.shape != stock.shape:
         raise Unsupported("a head that is more than its output embedding")
     difference = float((ours - stock).square().mean().sqrt() / stock.std().clamp(min=1e-6))
-    if not difference <= _TOLERANCE[dtype]:
+    if not difference <= ROUNDING[dtype]:
         raise Unsupported(f"logits that differ from ours {case}, by {difference:.2%} of their spread")
