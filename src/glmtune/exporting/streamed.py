@@ -32,7 +32,7 @@ class StreamedModel:
         self.base_weights = weights = unloaded_weights(family, quantization, scratch)
         method = make_method(MethodOptions.model_construct(**adapter.options), family, adapter) if adapter else Method()
         empty = TunedModel(family, method, Plan(device, torch.float32, 1, 1))
-        self.model = load_borrowing(empty, method, lambda name, _: LazyTensor(weights[name], device))
+        self.model = load_borrowing(empty, lambda name, _: LazyTensor(weights[name], device))
 
     def logits(self, prompts: Sequence[Example]) -> Tensor:
         """At the last positions of each. They share one pass through the files."""

@@ -120,6 +120,5 @@ def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> Plan:
 def _on_base(base: TunedModel, setup: Setup) -> TunedModel:
     assert setup.adapter
     setup.adapter.warn_of_other_weights(setup.family)
-    method = setup.job().method()
-    model = TunedModel(setup.family, method, base.plan, setup.quantization)
-    return load_borrowing(model, method, lambda name, attribute: getattr(base.slots[name].owner, attribute))
+    model = TunedModel(setup.family, setup.job().method(), base.plan, setup.quantization)
+    return load_borrowing(model, lambda name, attribute: getattr(base.slots[name].owner, attribute))

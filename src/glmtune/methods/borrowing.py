@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 
-from glmtune.methods.base import Method
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.frozen import PackedMatrix
 
 
-def load_borrowing(model: TunedModel, method: Method, lend: Callable[[str, str], Tensor]) -> TunedModel:
+def load_borrowing(model: TunedModel, lend: Callable[[str, str], Tensor]) -> TunedModel:
     """In place of `model.load()`. `lend` gives a tensor by its slot's name and its attribute there."""
     borrowed: dict[Tensor, Tensor] = {}
     for name, slot in model.slots.items():
@@ -24,8 +22,6 @@ def load_borrowing(model: TunedModel, method: Method, lend: Callable[[str, str],
             if place in borrowed:
                 setattr(owner, attribute, borrowed[place])
     model.allocate(model.plan.device)
-    with torch.no_grad():
-        for weight, value in method.starting_weights(model.network, model.placement):
-            model.placement.put(weight, value)
+    model.put_starting_weights()
     model.add_prefix()
     return model

@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from glmtune.models.frozen import PackedLinear, PackedMatrix
-
-_SPARE_VALUES = 128
+from glmtune.ops import products
 
 
 def fuse(layer: Any) -> None:
@@ -51,7 +49,7 @@ class _Adapted(torch.autograd.Function):
         if isinstance(matrix, PackedMatrix):
             output, weight, ctx.packed = matrix.product(input, bias), None, matrix
         else:
-            output, weight = _linear(input, matrix, bias), matrix
+            output, weight = products.linear(input, matrix, bias), matrix
         down, up = down.to(input.dtype), up.to(input.dtype)
         narrow = input @ down.T
         ctx.scale = scale
@@ -65,15 +63,7 @@ class _Adapted(torch.autograd.Function):
         of_narrow = (gradient @ (up.T.contiguous().T if up.is_cpu else up)).mul_(ctx.scale)
         of_input = None
         if ctx.needs_input_grad[0]:
-            of_input = ctx.packed.input_gradient(gradient) if weight is None else gradient @ weight
+            is_packed = weight is None
+            of_input = ctx.packed.input_gradient(gradient) if is_packed else products.input_gradient(gradient, weight)
             of_input.addmm_(of_narrow, down)
         return of_input, of_narrow.T @ input, (narrow.T @ gradient).mul_(ctx.scale).T, None, None, None
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not input.is_cpu or torch.compiler.is_compiling():
-        return functional.linear(input, weight, bias)
-    # glibc cannot put an aligned block into a hole of just its size. Most of these outputs are soon freed, and with a
-    # little to spare their holes take the tensors that stay.
-    output = input.new_empty(len(input) * len(weight) + _SPARE_VALUES).resize_(len(input), len(weight))
-    return torch.mm(input, weight.T, out=output) if bias is None else torch.addmm(bias, input, weight.T, out=output)

@@ -16,7 +16,7 @@ from glmtune.models.base import Family
 from glmtune.models.loading import fill, lay_out
 from glmtune.models.placement import Placement
 from glmtune.models.writing import Pending
-from glmtune.ops import varlen
+from glmtune.ops import products, varlen
 from glmtune.ops.attention import Cache, KeysValues, SegmentAttention
 from glmtune.ops.blocked import BlockedAttention
 
@@ -44,6 +44,7 @@ class TunedModel:
         method.adapt(network)
         network.module.eval()
         network.take_over_layers()
+        products.take_over_linear_layers(network.module)
         self._modules = nn.ModuleDict({"model": network.module})
         self._prefix_encoder: nn.Module | None = None
         self._fixed_prefix: Sequence[KeysValues] | None = None
@@ -53,11 +54,9 @@ class TunedModel:
         self.allocate(self.plan.device)
         fill(self._family, self.slots, self.placement)
         torch.manual_seed(seed)
-        with torch.no_grad():
-            for weight, value in self._method.starting_weights(self.network, self.placement):
-                self.placement.put(weight, value)
-            with self._autocast():
-                self.placement.run(lambda: self._family.verify(self.network, self.plan.dtype))
+        self.put_starting_weights()
+        with torch.no_grad(), self._autocast():
+            self.placement.run(lambda: self._family.verify(self.network, self.plan.dtype))
         self.placement.release()
         self.uses_varlen = self.may_use_varlen() and all(
             varlen.passes_check(self.device, self.plan.dtype, size) for _, size in self.network.key_value_shapes()
@@ -65,6 +64,11 @@ class TunedModel:
         torch.manual_seed(seed)
         self.add_prefix()
         return self
+
+    def put_starting_weights(self) -> None:
+        with torch.no_grad():
+            for weight, value in self._method.starting_weights(self.network, self.placement):
+                self.placement.put(weight, value)
 
     def may_use_varlen(self) -> bool:
         if self.plan.device.type != "cuda":
