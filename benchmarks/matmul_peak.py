@@ -9,9 +9,12 @@ import torch
 device = sys.argv[1]
 size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
 left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
+ways = [lambda: torch.mm(left, right, out=product)]
+if device == "cpu" and torch.backends.mkldnn.is_available():  # The faster of the two depends on the processor.
+    ways.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
 seconds = []
-for _ in range(30):
+for multiply in ways * 30:
     started = time.perf_counter()
-    torch.mm(left, right, out=product)[0, 0].item()  # Reading it waits for a GPU.
+    multiply()[0, 0].item()  # Reading it waits for a GPU.
     seconds.append(time.perf_counter() - started)
 print(json.dumps({"flops": 2 * size**3 / min(seconds)}))

@@ -40,7 +40,7 @@ JOBS = {
         1.5,
         {TRL_WHOLE_BATCH: 4},
     ),
-    "sql": Job("smollm", "spider", {"batch_size": 32}, [LLAMA_FACTORY], 4),
+    "sql": Job("smollm", "spider", {"batch_size": 32}, [LLAMA_FACTORY, TRL_ONE_BY_ONE], 4),
     "chatglm-lora": Job("chatglm", 8, {"batch_size": 4}, [PADDED]),
     "chatglm-ptuning": Job("chatglm", 8, {"batch_size": 4} | PREFIX, [PADDED]),
     "gpu-chatglm-lora": Job("chatglm-wide", 640, ON_A_GPU, [PADDED]),

@@ -88,7 +88,8 @@ def table(request, model_folder, nine, tmp_path_factory):
                     "train",
                     recipe(model_folder(family), method, nine)
                     | ENGINES[name]
-                    | {"output": folder / name / family / method, "planned": method in ("dora", "recomputed", "int4")},
+                    | {"output": folder / name / family / method, "planned": method in ("dora", "recomputed", "int4")}
+                    | {"onednn": family == "llama"},
                 )
                 for name, family, method in chosen
                 if (name in ON_FOUR) == on_four

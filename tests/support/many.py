@@ -1,9 +1,9 @@
-"""Jobs on several processes. As a script under a launcher, it runs a list of them, so torch is imported once."""
+"""Jobs on several processes."""
 
 import json
+import multiprocessing
 import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,9 +13,10 @@ import torch
 import glmtune
 from glmtune.jobs import train
 
-from support import runs, unplanned
+from support import onednn, runs, unplanned
 
 TESTS = Path(__file__).resolve().parents[1]
+_SLOW_IMPORTS = ["peft", "pytest", "torch._dynamo", "torch.distributed.fsdp", "glmtune.jobs.train"]
 
 
 def environment(**more):
@@ -34,12 +35,44 @@ def torchrun(processes, *more):
 
 
 def run_jobs(processes, jobs, folder):
-    """Each job is a function of glmtune and its arguments, and perhaps `planned`. Returns their results."""
-    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
-    command = [*torchrun(processes), "-m", "support.many", folder]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=1500)
-    assert done.returncode == 0, done.stderr[:4000] + done.stderr[-4000:]
+    """Each job is a function of glmtune and its arguments, and perhaps `planned` or `onednn`. Returns their results.
+
+    The processes are forks of one that has made the slow imports, and get what a launcher would tell them.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_SLOW_IMPORTS)
+    settings = environment(WORLD_SIZE=str(processes), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    ranks = [context.Process(target=_run_rank, args=(rank, settings, jobs, folder)) for rank in range(processes)]
+    for rank in ranks:
+        rank.start()
+    try:
+        for rank in ranks:
+            rank.join(timeout=900)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for number, rank in enumerate(ranks):
+        assert rank.exitcode == 0, (folder / f"rank-{number}.log").read_text()[-6000:]
     return json.loads((folder / "results.json").read_text())
+
+
+def _run_rank(rank, settings, jobs, folder):
+    os.environ.update(settings, RANK=str(rank), LOCAL_RANK=str(rank))
+    with (folder / f"rank-{rank}.log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    results = []
+    for name, options in jobs:
+        with pytest.MonkeyPatch.context() as patch:
+            if options.pop("planned", False):
+                patch.setattr(train, "_SHARE_WORTH_A_TRIAL", 0)  # As on a GPU.
+            else:
+                unplanned.take_the_fastest_plan(patch)
+            if options.pop("onednn", False):
+                onednn.take_for_every_product(patch)
+            results.append(getattr(glmtune, name)(**options))
+    if rank == 0:
+        (folder / "results.json").write_text(json.dumps(results))
 
 
 def assert_close_run(run, reference, weights=1e-5):
@@ -47,16 +80,3 @@ def assert_close_run(run, reference, weights=1e-5):
         assert row == pytest.approx(expected, rel=1e-4)
     assert runs.final_weights(reference)
     torch.testing.assert_close(runs.final_weights(run), runs.final_weights(reference), rtol=0, atol=weights)
-
-
-if __name__ == "__main__":
-    folder, results = Path(sys.argv[1]), []
-    for name, options in json.loads((folder / "jobs.json").read_text()):
-        with pytest.MonkeyPatch.context() as patch:
-            if options.pop("planned", False):
-                patch.setattr(train, "_SHARE_WORTH_A_TRIAL", 0)  # As on a GPU.
-            else:
-                unplanned.take_the_fastest_plan(patch)
-            results.append(getattr(glmtune, name)(**options))
-    if os.environ["RANK"] == "0":
-        (folder / "results.json").write_text(json.dumps(results))
