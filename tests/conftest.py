@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 from glmtune.cli.main import main
+from glmtune.core.collector import collect_less_often
 
 from support import tiny, unplanned
 
@@ -21,6 +23,7 @@ transformers.utils.logging.disable_progress_bar()
 # Tiny models gain nothing from threads, and threads that wait for a busy core lose much. Child processes do likewise.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+collect_less_often()
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VARIANTS = {
@@ -34,6 +37,10 @@ VARIANTS = {
 
 def pytest_addoption(parser):
     parser.addoption("--whole-table", action="store_true", help="every engine with every method and family")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every `gc.collect()` walks the libraries.
 
 
 def pytest_runtest_setup(item):
@@ -66,10 +73,27 @@ def _unavailable(reason):
 
 @pytest.fixture(scope="session")
 def shared():
-    folder = Path(__file__).resolve().parents[2] / "shared"
+    folder = (Path(__file__).resolve().parents[2] / "shared").resolve()
     if not (folder / "reference").is_dir():
         _unavailable("needs the reference data in ../shared")
+    _keep_glm4_tokenizers_of(folder)
     return folder
+
+
+def _keep_glm4_tokenizers_of(unchanging):
+    """Converting one takes longer than training its tiny model."""
+    from glmtune.models.chatglm import family
+
+    load, kept = family.load_glm4_tokenizer, {}
+
+    def load_once(path, *rest):
+        if not path.is_relative_to(unchanging):
+            return load(path, *rest)
+        if path not in kept:
+            kept[path] = load(path, *rest)
+        return kept[path]
+
+    family.load_glm4_tokenizer = load_once
 
 
 @pytest.fixture(scope="session")

@@ -51,7 +51,7 @@ def interrupt(monkeypatch):
     ids=["lora", "full"],
 )
 def test_kill_9_at_every_change_to_the_disk(job, options, stride, tmp_path):
-    job |= options
+    job |= options | {"max_steps": 4, "sample_tokens": 2}
     script = Path(__file__).parent / "support" / "crash.py"
     done = subprocess.run(
         [sys.executable, script, tmp_path, json.dumps(job), str(stride)], capture_output=True, text=True

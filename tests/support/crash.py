@@ -4,6 +4,7 @@ Each victim is a fork of this process, so torch is imported once. Victim n gets 
 leaves its folder as `killed-n`.
 """
 
+import gc
 import itertools
 import json
 import os
@@ -38,6 +39,7 @@ def die_at(change, folder):
 
 if __name__ == "__main__":
     unplanned.take_the_fastest_plan(pytest.MonkeyPatch())
+    gc.freeze()  # A collection in a fork would copy every page.
     root, options, stride = Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3])
     for change in itertools.count(1, stride):
         folder = root / f"killed-{change}"

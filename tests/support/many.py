@@ -1,5 +1,6 @@
 """Jobs on several processes."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -57,6 +58,7 @@ def run_jobs(processes, jobs, folder):
 
 
 def _run_rank(rank, settings, jobs, folder):
+    gc.freeze()  # A collection in a fork would copy every page.
     os.environ.update(settings, RANK=str(rank), LOCAL_RANK=str(rank))
     with (folder / f"rank-{rank}.log").open("w") as log:
         for stream in (1, 2):

@@ -18,6 +18,7 @@ from glmtune.cli.foreign.flags import Translation
 from glmtune.cli.foreign.translate import command_line, translate
 from glmtune.cli.parser import parse
 from glmtune.cli.terminal_chat import converse
+from glmtune.core.collector import collect_less_often
 from glmtune.core.config import DISPLAY_KEYS, read_config, resolve
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
 from glmtune.core.launched import launched
@@ -30,7 +31,9 @@ _JOBS = {name: name for name in COMMANDS} | {"eval": "evaluate"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        collect_less_often()
+        arguments = sys.argv[1:]
     # DeepSpeed's launcher adds this, even in front of the command. The environment says the same.
     arguments = [argument for argument in arguments if not re.fullmatch(r"--local[-_]rank=\d+", argument)]
     display = {name: f"--{name}" in arguments for name in DISPLAY_KEYS}  # Known even if parsing fails.

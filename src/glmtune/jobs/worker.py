@@ -8,6 +8,7 @@ import sys
 from contextlib import redirect_stdout
 from importlib import import_module
 
+from glmtune.core.collector import collect_less_often
 from glmtune.core.errors import Elsewhere
 from glmtune.core.launched import launched
 from glmtune.core.messages import messages_on_stderr
@@ -22,6 +23,7 @@ def main() -> int:
     if str(os.getppid()) != os.environ["TORCHELASTIC_RUN_ID"] and sys.platform != "win32":
         return 1
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training begins, there is nothing to save.
+    collect_less_often()
     from glmtune.supervision.board import Board
     from glmtune.supervision.joining import meeting_place
 
