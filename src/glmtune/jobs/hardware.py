@@ -34,7 +34,7 @@ def choose_device(options: PlanOptions, may_be_absent: bool = False) -> torch.de
 
 def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
     if device.type == "cpu":
-        # In half precision oneDNN compiles a kernel for each shape, and would keep 1024 of them, at up to 1 MiB each.
+        # oneDNN compiles a kernel for each shape, and would keep 1024 of them, at up to 1 MiB each.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache, "32")
         return torch.float32 if wanted == "auto" else getattr(torch, wanted)

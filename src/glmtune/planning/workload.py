@@ -66,7 +66,7 @@ class MicroBatch:
 
     @property
     def load(self) -> float:
-        """In tokens. Attention keeps its own copy of a shared start for each example, which is worth a part of one."""
+        """In tokens. SDPA keeps its own copy of a shared start for each example, which is worth a part of one."""
         return self.tokens + _COPY_OF_A_START * sum(shape.shared for shape in self.shapes[1:])
 
     @property
