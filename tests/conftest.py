@@ -1,3 +1,4 @@
+import copy
 import functools
 import gc
 import json
@@ -91,7 +92,7 @@ def _keep_glm4_tokenizers_of(unchanging):
             return load(path, *rest)
         if path not in kept:
             kept[path] = load(path, *rest)
-        return kept[path]
+        return copy.copy(kept[path])  # `--template plain` sets its chat template.
 
     family.load_glm4_tokenizer = load_once
 

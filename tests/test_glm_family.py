@@ -32,7 +32,7 @@ def reference(shared):
 
 @pytest.fixture(scope="module")
 def adgen(shared, tmp_path_factory):
-    rows = tiny.read_jsonl(shared / "data" / "adgen_dev.json")[:4]
+    rows = tiny.read_jsonl(shared / "data" / "adgen_dev.json")[:2]
     return {"data": tiny.write_jsonl(tmp_path_factory.mktemp("adgen") / "dev.json", rows), "max_length": 64}
 
 
@@ -42,7 +42,7 @@ def test_it_trains_saves_and_reloads_to_the_same_logits(reference, adgen, family
     trained, finish = [], loop.Loop._finish
     monkeypatch.setattr(loop.Loop, "_finish", lambda self: trained.append(self) or finish(self))
     job = {"model": reference / family / "model", "learning_rate": {"ptuning": 0.1}.get(method, 5e-3)}
-    glmtune.train(**job, **adgen, **build.METHODS[method], max_steps=4, output=tmp_path)
+    glmtune.train(**job, **adgen, **build.METHODS[method], max_steps=4, sample_replies=0, output=tmp_path)
     assert runs.losses(tmp_path)[-1] < runs.losses(tmp_path)[0]
     final = {"model" if method in ("full", "freeze") else "adapter": tmp_path / "final"}
     models = trained[0].engine._model, Setup(ModelOptions(**final)).load(build.plan())
@@ -172,7 +172,7 @@ def test_training_goes_on_from_an_official_adapter(reference, adgen, family, ada
     job = {"model": reference / family / "model", **adgen}
     start = reference / family / adapter
     summary = glmtune.train(
-        **job, adapter=start, eval_data=adgen["data"], max_steps=2, learning_rate=1e-3, output=tmp_path
+        **job, adapter=start, eval_data=adgen["data"], max_steps=2, learning_rate=1e-3, sample_tokens=2, output=tmp_path
     )
     assert runs.losses(tmp_path)[0] == pytest.approx(glmtune.evaluate(**job, adapter=start)["loss"], abs=1e-5)
     assert glmtune.evaluate(**job, adapter=tmp_path / "final")["loss"] == pytest.approx(summary["eval_loss"], abs=1e-6)

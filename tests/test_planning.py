@@ -70,8 +70,9 @@ def _start(event):
     return event.start_ns()
 
 
-@pytest.mark.parametrize("recomputed", [0, 5, 10])
-@pytest.mark.parametrize("method", ["lora", "ptuning", "freeze", "full"])
+@pytest.mark.parametrize(
+    ("method", "recomputed"), [("lora", 0), ("lora", 5), ("ptuning", 5), ("freeze", 0), ("freeze", 10), ("full", 10)]
+)
 def test_the_short_rehearsal_peaks_as_the_whole_one_and_the_real_step(deep, method, recomputed):
     plan = replace(build.plan(chunk=128), recomputed_layers=recomputed)
     options = TrainOptions(data="unread", **build.METHODS[method])

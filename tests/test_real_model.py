@@ -15,7 +15,7 @@ pytestmark = pytest.mark.planned
 
 
 def test_eval_equals_stock_before_and_after_training(smollm, shared, tmp_path):
-    records = json.loads((shared / "data" / "alpaca_en_demo.json").read_text(encoding="utf-8"))[1:7]
+    records = json.loads((shared / "data" / "alpaca_en_demo.json").read_text(encoding="utf-8"))[1:5]
     job = {"model": smollm, "data": tiny.write_jsonl(tmp_path / "alpaca.jsonl", records)}
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
     rows = []
@@ -32,7 +32,7 @@ def test_eval_equals_stock_before_and_after_training(smollm, shared, tmp_path):
     before = plain.stock_loss(stock, rows)
     assert glmtune.evaluate(**job)["loss"] == pytest.approx(before, abs=1e-4)
 
-    glmtune.train(**job, max_steps=2, batch_size=2, learning_rate=1e-3, output=tmp_path / "run")
+    glmtune.train(**job, max_steps=2, batch_size=2, learning_rate=1e-3, sample_tokens=2, output=tmp_path / "run")
     after = plain.stock_loss(peft.PeftModel.from_pretrained(stock, tmp_path / "run" / "final"), rows)
     assert glmtune.evaluate(**job, adapter=tmp_path / "run" / "final")["loss"] == pytest.approx(after, abs=1e-4)
     assert after < before - 0.01

@@ -24,7 +24,13 @@ GLMTUNE = [sys.executable, "-m", "glmtune"]
 @pytest.fixture(scope="module")
 def job(llama, data):
     job = {"model": llama, "data": data, "eval_data": data, "batch_size": 4, "max_steps": 5, "save_steps": 2}
-    return job | {"learning_rate": 0.01, "adam_epsilon": 1e-3, "loss_chunk_tokens": 16, "device": "cpu"}
+    return job | {
+        "learning_rate": 0.01,
+        "adam_epsilon": 1e-3,
+        "loss_chunk_tokens": 16,
+        "sample_tokens": 2,
+        "device": "cpu",
+    }
 
 
 @pytest.fixture(scope="module")
