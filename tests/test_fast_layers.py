@@ -7,7 +7,7 @@ from torch.nn import functional
 import glmtune
 from glmtune.core.example import causal_example
 from glmtune.engines.gradients import accumulate_gradients
-from glmtune.methods import compiling
+from glmtune.methods import compiling, lora
 from glmtune.models.causal import lean
 from glmtune.ops.pointwise import Rotation, gated_silu, rms_norm
 
@@ -83,6 +83,14 @@ def test_lean_blocks_follow_the_config(family, settings, tmp_path):
     example = causal_example(range(10, 40), [True] * 30)
     accumulate_gradients(model, [example])
     plain.assert_gradients(model, plain.gradients_alone(model, [example])[1])
+
+
+@pytest.mark.parametrize("method", ["lora", "dora"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "chatglm"])
+def test_a_new_adapters_tensors_are_named_as_peft_names_them(model_folder, family, method):
+    module = build.tuned(model_folder(family), method).network.module
+    ours, theirs = (find(module) for find in (lora._new_tensors, lora._adapter_tensors))
+    assert ours and {name: id(each) for name, each in ours.items()} == {name: id(each) for name, each in theirs.items()}
 
 
 def test_a_lean_block_that_is_wrong_does_not_pass_the_probe(llama, monkeypatch):

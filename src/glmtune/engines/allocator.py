@@ -17,7 +17,7 @@ _DEFAULT_TOP_PAD, _DEFAULT_MMAP_MAX = 128 * 1024, 65536
 _THREAD_HEAP = 64 * MIB
 """Any thread but the first has its memory in heaps of this size."""
 _HEAPS_OF_HUGE_PAGES = 48
-_STRICT, _LARGEST_THRESHOLD = 64 * 1024, 32 * MIB
+_STRICT, _SMALL_BLOCK, _LARGEST_THRESHOLD = 64 * 1024, MIB, 32 * MIB
 _THREAD_SECONDS_BETWEEN_LOOKS = 0.02
 _GROWTH_WORTH_A_TRIM = 4 * MIB
 
@@ -37,6 +37,17 @@ def strict() -> Iterator[None]:
         yield
     finally:
         _set_thresholds(_LARGEST_THRESHOLD, 64 * MIB)  # Where glibc's own adjustment ends up.
+
+
+@contextmanager
+def reusing_small_blocks() -> Iterator[None]:
+    """Inside `strict`, for loading. Its check of the model makes thousands of short-lived ones."""
+    _set_thresholds(_SMALL_BLOCK, 4 * _SMALL_BLOCK)
+    try:
+        yield
+    finally:
+        _set_thresholds(_STRICT, 128 * 1024)
+        give_back_free_memory()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from glmtune.core.errors import InputError, RunError, first_line
 from glmtune.core.options import MethodOptions, RecipeOptions, TrainOptions
 from glmtune.core.plan import Plan
 from glmtune.data.dataset import Dataset
-from glmtune.engines import memory
+from glmtune.engines import allocator, memory
 from glmtune.engines.registry import make_engine, make_placement
 from glmtune.engines.team import Team
 from glmtune.jobs.datasets import load_training_data
@@ -101,7 +101,8 @@ def _train(options: TrainOptions, folder: RunFolder, team: Team) -> dict[str, An
     if forecast:
         team.from_main("for disk space", partial(check_disk, forecast, schedule, folder.path))
     team.begin("loading")
-    model = _load(options, setup, plan, checkpoint, team)
+    with allocator.reusing_small_blocks():
+        model = _load(options, setup, plan, checkpoint, team)
     if options.compile:
         from glmtune.methods.compiling import compile_layers  # It imports the compiler.
 

@@ -73,7 +73,7 @@ class Lora(Method):
                     magnitude.get_lora_weight = _update_of  # type: ignore[assignment]
                 fuse(layer)
         # Now, because an engine replaces the weights, and peft would then hand out copies of them.
-        own = _adapter_tensors(network.module)
+        own = _adapter_tensors(network.module) if self._start else _new_tensors(network.module)
         self._slots = slots_of(network.module, own)
         if self._start:
             copies = _copies_of_the_base(network.module, self._start)
@@ -163,6 +163,12 @@ def _adapter_tensors(module: nn.Module) -> dict[str, Tensor]:
 
     tensors = get_peft_model_state_dict(module, module.state_dict(keep_vars=True), save_embedding_layers=False)
     return {_FILE_PREFIX + name: tensor for name, tensor in tensors.items()}
+
+
+def _new_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """As `_adapter_tensors`, whose time grows with the square of the layers. A new adapter has only LoRA's own."""
+    named = ((name, weight) for name, weight in module.named_parameters() if ".lora_" in name)
+    return {_FILE_PREFIX + re.sub(r"(?<=vector)\.default\.weight|\.default\b", "", name): each for name, each in named}
 
 
 def _new_weights(module: nn.Module, placement: Placement) -> Iterator[tuple[Tensor, Tensor]]:

@@ -18,7 +18,7 @@ from glmtune.core.errors import first_line
 log = logging.getLogger(__name__)
 
 # oneDNN compiles a kernel for each shape, which small products would not repay.
-_FEWEST_ROWS, _SMALLEST_WEIGHT = 32, 2**16
+_FEWEST_ROWS, _SMALLEST_WEIGHT = 4, 2**16
 _TOLERANCE = 1e-5
 _SPARE_VALUES = 128
 
