@@ -13,7 +13,7 @@ ways = [lambda: torch.mm(left, right, out=product)]
 if device == "cpu" and torch.backends.mkldnn.is_available():  # The faster of the two depends on the processor.
     ways.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
 seconds = []
-for multiply in ways * 30:
+for multiply in ways * 15:
     started = time.perf_counter()
     multiply()[0, 0].item()  # Reading it waits for a GPU.
     seconds.append(time.perf_counter() - started)

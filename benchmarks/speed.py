@@ -1,6 +1,7 @@
 """Training speed against TRL, LLaMA-Factory and a plain padded loop. Exits 1 if they disagree or a target is missed."""
 
 import argparse
+import compileall
 import json
 import random
 import shutil
@@ -78,9 +79,10 @@ def compare(name, job, files, rounds):
     runs, peaks = {contender: [] for contender in (GLMTUNE, *job.rivals)}, []
     for _ in range(rounds):  # In turn, so that a slow spell of the machine falls on all.
         for contender, own in runs.items():
+            # Before each, so that none inherits the pages that the last has just freed, which are quicker to touch.
+            peaks.append(python(HERE / "matmul_peak.py", options["device"]).result["flops"])
             own.append(contenders.run(contender, folder))
             print(f"{name}, {contender.name}: {own[-1].seconds:.1f} s", file=sys.stderr, flush=True)
-        peaks.append(python(HERE / "matmul_peak.py", options["device"]).result["flops"])
 
     print(f"\n{name}: {work['tokens']:,} tokens, {runs[GLMTUNE][0].shared_tokens:,} of them shared.", end=" ")
     print(f"Medians of {rounds}. The matmul peak is {max(peaks) / 1e9:,.0f} GFLOP/s.\n")
@@ -146,5 +148,6 @@ if __name__ == "__main__":
         if isinstance(source := JOBS[name].records, str) and not getattr(chosen, source):
             parser.error(f"`{name}` needs --{source}")
     WORK.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(HERE.parent / "src", quiet=1)  # As pip does for the peers.
     faults = [fault for name in names for fault in compare(name, JOBS[name], chosen, chosen.rounds)]
     sys.exit("\n".join(faults) or 0)
