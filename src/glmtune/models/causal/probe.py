@@ -22,9 +22,11 @@ def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> No
     """`longest` is the model's own limit on length."""
     if any(isinstance(module, nn.Conv1d) for layer in network.layers for module in layer.modules()):
         raise Unsupported("convolutions along the sequence, which would run from one example into the next")
-    first, second, other = _examples(network, longest)
+    second, other = _examples(network, longest)
+    # Each pass reads every weight. One stock pass serves both examples, as the first is the start of the second.
+    first = _part(second, slice(len(other)))
     with network.as_stock():
-        stock = torch.cat([_stock_logits(network, first), _stock_logits(network, second)])
+        stock = _stock_logits(network, second)
     if not stock.isfinite().all():
         raise FloatingPointError
     try:
@@ -32,17 +34,16 @@ def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> No
         packed = _logits(network, [first, second])
         beside_other = _logits(network, [other, second])
         cache: dict[int, Cache] = {0: {}}
-        cached = [_logits(network, [_part(second, span)], cache) for span in (slice(None, -1), slice(-1, None))]
-        alone = _logits(network, [first])
+        alone, decoded = (_logits(network, [_part(second, span)], cache) for span in (slice(-1), slice(-1, None)))
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise Unsupported(f"a forward pass that fails on packed examples ({first_line(error)})") from error
 
     start = len(first)
-    _compare(alone, stock[:start], dtype, "for one example alone")
-    _compare(packed, stock, dtype, "for packed examples")
-    _compare(torch.cat(cached), stock[start:], dtype, "when decoding from a cache")
+    _compare(alone, stock[:-1], dtype, "for one example alone")
+    _compare(packed, torch.cat([stock[:start], stock]), dtype, "for packed examples")
+    _compare(torch.cat([alone, decoded]), stock, dtype, "when decoding from a cache")
     # The same shapes round the same way, so this is strict in half precision too.
     _compare(beside_other[start:], packed[start:], torch.float32, "when a neighbouring example changes")
 
@@ -54,7 +55,7 @@ def _examples(network: CausalNetwork, longest: int | None) -> list[Example]:
         long = max(long, window + short)
     generator = torch.Generator().manual_seed(0)
     ids = min(network.config.vocab_size, 10_000)  # Low ids are ordinary text.
-    lengths = [min(length, longest or length) for length in (short, long, short)]
+    lengths = [min(length, longest or length) for length in (long, short)]
     return [causal_example(torch.randint(ids, (n,), generator=generator).tolist(), [False] * n) for n in lengths]
 
 

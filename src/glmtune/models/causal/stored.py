@@ -124,7 +124,9 @@ def _weights_on_meta() -> Iterator[None]:
     """Not the buffers: many are computed, and no file has them."""
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+        empty: Any = weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+        empty._is_hf_initialized = True  # transformers takes a millisecond to fill each, even without values.
+        return empty
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
