@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from torch import Tensor
 
@@ -35,12 +34,13 @@ def _mapping(tensor: Tensor) -> range | None:
     if sys.platform != "linux":
         return None
     address = tensor.data_ptr()
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        start, _, rest = line.partition(b"-")
-        if address < int(rest[: rest.index(b" ")], 16):
-            end, permissions, _, _, inode = rest.split()[:5]
-            is_file = inode != b"0" and permissions.endswith(b"p") and int(start, 16) <= address
-            return range(int(start, 16), int(end, 16)) if is_file else None
+    with open("/proc/self/maps", "rb") as listing:  # Not whole: the kernel takes its time, and new files come early.
+        for line in listing:
+            start, _, rest = line.partition(b"-")
+            if address < int(rest[: rest.index(b" ")], 16):
+                end, permissions, _, _, inode = rest.split()[:5]
+                is_file = inode != b"0" and permissions.endswith(b"p") and int(start, 16) <= address
+                return range(int(start, 16), int(end, 16)) if is_file else None
     return None
 
 
