@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from torch import Tensor
 
@@ -34,7 +35,7 @@ def _mapping(tensor: Tensor) -> range | None:
     if sys.platform != "linux":
         return None
     address = tensor.data_ptr()
-    with open("/proc/self/maps", "rb") as listing:  # Not whole: the kernel takes its time, and new files come early.
+    with Path("/proc/self/maps").open("rb") as listing:  # Slow to read whole, and new mappings come early.
         for line in listing:
             start, _, rest = line.partition(b"-")
             if address < int(rest[: rest.index(b" ")], 16):
