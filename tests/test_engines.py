@@ -23,7 +23,9 @@ ENGINES = {
 ON_FOUR = ("tp-fsdp", "tp-ddp", "tp4")
 FAMILIES = ("chatglm", "glm10b", "llama")
 METHODS = ("lora", "ptuning", "full")
-MORE = {"int4": {"quantize": "int4"}, "8bit": {"method": "full", "optimizer": "adamw-8bit"}}
+# A gradient's last bit can tip a moment into the next of its 256 values. Small betas keep that from showing.
+EIGHT_BITS = {"method": "full", "optimizer": "adamw-8bit", "adam_beta1": 0.02, "adam_beta2": 0.02}
+MORE = {"int4": {"quantize": "int4"}, "8bit": EIGHT_BITS}
 MORE |= {"recomputed": {"method": "ptuning", "prefix_length": 5, "recompute": True}}
 # Each engine meets each method and each family, and each method each family.
 COVERING = [
