@@ -25,6 +25,8 @@ class Message:
     """In a reply, what it calls after its content. GLM's templates take `metadata` instead."""
     uncut: bool = False
     """Its content spells out calls or tools, so part of it is of no use."""
+    reasoning: str = ""
+    """In a reply, what the model thinks before it answers, without any markers."""
 
     @property
     def text(self) -> str:
@@ -38,6 +40,8 @@ class Conversation:
     messages: tuple[Message, ...]
     origin: str = ""
     """Where it came from, as `file:line`."""
+    template_kwargs: str = ""
+    """The record's `chat_template_kwargs`, as a JSON object."""
 
     @property
     def trained_indices(self) -> list[int]:
