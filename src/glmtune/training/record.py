@@ -8,6 +8,7 @@ from typing import Any
 from glmtune.core.errors import InputError
 from glmtune.core.manifest import FORMAT_VERSION
 from glmtune.core.options import METHOD_OPTIONS, RecipeOptions, TrainOptions, flag
+from glmtune.core.user_code import absolute_reference
 from glmtune.core.version import VERSION
 from glmtune.data.sources import absolute_name
 
@@ -41,6 +42,8 @@ def make_record(
         values[name] = [absolute_name(path) for path in values[name]]
     for name in ("adapter", "output"):
         values[name] = values[name] and str(Path(values[name]).absolute())
+    if values.get("converter"):
+        values["converter"] = absolute_reference(values["converter"])
     versions = {"glmtune": VERSION} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
     return {
         "format_version": FORMAT_VERSION,
