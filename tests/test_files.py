@@ -244,7 +244,7 @@ def test_every_public_file_reads_with_no_flags(read, shared):
     listed = [line.split("|") for line in (shared / "data" / "README.md").read_text(encoding="utf-8").split("\n")]
     counts = {row[1].strip(): int(row[3]) for row in listed if len(row) > 3 and row[3].strip().isdigit()}
     del counts["dataset_info.json"]
-    assert len(counts) == 20
+    assert len(counts) == 21
     for name, count in counts.items():
         if name.startswith(("dpo", "kto")):
             with pytest.raises(InputError, match="preference data"):

@@ -1,6 +1,7 @@
 """Write a data file and read it back, with no tokenizer."""
 
 import json
+import logging
 
 from glmtune.core.options import DataOptions
 from glmtune.data.conversations import Document, Items
@@ -24,10 +25,12 @@ class Reader:
         items = Items(find_source(str(path), TRAINING_SPLITS).files, DataOptions(data=path, **options))
         every = list(items)
         self.notes = "\n".join(text for _, text in items.notes.lines())
+        self.warnings = "\n".join(text for level, text in items.notes.lines() if level >= logging.WARNING)
         self.report = DataReport.of(item for item in every if isinstance(item, Omission))
         if not options.get("skip_bad_records"):
             self.report.refuse_bad_records()
         found = [item for item in every if not isinstance(item, Omission)]
+        self.found = found
         self.lines = [each.origin.rpartition(":")[2] for each in found]
         return [
             each.text

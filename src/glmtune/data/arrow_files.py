@@ -1,15 +1,19 @@
 """Parquet and Arrow."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.extras import import_extra
+from glmtune.data.json_files import parse, problem_in
 from glmtune.data.records import MOST_CHARACTERS, TOO_LARGE, Number, Reading, Record, Unusable
 from glmtune.data.text_files import open_bytes
 
 _ROWS_AT_ONCE = 256
+
+_Reader = Callable[[Any], Any]
 
 
 def read_arrow(reading: Reading, magic: bytes) -> Iterator[Record]:
@@ -28,21 +32,47 @@ def read_arrow(reading: Reading, magic: bytes) -> Iterator[Record]:
             else:
                 batches = arrow.ipc.open_stream(file)
             for batch in batches:
+                readers = {field.name: _reader(field.type, arrow.types) for field in batch.schema}
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
                     for fields in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
                         row += 1
-                        yield _record(fields, f"{reading.name}:{row}")
+                        yield _record(fields, readers, f"{reading.name}:{row}")
         except (arrow.ArrowException, OSError, ValueError) as error:
             raise InputError(
                 f"{reading.name} is cut off or damaged ({first_line(error)}).", "Copy or download it again."
             ) from error
 
 
-def _record(fields: dict[str, Any], origin: str) -> Record:
+def _record(fields: dict[str, Any], readers: dict[str, _Reader], origin: str) -> Record:
     try:
-        return Record(origin, _as_in_json(fields))
+        return Record(origin, {name: None if value is None else readers[name](value) for name, value in fields.items()})
     except OverflowError:
         return Record(origin, {}, TOO_LARGE)
+
+
+def _reader(kind: Any, types: ModuleType) -> _Reader:
+    """A function that turns a value of this Arrow type, other than null, into what a JSON file would have held."""
+    if getattr(kind, "extension_name", None) == "arrow.json":  # The hub's type for objects whose keys vary.
+        return _from_json_text
+    if types.is_struct(kind):
+        # A struct has the keys of every row's object, with null where this row's had none.
+        readers = {field.name: _reader(field.type, types) for field in kind}
+        return lambda value: {key: readers[key](inner) for key, inner in value.items() if inner is not None}
+    if types.is_map(kind):
+        read = _reader(kind.item_type, types)
+        return lambda value: {str(key): None if inner is None else read(inner) for key, inner in value}
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        read = _reader(kind.value_type, types)
+        return lambda value: [None if inner is None else read(inner) for inner in value]
+    return _as_in_json
+
+
+def _from_json_text(text: str) -> Any:
+    try:
+        value = parse(_as_in_json(text))
+    except (ValueError, RecursionError):
+        return text
+    return text if isinstance(value, dict | list) and problem_in(value) else value
 
 
 def _as_in_json(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from glmtune.core.conversation import Conversation
 from glmtune.core.options.data import FileOptions
 from glmtune.core.template import Template
+from glmtune.core.user_code import source_digest
 from glmtune.data.cache import Entry
 from glmtune.data.conversations import Document, Item, Items
 from glmtune.data.report import DataReport, Omission
@@ -29,7 +30,9 @@ class Unreadable(Exception):
 
 def store_settings(source: Source, template: Template, options: FileOptions, *more: Any) -> list[Any]:
     """Names are among them because a store holds each record's place."""
-    reading = options.model_dump(include=FileOptions.model_fields.keys() - {"data", "skip_bad_records"})
+    names = {*FileOptions.model_fields, "reasoning_column"} - {"data", "skip_bad_records"}
+    reading = options.model_dump(include=names)
+    reading["converter_source"] = options.converter and source_digest(options.converter)
     return [[file.name for file in source.files], template.fingerprint(), sorted(reading.items()), *more]
 
 
@@ -40,7 +43,7 @@ def chunks_of(items: Iterable[Item], options: FileOptions) -> Iterator[list[Item
         if isinstance(item, Document):
             size += len(item.text)
         elif isinstance(item, Conversation):
-            size += sum(len(message.content) for message in item.messages)
+            size += sum(len(message.content) + len(message.reasoning) for message in item.messages)
         elif item.is_bad and not options.skip_bad_records:
             raise Unreadable
         chunk.append(item)

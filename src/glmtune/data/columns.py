@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from glmtune.core.errors import InputError
-from glmtune.data.layouts import Layout, Text
+from glmtune.data.layouts import Columns, Layout, Text
 from glmtune.data.records import Fields
 from glmtune.data.tables import REPEATED_NAME
 
@@ -25,6 +25,8 @@ _OTHER_WORDS = {
     "system": "系统 系統 系统提示 系统提示词 systemprompt",
     "history": "历史 歷史 历史对话",
     "conversations": "conversation 对话",
+    "user": "用户 用戶",
+    "assistant": "助手",
 }
 _MEANING = {word: name for name, words in _OTHER_WORDS.items() for word in words.split()}
 _DESCRIBING = re.compile(r"|id|idx|index|url|title|date|timestamp|source|lang(uage)?|meta(data)?|编号|序号|标题|来源")
@@ -78,7 +80,10 @@ class Detector:
 
     def _study(self, columns: tuple[str, ...]) -> _Known:
         words = {plain(column): column for column in columns}
-        matches = [match for layout in self._candidates if (match := self._match(layout, columns))]
+        fitting = [each for each in self._candidates if all(plain(name) in words for name in each.required)]
+        fitting = [each for each in fitting if not (isinstance(each, Columns) and words.keys() & each.never_with)]
+        fitting.sort(key=lambda each: isinstance(each, Columns) and bool(words.keys() & each.yields_to))
+        matches = [match for layout in fitting if (match := self._match(layout, columns))]
         has_replies = not words.keys().isdisjoint(("messages", "conversations", "completion"))
         is_preference = any(pair <= words.keys() for pair in _PREFERENCE_PAIRS)
         return _Known(matches, is_preference, words.get("label") if has_replies else None)
@@ -87,6 +92,9 @@ class Detector:
         found = {name: spellings(name, columns) for name in (*layout.required, *layout.optional)}
         if not all(found[name] for name in layout.required):
             return None
+        taken = {column for name in layout.required for column in found[name]}
+        for name in found.keys() - layout.required:
+            found[name] = [column for column in found[name] if column not in taken]
         for name, spelt in found.items():
             if len(spelt) > 1:
                 raise InputError(

@@ -3,18 +3,23 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from glmtune.core.conversation import Conversation
 from glmtune.core.errors import BadRecord, InputError, nearest, some
+from glmtune.core.options import EvalOptions
 from glmtune.core.options.data import FileOptions
-from glmtune.data.columns import Detector, Match, spellings
-from glmtune.data.layouts import Messages, Text, candidate_layouts
+from glmtune.data.columns import Detector, Match
+from glmtune.data.converting import Converter
+from glmtune.data.known_layouts import candidate_layouts
+from glmtune.data.left_out import warn_of_left_out
 from glmtune.data.readers import read_records
 from glmtune.data.records import DataFile, Notes, Reading, Record
 from glmtune.data.report import Omission
 from glmtune.data.tables import DECOMPOSED
 from glmtune.data.text_files import open_bytes
+from glmtune.data.unknown_layouts import unknown_layout, unmatched
 
 _RECORDS_TO_FIND_A_LAYOUT = 1000
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
@@ -29,13 +34,25 @@ Item = Conversation | Document | Omission
 """A conversation ends in a trained reply."""
 
 
+@dataclass
+class _Found:
+    """What the records of one file have shown so far."""
+
+    records: int = 0
+    layouts: dict[str, None] = field(default_factory=dict)
+    unused: dict[str, None] = field(default_factory=dict)
+    has_reasoning: bool = False
+
+
 class Items:
     """Those of some files, read once."""
 
     def __init__(self, files: Sequence[DataFile], options: FileOptions) -> None:
         self._files, self._options = files, options
         self._candidates = candidate_layouts(options)
+        self._reasoning_column: str | None = getattr(options, "reasoning_column", None)
         self.notes = Notes()
+        self._convert = Converter(options.converter, self.notes) if options.converter else None
         self._sizes = [_size(file) for file in files]
         self.size = sum(self._sizes)
         self._current: tuple[int, Reading] | None = None
@@ -54,12 +71,14 @@ class Items:
             yield from self._read_file(reading, detector)
 
     def _read_file(self, reading: Reading, detector: Detector) -> Iterator[Item]:
-        layouts: dict[str, None] = {}
-        unused: dict[str, None] = {}
-        count, first = 0, None
+        found, first, omitted = _Found(), None, 0
         waiting: list[Record] = []  # What a record lacks is known only once another has shown the layout.
-        for record in read_records(reading):
-            count += 1
+        for record in self._records(reading):
+            found.records += 1
+            if isinstance(record, Omission):
+                omitted += 1
+                yield record
+                continue
             match, is_preference = detector.find(record.fields)
             if is_preference and not (getattr(self._options, "response_column", None) or self._options.text_column):
                 raise InputError(
@@ -74,29 +93,37 @@ class Items:
                     break
                 continue
             while waiting:
-                yield _unmatched(waiting.pop(0), first)
+                yield unmatched(waiting.pop(0), first)
             if match:
-                layouts[match.layout.name] = None
-                yield self._item(record, match, unused, reading.is_table)
-        if not first:
-            raise self._unknown_layout(reading.name, waiting)
-        columns = f" Columns not used: {some(unused, 8)}." if unused else ""
-        self.notes.say(f"{reading.name}: {count} records ({' and '.join(layouts)}).{columns}")
+                found.layouts[match.layout.name] = None
+                yield self._item(record, match, found, reading.is_table)
+        if not first and (waiting or not omitted):
+            raise unknown_layout(reading.name, waiting, self._options)
+        if first:
+            self._check_reasoning_column(reading.name, found)
+            columns = f" Columns not used: {some(found.unused, 8)}." if found.unused else ""
+            self.notes.say(f"{reading.name}: {found.records} records ({' and '.join(found.layouts)}).{columns}")
 
-    def _item(self, record: Record, match: Match, unused: dict[str, None], in_table: bool) -> Item:
-        layout, fields, origin = match.layout, match.fields(record.fields), record.origin
+    def _records(self, reading: Reading) -> Iterator[Record | Omission]:
+        for record in read_records(reading):
+            converted = self._convert(record) if self._convert else [record]
+            yield from [converted] if isinstance(converted, Omission) else converted
+
+    def _item(self, record: Record, match: Match, found: _Found, in_table: bool) -> Item:
+        origin, fields = record.origin, match.fields(record.fields)
+        left_out = {name: record.fields[name] for name in match.unused}
+        found.has_reasoning |= self._reasoning_column in fields
         try:
-            read = layout.read(fields)
+            read = match.layout.read(fields, left_out)
         except BadRecord as error:
             return Omission(origin, str(error), is_bad=True)
-        if match.unused:
-            unused |= dict.fromkeys(match.unused)
+        found.unused |= dict.fromkeys(left_out)
         if isinstance(read, str):
             return Document(origin, read) if read and not read.isspace() else Omission(origin, "no text")
-        if isinstance(layout, Messages):
-            inner = (key for entry in layout.entries(fields) for key in entry if key not in layout.inner_fields)
-            unused |= dict.fromkeys(f"{layout.required[0]}.{key}" for key in inner)
-        whole = Conversation(tuple(read), origin)
+        whole = self._with_opening_as_context(replace(read, origin=origin))
+        if not found.has_reasoning and self._reasoning_column:
+            found.has_reasoning = any(each.reasoning for each in whole.messages)
+        warn_of_left_out(left_out, whole, [*record.fields, *fields], self.notes)
         if not (trained := whole.trained_indices):
             return Omission(origin, "no reply, or an empty one")
         if trained[-1] + 1 < len(whole.messages):
@@ -109,6 +136,31 @@ class Items:
         self._note_oddities(whole)
         return whole
 
+    def _with_opening_as_context(self, conversation: Conversation) -> Conversation:
+        """A reply before the first question is a greeting, or what is left of a dialogue that was cut."""
+        messages = conversation.messages
+        if messages and messages[0].role == "user":
+            return conversation
+        asked = next((index for index, message in enumerate(messages) if message.role == "user"), 0)
+        if not any(message.trained for message in messages[:asked]):
+            return conversation
+        self.notes.count("A reply before the first question is context, and is not trained on", conversation.origin)
+        opening = (replace(message, trained=False) for message in messages[:asked])
+        return replace(conversation, messages=(*opening, *messages[asked:]))
+
+    def _check_reasoning_column(self, name: str, found: _Found) -> None:
+        """A record may lack it, and so may a file that is only scored, or is one of several."""
+        given = vars(self._options)
+        if not (column := self._reasoning_column) or found.has_reasoning:
+            return
+        likely = nearest(column, list(found.unused)[:200])
+        is_alone = len(self._files) == len(given["data"]) + len(given.get("eval_data", ())) == 1
+        if is_alone and not isinstance(self._options, EvalOptions):
+            remedy = f"Did you mean {likely!r}?" if likely else "Name another with --reasoning-column."
+            raise InputError(f"{name} has no column {column!r} beside those of its prompt and reply.", remedy)
+        remedy = f"Did you mean {likely!r}?" if likely else ""
+        self.notes.count(f"No record has the --reasoning-column {column!r}", name, logging.WARNING, remedy)
+
     def _note_oddities(self, conversation: Conversation) -> None:
         """What changes the tokens and does not show in an editor."""
         texts, origin = [message.content for message in conversation.messages], conversation.origin
@@ -118,39 +170,6 @@ class Items:
             self.notes.count("No-break spaces and other invisible characters are kept", origin)
         if not joined.isascii() and DECOMPOSED.search(joined):
             self.notes.count("Accents stored apart from their letters (NFD) are kept so", origin)
-
-    def _unknown_layout(self, name: str, records: list[Record]) -> InputError:
-        if not records:
-            return InputError(f"{name} has no records.", "Check that it was saved whole.")
-        columns = list(dict.fromkeys(column for record in records for column in record.fields))
-        if not columns:
-            problem = records[0].problem or "an empty object"
-            return InputError(f"{records[0].origin}: {problem}.", "Mend it. No record of the file can be read.")
-        listed, given = some((repr(column[:60]) for column in columns), 12), vars(self._options)
-        named = [*given.get("prompt_column", ()), *map(given.get, ("response_column", "history_column", "text_column"))]
-        for column in named:
-            if column and not spellings(column, columns):
-                match = nearest(column, columns[:200])
-                remedy = f"Did you mean {match!r}?" if match else "Name one of those."
-                return InputError(f"{name} has no column {column!r}. Its columns are {listed}.", remedy)
-        if all(isinstance(layout, Text) for layout in self._candidates):
-            return InputError(
-                f"{name}: none of its columns, {listed}, is 'text'.",
-                "Name the one to learn with --text-column. Prompts and replies are for --task sft.",
-            )
-        return InputError(
-            f"{name}: its columns, {listed}, are not a layout that glmtune knows.",
-            "Name them with --prompt-column and --response-column, or with --text-column for plain text. "
-            "A table needs a header row.",
-        )
-
-
-def _unmatched(record: Record, like: Match) -> Omission:
-    columns = list(record.fields)
-    missing = next((name for name in like.layout.required if not spellings(name, columns)), None)
-    lacks = f"has no {missing!r}" if missing else "has other columns than the rest"
-    cause = record.problem or f"{lacks} (it has {some((repr(name[:60]) for name in columns), 12) or 'no fields'})"
-    return Omission(record.origin, cause, is_bad=True)
 
 
 def _size(file: DataFile) -> int:

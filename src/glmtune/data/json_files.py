@@ -6,24 +6,27 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from glmtune.core.errors import InputError
-from glmtune.data.records import MOST_CHARACTERS, MOST_LEVELS, TOO_DEEP, TOO_LARGE, Number, Record
+from glmtune.data.records import MOST_CHARACTERS, MOST_LEVELS, TOO_DEEP, TOO_LARGE, Number, Reading, Record
+from glmtune.data.roles import is_message, is_message_list
 from glmtune.data.text_files import lines_of
 
 _SPACE = re.compile(r"\s*")
 _REMARKS = r"(?:\s*(?://|#|```).*\n)*\s*"
-_DOCUMENT = re.compile(_REMARKS + r"(\[\s*[{\]]|\{[ \t]*\n)")
-_OBJECT = re.compile(r'\s*(\[\s*)?\{\s*"')
+_DOCUMENT = re.compile(_REMARKS + r"(\[\s*[{\[\]]|\{[ \t]*\n)")
+_OBJECT = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 _REPEATED = "\0repeated"
 _BLOCK = 2**20
+_PLAIN_MESSAGE = frozenset(("role", "content", "from", "value", "name", "tools", "weight", "loss", "loss_weight"))
 
 
 def looks_like_json(head: str) -> bool:
     return bool(_OBJECT.match(head))
 
 
-def read_json(text: IO[str], head: str, name: str) -> Iterator[Record]:
-    if _DOCUMENT.match(head):
-        yield from _read_document(_Window(text), name, has_lines="\n" in head.strip())
+def read_json(text: IO[str], head: str, reading: Reading) -> Iterator[Record]:
+    name = reading.name
+    if _DOCUMENT.match(head) and not _has_a_list_a_line(head, reading):
+        yield from _read_document(_Window(text), reading, has_lines="\n" in head.strip())
         return
     for number, line in enumerate(lines_of(text), start=1):
         if line is None:
@@ -36,9 +39,29 @@ def parse(text: str) -> Any:
     return _DECODER.decode(text)
 
 
+def _has_a_list_a_line(head: str, reading: Reading) -> bool:
+    """Whether it is JSONL whose records are lists, rather than arrays of records that were joined into one file."""
+    first, _, rest = head.strip().partition("\n")
+    try:
+        value = parse(first.strip().removesuffix(",")) if rest else None
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(value, list):
+        return False
+    if reading.options.converter:
+        return True
+    return is_message_list(value) and not reading.is_header(list(next(filter(is_message, value))))
+
+
+def _opens_a_dialogue(value: Any, reading: Reading) -> bool:
+    """Whether an array's first item shows that it is one record. With other fields, it may be a log of many."""
+    is_plain = is_message(value) and value.keys() <= _PLAIN_MESSAGE
+    return is_plain and not reading.options.converter and not reading.is_header(list(value))
+
+
 def _read_line(line: str, origin: str) -> Record:
     try:
-        return _record(_DECODER.decode(line), origin)
+        return as_record(_DECODER.decode(line), origin)
     except json.JSONDecodeError as error:
         return Record(origin, {}, f"not valid JSON ({_cause(error)}, column {error.colno})")
     except RecursionError:
@@ -96,17 +119,21 @@ class _Window:
             return value
 
 
-def _read_document(window: _Window, name: str, has_lines: bool) -> Iterator[Record]:
+def _read_document(window: _Window, reading: Reading, has_lines: bool) -> Iterator[Record]:
     """Arrays of records, or indented objects one after another. After a syntax error nothing can be trusted."""
-    in_array, number = False, 0
+    name, in_array, is_first, number = reading.name, False, False, 0
     try:
         while (character := window.next_character()) or in_array:
             if character == ("]" if in_array else "["):
-                in_array, window.at = not in_array, window.at + 1
+                in_array, is_first, window.at = not in_array, not in_array, window.at + 1
                 continue
             number += 1
             origin = f"{name}:{window.line}" if has_lines else f"{name}:{window.line} (record {number})"
-            yield _record(window.value(), origin)
+            value = window.value()
+            if is_first and _opens_a_dialogue(value, reading):
+                value = [value, *_rest_of_array(window)]
+            is_first = False
+            yield as_record(value, origin)
             character = window.next_character()
             if character == ",":
                 window.at += 1
@@ -125,6 +152,17 @@ def _read_document(window: _Window, name: str, has_lines: bool) -> Iterator[Reco
         raise InputError(f"{name}:{window.line}: {TOO_LARGE}.", "Divide it into smaller records.") from error
 
 
+def _rest_of_array(window: _Window) -> Iterator[Any]:
+    size = 0
+    while window.next_character() == ",":
+        window.at += 1
+        if window.next_character() == "]":
+            return
+        yield (value := window.value())
+        if (size := size + len(str(value))) > MOST_CHARACTERS:
+            raise OverflowError
+
+
 def _cause(error: json.JSONDecodeError) -> str:
     if error.doc.startswith(("//", "#", "/*"), error.pos):
         return "JSON has no comments"
@@ -135,20 +173,23 @@ def _cause(error: json.JSONDecodeError) -> str:
     return error.msg.removesuffix(" at")
 
 
-def _record(value: Any, origin: str) -> Record:
-    if not isinstance(value, dict):
-        return Record(origin, {}, "not a JSON object")
-    problem = _problem(value, 1)
-    return Record(origin, {}, problem) if problem else Record(origin, value)
+def as_record(value: Any, origin: str) -> Record:
+    if isinstance(value, dict | list) and (problem := problem_in(value)):
+        return Record(origin, {}, problem)
+    if isinstance(value, dict):
+        return Record(origin, value)
+    if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
+        return Record(origin, {"messages": value}, bare=value)
+    return Record(origin, {}, "not a JSON object or a list of messages", bare=value)
 
 
-def _problem(value: dict[str, Any] | list[Any], level: int) -> str | None:
+def problem_in(value: dict[str, Any] | list[Any], level: int = 1) -> str | None:
     if level > MOST_LEVELS:
         return TOO_DEEP
     if isinstance(value, dict) and _REPEATED in value:
         return f"has {value[_REPEATED]!r} twice"
     for inner in value.values() if isinstance(value, dict) else value:
-        if isinstance(inner, (dict, list)) and (problem := _problem(inner, level + 1)):
+        if isinstance(inner, (dict, list)) and (problem := problem_in(inner, level + 1)):
             return problem
     return None
 

@@ -1,98 +1,153 @@
-"""A list of messages, as OpenAI, ShareGPT or GLM writes it."""
+"""A list of messages, as OpenAI, Anthropic, ShareGPT or GLM writes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from glmtune.core.conversation import Call, Message, Role
-from glmtune.core.errors import BadRecord
+from glmtune.core.conversation import Message, Role
+from glmtune.core.errors import BadRecord, some
+from glmtune.data.calls import call_entries, read_call, tool_list
+from glmtune.data.loss_flags import LOSS_FIELDS, loss_flag
+from glmtune.data.parts import Content, read_content
+from glmtune.data.reasoning import reasoning_of
 from glmtune.data.records import Fields
-from glmtune.data.values import as_text, joined_lines, json_line, json_value
+from glmtune.data.roles import CALLING_ROLES, role_of, role_spelling
+from glmtune.data.values import as_text, joined_lines, json_value
 
-MESSAGE_FIELDS = {
-    *("role", "content", "from", "value", "weight", "metadata", "tools"),
+_FIELDS = {
+    *("role", "content", "from", "value", "metadata", "tools", *LOSS_FIELDS),
     *("tool_calls", "function_call", "tool_call_id", "parameters", "observation"),
 }
-_CALLING = ("function_call", "tool_call")
-_ROLES: dict[str, Role] = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", *_CALLING), "assistant"),
-    **dict.fromkeys(("observation", "tool", "function", "tool_response"), "observation"),
-}
+_PAIRS = [
+    (prompt, reply)
+    for prompts, replies in (
+        ("human user", "assistant gpt bot ai model"),
+        ("instruction question prompt query input", "answer response output completion"),
+        ("q", "a"),
+    )
+    for prompt in prompts.split()
+    for reply in replies.split()
+]
 
 
-def read_entries(entries: list[Fields]) -> list[Message]:
-    return [message for number, entry in _in_calling_order(entries) for message in _read(entry, f"message {number}")]
+class _Read(NamedTuple):
+    """A message, with the ids that tie results to calls."""
+
+    message: Message
+    call_ids: Sequence[Any] = ()
+    answers: Any = None
 
 
-def tool_list(value: Any) -> str:
-    """As JSON text, or empty for none."""
-    tools = json_value(value, "its list of tools") if value else None
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRecord("its tools are not a list of objects")
-    return json_line(tools, "its list of tools") if tools else ""
+class MessageReader:
+    """Reads the entries of one column. It adds the fields that it does not use to `left_out`, as `column.field`."""
+
+    def __init__(self, column: str, reasoning_fields: Sequence[str], left_out: Fields) -> None:
+        self._column, self._reasoning_fields, self._left_out = column, reasoning_fields, left_out
+
+    def read(self, entries: list[Any]) -> list[Message]:
+        """An entry is a message, or a prompt with its reply."""
+        read = [
+            each
+            for number, entry in enumerate(entries, start=1)
+            for message, place in _as_messages(entry, number)
+            for each in self._read(message, place)
+        ]
+        messages = [each.message for each in _in_calling_order(read)]
+        # Reasoning alone is no reply, unless the next message goes on with it.
+        for index in reversed(range(len(messages))):
+            if (message := messages[index]).trained and not _says_something(message):
+                goes_on = index + 1 < len(messages) and messages[index + 1].trained
+                messages[index] = replace(message, trained=bool(message.reasoning) and goes_on)
+        return messages
+
+    def _read(self, entry: Fields, place: str) -> list[_Read]:
+        if not (role := role_of(entry)):
+            named = entry.get("role") or entry.get("from")
+            raise BadRecord(f"{place} has the role {named!r}, not system, user, assistant or tool")
+        reasoning, reasoning_fields = reasoning_of(entry, self._reasoning_fields if role == "assistant" else (), place)
+        for key, value in entry.items():
+            if key not in _FIELDS and key not in reasoning_fields and not self._left_out.get(f"{self._column}.{key}"):
+                self._left_out[f"{self._column}.{key}"] = value
+        if role_spelling(entry) == "tool" and entry.get("observation") is not None:  # ChatGLM3's has both in one.
+            call = Message("assistant", "", loss_flag(entry, place) is not False, calls=(read_call(entry, place),))
+            result = read_content(entry["observation"], "observation", place).text
+            return [_Read(call), _Read(Message("observation", result))]
+
+        content = _content(entry, role, place, may_be_null=bool(reasoning))
+        tools, calls = tool_list(content.tools), tuple(read_call(call, place) for call in content.calls)
+        thoughts = "\n".join(part for part in content.reasoning if part.strip())
+        for has, what, owners, owner in (
+            (tools, "lists tools", ("system",), "a system message"),
+            (calls, "calls tools", ("assistant",), "a reply"),
+            (thoughts, "has reasoning", ("assistant",), "a reply"),
+            (content.results, "has a tool's result", ("user", "observation"), "a user's or a tool's message"),
+        ):
+            if has and role not in owners:
+                raise BadRecord(f"{place} {what}, which only {owner} may")
+        if reasoning and thoughts and reasoning.strip() != thoughts.strip():
+            raise BadRecord(f"{place} has one reasoning in a field, and another in its content")
+        trained = role == "assistant" and loss_flag(entry, place) is not False and content.trained is not False
+        metadata = as_text(entry.get("metadata") or "", f"{place}'s metadata")
+        message = Message(role, content.text, trained, metadata, tools, calls, reasoning=reasoning or thoughts)
+        results = [_Read(Message("observation", text), answers=call_id) for call_id, text in content.results]
+        if results and not content.text.strip():
+            return results
+        return [*results, _Read(message, [call.get("id") for call in content.calls], entry.get("tool_call_id"))]
 
 
-def _in_calling_order(entries: list[Fields]) -> Iterator[tuple[int, Fields]]:
-    """Templates pair results with calls by their order, and OpenAI's files by their ids."""
+def _says_something(message: Message) -> bool:
+    return bool(message.content.strip() or message.metadata or message.calls)
+
+
+def _as_messages(entry: Any, number: int) -> list[tuple[Fields, str]]:
+    """A message as it is, and a pair as two. Each comes with its place, for errors."""
+    if isinstance(entry, list) and len(entry) == 2:
+        entry = {"user": entry[0], "assistant": entry[1]}
+    if not isinstance(entry, dict):
+        raise BadRecord(f"message {number} is not an object with a role, or a pair of a prompt and its reply")
+    if "role" in entry or "from" in entry:
+        return [(entry, f"message {number}")]
+    if len(entry) == 1 and role_of(alone := {"role": next(iter(entry))}):  # As in {"user": "Hello"}.
+        return [(alone | {"content": entry[alone["role"]]}, f"message {number}")]
+    keys = {key.lower(): key for key in entry}
+    asking = [pair for pair in _PAIRS if pair[0] in keys]
+    if not asking:
+        fields = some([repr(key[:30]) for key in entry], 6) or "no fields"
+        raise BadRecord(f"message {number} has no 'role' (it has {fields}); --converter reads any other layout")
+    pair = next((pair for pair in asking if pair[1] in keys), asking[0])
+    rest = dict(entry)
+    system, prompt, reply = (rest.pop(keys.get(name, name), None) for name in ("system", *pair))
+    if pair[0] == "instruction" and isinstance(prompt, str) and isinstance(rest.get("input"), str):
+        prompt = "\n".join(filter(None, [prompt, rest.pop("input")]))
+    messages = [{"role": "user", "value": prompt}, rest | {"role": "assistant", "value": reply}]
+    places = (f"turn {number}'s {keys.get(name, name)!r}" for name in pair)
+    opening = [({"role": "system", "value": system}, f"turn {number}'s 'system'")] if system else []
+    return [*opening, *zip(messages, places, strict=True)]
+
+
+def _content(entry: Fields, role: Role, place: str, may_be_null: bool) -> Content:
+    """With the calls and tools that the message has in fields of their own."""
+    value = joined_lines(entry.get("value")) if entry.get("content") is None else entry["content"]
+    calls = call_entries(entry.get("tool_calls") or entry.get("function_call"))
+    if role_spelling(entry) in CALLING_ROLES:
+        before = ""
+        if isinstance(value, str) and value.lstrip().startswith("<think>"):  # LLaMA-Factory's place for reasoning.
+            before, mark, value = value.partition("</think>")
+            before += mark
+        return Content(before, calls=call_entries(json_value(value, f"{place}'s call")) or [None])
+    content = read_content((value or "") if may_be_null or calls or entry.get("tools") else value, role, place)
+    if calls and content.calls and [read_call(c, place) for c in calls] != [read_call(c, place) for c in content.calls]:
+        raise BadRecord(f"{place} has some calls in a field, and others in its content")
+    return replace(content, calls=calls or content.calls, tools=entry.get("tools") or content.tools)
+
+
+def _in_calling_order(read: list[_Read]) -> Iterator[_Read]:
+    """Templates pair results with calls by their order, and files by their ids."""
     ids: list[Any] = []
-    for are_results, run in groupby(enumerate(entries, start=1), lambda each: bool(each[1].get("tool_call_id"))):
-        numbered = list(run)
-        if are_results and all(entry["tool_call_id"] in ids for _, entry in numbered):
-            numbered = sorted(numbered, key=lambda each: ids.index(each[1]["tool_call_id"]))
-        yield from numbered
-        calls = numbered[-1][1].get("tool_calls")
-        ids = [call.get("id") for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
-
-
-def _read(entry: Fields, place: str) -> list[Message]:
-    named = entry.get("role") or entry.get("from")
-    if not isinstance(named, str) or (spelling := named.strip().lower()) not in _ROLES:
-        raise BadRecord(f"{place} has the role {named!r}, not system, user, assistant or tool")
-    role, tools, weight = _ROLES[spelling], tool_list(entry.get("tools")), entry.get("weight")
-    if tools and role != "system":
-        raise BadRecord(f"{place} lists tools, which only a system message may")
-    if entry.get("reasoning_content"):
-        raise BadRecord(f"{place} has 'reasoning_content'; put it in 'content', between <think> and </think>")
-    if weight not in (None, "0", "1", "0.0", "1.0"):
-        raise BadRecord(f"{place} has the weight {weight}, not 0 or 1")
-    counts = weight not in ("0", "0.0")
-    if spelling == "tool" and entry.get("observation") is not None:  # ChatGLM3's files have both in one.
-        call, result = Message("assistant", "", counts, calls=_calls(entry, place)), entry["observation"]
-        return [call, Message("observation", _content(result, "observation", place))]
-
-    content = joined_lines(entry.get("value")) if entry.get("content") is None else entry["content"]
-    called = entry.get("tool_calls") or entry.get("function_call")
-    if spelling in _CALLING:
-        called, content = json_value(content, f"{place}'s call"), ""
-    calls = _calls(called, place) if called or spelling in _CALLING else ()
-    if calls and role != "assistant":
-        raise BadRecord(f"{place} calls tools, which only a reply may")
-    content = _content((content or "") if tools or calls else content, role, place)
-    metadata = as_text(entry.get("metadata") or "", f"{place}'s metadata")
-    trained = role == "assistant" and bool(content.strip() or metadata or calls) and counts
-    return [Message(role, content, trained, metadata, tools, calls)]
-
-
-def _content(value: Any, role: Role, place: str) -> str:
-    name = f"{place}'s content"
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        return "".join(as_text(part.get("text"), f"{place}'s text") for part in value)
-    if role == "observation" and isinstance(value, dict | list):
-        return json_line(json_value(value, name), name)
-    return as_text(value, name)
-
-
-def _calls(value: Any, place: str) -> tuple[Call, ...]:
-    calls = []
-    for entry in value if isinstance(value, list) and value else [value]:
-        call = (entry.get("function") or entry) if isinstance(entry, dict) else None
-        if not isinstance(call, dict) or not call.get("name"):
-            raise BadRecord(f"{place} calls a tool without naming it")
-        name = f"{place}'s list of arguments"
-        arguments = json_value(call.get("arguments") or call.get("parameters") or {}, name)
-        if not isinstance(arguments, dict):
-            raise BadRecord(f"{name} is not a JSON object")
-        calls.append(Call(as_text(call["name"], f"{place}'s tool"), json_line(arguments, name)))
-    return tuple(calls)
+    for are_results, group in groupby(read, lambda each: bool(each.answers)):
+        run = list(group)
+        if are_results and all(each.answers in ids for each in run):
+            run.sort(key=lambda each: ids.index(each.answers))
+        yield from run
+        ids = [call_id for each in run for call_id in each.call_ids]

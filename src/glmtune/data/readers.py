@@ -62,7 +62,7 @@ def _read_text(reading: Reading) -> Iterator[Record]:
         if head.count("\0") > max(len(head) // 50, 16):
             raise InputError(f"{reading.name} is not a text file.", "If it is, name its encoding with --encoding.")
         if suffix in _JSON or looks_like_json(head):
-            yield from read_json(text, head, reading.name)
+            yield from read_json(text, head, reading)
             return
         dialect = find_dialect(head, reading)
         # Excel saves a table as .txt too.
@@ -70,7 +70,7 @@ def _read_text(reading: Reading) -> Iterator[Record]:
         if dialect and (suffix in _TABLES or (is_table and (dialect.header.line == 1 or dialect.separator == "\t"))):
             yield from read_csv(text, head, dialect, reading)
         elif suffix not in _PROSE and getattr(reading.options, "task", None) == "sft":
-            yield from read_json(text, head, reading.name)  # For its errors: a wrong file must not pass as prose.
+            yield from read_json(text, head, reading)  # For its errors: a wrong file must not pass as prose.
         else:
             reading.notes.say(f"{reading.name} is plain text, one document a {reading.options.text_unit}.")
             yield from _read_documents(text, reading)

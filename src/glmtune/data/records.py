@@ -33,6 +33,8 @@ class Record(NamedTuple):
     fields: Fields
     problem: str | None = None
     """Why it could not be read."""
+    bare: Any = None
+    """A JSON record that is not an object, as it was written. A converter gets this."""
 
 
 @dataclass
@@ -40,19 +42,19 @@ class Notes:
     """What to tell the user about the files. It is stored with their tokens, and told at every start."""
 
     _said: list[str] = field(default_factory=list)
-    _counted: dict[tuple[int, str], tuple[int, str]] = field(default_factory=dict)
+    _counted: dict[tuple[int, str, str], tuple[int, str]] = field(default_factory=dict)
 
     def say(self, text: str) -> None:
         self._said.append(text)
 
-    def count(self, what: str, origin: str, level: int = logging.INFO) -> None:
-        times, first = self._counted.get((level, what), (0, origin))
-        self._counted[level, what] = times + 1, first
+    def count(self, what: str, origin: str, level: int = logging.INFO, remedy: str = "") -> None:
+        times, first = self._counted.get((level, what, remedy), (0, origin))
+        self._counted[level, what, remedy] = times + 1, first
 
     def lines(self) -> list[tuple[int, str]]:
         return [(logging.INFO, text) for text in self._said] + [
-            (level, f"{what}: {first}{f' and {times - 1} more' * (times > 1)}.")
-            for (level, what), (times, first) in self._counted.items()
+            (level, f"{what}: {first}{f' and {times - 1} more' * (times > 1)}. {remedy}".rstrip())
+            for (level, what, remedy), (times, first) in self._counted.items()
         ]
 
 

@@ -34,7 +34,8 @@ def known_header(rows: Iterable[Row], reading: Reading) -> Row | None:
     """Of several in a row, the last: group names, or the same names in another language, may stand above it."""
     header = None
     for row in rows:
-        if row.filled and reading.is_header(_names(row)):
+        # Under a header, `q` and `a` are cells.
+        if row.filled and reading.is_header(_names(row)) and not (header and _has_initials(row)):
             header = row
         elif row.filled and header:
             break
@@ -42,10 +43,14 @@ def known_header(rows: Iterable[Row], reading: Reading) -> Row | None:
 
 
 def likely_header(rows: Sequence[Row]) -> Row | None:
-    """For the message that lists the columns: a title is narrower than the table."""
+    """Where no column is known. A title is narrower than the table, and pandas gives its index no name."""
     widths = Counter(row.filled for row in rows if row.filled)
     usual = max(widths, key=lambda width: (widths[width], width), default=1)
-    return next((row for row in rows if row.filled >= usual), None)
+    return next((row for row in rows if row.filled + (row.filled > 1 and not row.texts[0]) >= usual), None)
+
+
+def _has_initials(row: Row) -> bool:
+    return {"q", "a"} <= {text.lower() for text in row.texts}
 
 
 def read_table(rows: Iterable[Row], header: Row, name: str, reading: Reading) -> Iterator[Record]:

@@ -42,8 +42,8 @@ def make_record(
         values[name] = [absolute_name(path) for path in values[name]]
     for name in ("adapter", "output"):
         values[name] = values[name] and str(Path(values[name]).absolute())
-    if values.get("converter"):
-        values["converter"] = absolute_reference(values["converter"])
+    if options.converter:
+        values["converter"] = absolute_reference(options.converter)
     versions = {"glmtune": VERSION} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
     return {
         "format_version": FORMAT_VERSION,

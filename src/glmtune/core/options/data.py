@@ -22,6 +22,7 @@ from glmtune.core.options.fields import (
     split_commas,
 )
 from glmtune.core.options.model import ModelOptions
+from glmtune.core.user_code import split_reference
 
 _BLEND = re.compile(r"(?:(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?\s+\S+(?:\s+|$))+")
 _TASKS_OF_OPTION = {
@@ -33,6 +34,7 @@ _TASKS_OF_OPTION = {
     "prompt_column": ("sft",),
     "response_column": ("sft",),
     "history_column": ("sft",),
+    "reasoning_column": ("sft",),
 }
 
 
@@ -64,6 +66,11 @@ def _encoding(value: str) -> str:
     return codecs.lookup(value).name
 
 
+def _function(value: str) -> str:
+    split_reference(value)
+    return value
+
+
 def _numbers(value: Any) -> Any:
     return split_commas([value] if isinstance(value, int | float) else value)
 
@@ -78,6 +85,9 @@ class FileOptions(Options):
     sheet: str | None = option(None, "of a workbook (default: the one with known columns)")
     text_column: str | None = option(None, "column of plain text (default: text)")
     text_unit: Literal["line", "paragraph", "file"] = option("line", "what one document is in a plain text file")
+    converter: Annotated[PathText, AfterValidator(_function)] | None = option(
+        None, "FILE.py:NAME, a function that turns each record into one of a known layout"
+    )
     skip_bad_records: bool = option(False, "go on without records that cannot be read, and list them")
 
     @model_validator(mode="before")
@@ -102,6 +112,9 @@ class TaskOptions(Options):
     prompt_column: Names = option([], "column of the prompt; repeatable, joined by a line feed")
     response_column: str | None = option(None, "column of the reply")
     history_column: str | None = option(None, "column of earlier [prompt, reply] pairs")
+    reasoning_column: str | None = option(
+        None, "column of the last reply's reasoning; '' for none (default: reasoning_content, reasoning or thinking)"
+    )
     overflow: Literal["truncate", "skip", "error"] = option("truncate", "what to do with an over-long example")
     data_workers: Count | None = option(None, "processes that tokenise (default: one a core, for large data)")
     split: Annotated[str, AfterValidator(_split), BeforeValidator(_joined)] | None = option(
