@@ -7,6 +7,7 @@ from glmtune.core.errors import InputError
 from glmtune.core.extras import bitsandbytes
 from glmtune.core.options import METHOD_OPTIONS, TrainOptions, flag
 from glmtune.jobs.setup import ModelSetup, Setup
+from glmtune.jobs.trainable_tokens import given_tokens
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.registry import default_learning_rate
 from glmtune.training.schedule import DEFAULT_WARMUP_RATIO, default_epochs
@@ -43,6 +44,7 @@ def settle_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
         "quantize": setup.quantization,
         "max_length": setup.max_length,
         "lora_targets": _network_names(options.lora_targets, setup),
+        "trainable_tokens": given_tokens(options, setup),
     }
     if options.learning_rate is None:
         settled["learning_rate"] = default_learning_rate(options)

@@ -23,6 +23,7 @@ from glmtune.jobs.hardware import managing_memory
 from glmtune.jobs.recipe import settle
 from glmtune.jobs.setup import Setup
 from glmtune.jobs.spreading import spread
+from glmtune.jobs.trainable_tokens import settle_tokens
 from glmtune.jobs.watching import check_watching, make_watcher
 from glmtune.methods.adapter import read_adapter
 from glmtune.methods.registry import make_method
@@ -78,7 +79,11 @@ def _train(options: TrainOptions, folder: RunFolder, team: Team) -> dict[str, An
     schedule = Schedule(options, len(data.examples))
     scored = held_out.examples if held_out else []
     steps, scoring = steps_of(data.examples, schedule), steps_of_scoring(scored)
-    fitted = fit(setup.job(training=options, steps=steps, scoring=scoring), options, options.dtype, team)
+    job = partial(setup.job, steps=steps, scoring=scoring)
+    if not team.from_main("whether the weights are here", lambda: setup.family.folder.has_weights_here):
+        fit(job(training=options), options, options.dtype, team)  # What cannot fit is refused before the download.
+    options = settle_tokens(options, setup, data, stored)
+    fitted = fit(job(training=options), options, options.dtype, team)
     plan, forecast = fitted.plan, fitted.forecast
     fingerprints = {
         "model": setup.family.folder.fingerprint,

@@ -18,6 +18,9 @@ from glmtune.models.weights import find_weight_files, read_tensors
 
 log = logging.getLogger(__name__)
 
+FILE_PREFIX = "base_model.model."
+ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
+"""Around a layer's path, peft's name for its trained token rows. They replace the base's, and are not added to them."""
 _OFFICIAL_PREFIX = "transformer.prefix_encoder."
 _SHAPE_KEYS = {"num_layers": "layers", "hidden_size": "hidden size", "vocab_size": "ids", "padded_vocab_size": "ids"}
 
@@ -69,6 +72,28 @@ class Adapter:
             "dora": bool(self.config.get("use_dora")),
             "rslora": bool(self.config.get("use_rslora")),
         }
+
+    @property
+    def token_ids(self) -> dict[str, list[int]]:
+        """The tokens that it has rows for, in the rows' order, by the path of the embedding or the head."""
+        setting, found = self.config.get("trainable_token_indices"), {}
+        for name in (name for name in self.tensors if name.endswith(ROWS_SUFFIX)):
+            path = name.removeprefix(FILE_PREFIX).removesuffix(ROWS_SUFFIX)
+            ids: Any = setting
+            if isinstance(setting, dict):  # peft matches the end of a path.
+                ids = next((each for key, each in setting.items() if path.endswith(key)), None)
+            are_ids = isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids)
+            if not are_ids or not ids or len(set(ids)) < len(ids):
+                raise InputError(
+                    f"{self.folder / 'adapter_config.json'}: trainable_token_indices is missing or wrong for {path}.",
+                    "Copy the adapter again.",
+                )
+            found[path] = ids
+        return found
+
+    def changes_whole(self, path: str) -> bool:
+        """Whether it adapts or replaces all of that layer, rather than some tokens' rows or nothing."""
+        return any(name.startswith(f"{FILE_PREFIX}{path}.") and ".token_adapter." not in name for name in self.tensors)
 
     def for_family(self, family: Family) -> "Adapter":
         """Checked against all that is known without the weights, and under the network's names."""
@@ -151,7 +176,7 @@ def _peft(folder: Path, manifest: Manifest | None) -> Adapter:
         odd_names = isinstance(value, list) and not all(isinstance(name, str) for name in value)
         if not value or not isinstance(value, kind) or odd_names:
             raise InputError(f"{path}: {key} is missing or wrong.", "Copy the adapter again.")
-    updates = [tensor for name, tensor in tensors.items() if ".lora_B." in name]
+    updates = [tensor for name, tensor in tensors.items() if ".lora_B." in name or name.endswith(ROWS_SUFFIX)]
     if updates and not any(tensor.any() for tensor in updates):
         log.warning("%s is untrained: all its B matrices are zero, so it changes nothing.", folder)
     # Scripts that saved the trainable parameters themselves left peft's name for the adapter in.

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from glmtune.core.errors import InputError, first_line, nearest
 from glmtune.core.extras import hidden
 from glmtune.core.options import MethodOptions
-from glmtune.methods.adapter import Adapter
+from glmtune.methods.adapter import FILE_PREFIX, ROWS_SUFFIX, Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.fused_lora import fuse
-from glmtune.models.base import Network
+from glmtune.methods.token_rows import TokenRows
+from glmtune.models.base import Family, Network
 from glmtune.models.loading import slots_of
 from glmtune.models.placement import Placement
 
-_FILE_PREFIX = "base_model.model."
 # Settings of a stored adapter that are passed on. Others can import code, or change what the adapter means.
 _HONOURED = {
     *("r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"),
@@ -37,15 +37,15 @@ _DESCRIPTIVE = {
 class Lora(Method):
     file_stem = "adapter_model"
 
-    def __init__(self, options: MethodOptions, base_model: str, start: Adapter | None) -> None:
+    def __init__(self, options: MethodOptions, family: Family, start: Adapter | None) -> None:
         self._options = options
-        self._base_model = base_model
+        self._family = family
         self._start = start
 
     @property
     def allows_narrow_weights(self) -> bool:  # type: ignore[override]
         """Not if a stored adapter reaches the embedding or replaces whole modules."""
-        plain = (".lora_A.", ".lora_B.", ".lora_magnitude_vector")
+        plain = (".lora_A.", ".lora_B.", ".lora_magnitude_vector", ROWS_SUFFIX)
         return not self._start or all(any(part in name for part in plain) for name in self._start.tensors)
 
     def adapt(self, network: Network) -> None:
@@ -54,6 +54,8 @@ class Lora(Method):
 
         settings = _stored_settings(self._start) if self._start else self._new_settings(network)
         settings["lora_dropout"] = self._options.lora_dropout
+        tokens = [token for token in self._options.trainable_tokens if isinstance(token, int)]
+        self._rows = TokenRows(self._family, network, tokens, self._start)
         try:
             with warnings.catch_warnings(), _without_bitsandbytes(), torch.device("meta"):
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer.
@@ -79,9 +81,12 @@ class Lora(Method):
             copies = _copies_of_the_base(network.module, self._start)
             self._copies = slots_of(network.module, copies)
             updates = {name: tensor for name, tensor in self._start.tensors.items() if name not in copies}
-            replace(self._start, tensors=updates).check_tensors({name: tensor.shape for name, tensor in own.items()})
+            shapes = {name: tensor.shape for name, tensor in own.items()} | self._rows.stored_shapes
+            replace(self._start, tensors=updates).check_tensors(shapes)
+        self._rows.attach(network)
 
     def starting_weights(self, network: Network, placement: Placement) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from self._rows.starting_weights()
         if not self._start:
             yield from _new_weights(network.module, placement)
             return
@@ -93,11 +98,12 @@ class Lora(Method):
             yield slot.tensor, self._start.tensors[name]
 
     def adapter_tensors(self, network: Network) -> dict[str, Tensor]:
-        return {name: slot.tensor for name, slot in self._slots.items()}
+        return {name: slot.tensor for name, slot in self._slots.items()} | self._rows.tensors
 
     def save_settings(self, folder: Path) -> None:
         config = copy.copy(self._config)
-        config.inference_mode, config.base_model_name_or_path = True, self._base_model
+        config.inference_mode, config.base_model_name_or_path = True, self._family.folder.name
+        config.trainable_token_indices = self._rows.setting
         if isinstance(config.target_modules, set):
             config.target_modules = sorted(config.target_modules)
         config.save_pretrained(str(folder))
@@ -146,10 +152,12 @@ def _targets(network: Network, wanted: list[str]) -> list[str]:
 def _stored_settings(adapter: Adapter) -> dict[str, Any]:
     from peft import LoraConfig
 
-    defaults = asdict(LoraConfig())
+    defaults, known = asdict(LoraConfig()), _HONOURED | _DESCRIPTIVE | {"trainable_token_indices"}
+    if adapter.token_ids and all(".layers." in name or ".token_adapter." in name for name in adapter.tensors):
+        known.add("ensure_weight_tying")  # All that it could tie is the token rows, which are tied anyway.
     for key, value in adapter.config.items():
         harmless = not value or value == defaults.get(key) or (key, value) == ("init_lora_weights", "gaussian")
-        if key not in _HONOURED | _DESCRIPTIVE and not harmless:
+        if key not in known and not harmless:
             raise InputError(
                 f"{adapter.folder / 'adapter_config.json'} sets {key}, which glmtune cannot honour.",
                 "Merge the adapter into its model with peft, and use the result as --model.",
@@ -162,13 +170,13 @@ def _adapter_tensors(module: nn.Module) -> dict[str, Tensor]:
     from peft import get_peft_model_state_dict
 
     tensors = get_peft_model_state_dict(module, module.state_dict(keep_vars=True), save_embedding_layers=False)
-    return {_FILE_PREFIX + name: tensor for name, tensor in tensors.items()}
+    return {FILE_PREFIX + name: tensor for name, tensor in tensors.items()}
 
 
 def _new_tensors(module: nn.Module) -> dict[str, Tensor]:
     """As `_adapter_tensors`, whose time grows with the square of the layers. A new adapter has only LoRA's own."""
     named = ((name, weight) for name, weight in module.named_parameters() if ".lora_" in name)
-    return {_FILE_PREFIX + re.sub(r"(?<=vector)\.default\.weight|\.default\b", "", name): each for name, each in named}
+    return {FILE_PREFIX + re.sub(r"(?<=vector)\.default\.weight|\.default\b", "", name): each for name, each in named}
 
 
 def _new_weights(module: nn.Module, placement: Placement) -> Iterator[tuple[Tensor, Tensor]]:
@@ -196,7 +204,7 @@ def _copies_of_the_base(module: nn.Module, adapter: Adapter) -> dict[str, Tensor
         for name, tensor in adapter.tensors.items()
         if ".base_layer." in name
         and name not in updates
-        and (weight := own.get(name.removeprefix(_FILE_PREFIX))) is not None
+        and (weight := own.get(name.removeprefix(FILE_PREFIX).replace(".token_adapter.base_layer", ""))) is not None
         and weight.shape == tensor.shape
     }
 

@@ -1,4 +1,4 @@
-"""Add LoRA's updates to the weights, a tile of rows at a time."""
+"""Put LoRA's updates and trained token rows into the weights, a tile of rows at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glmtune.methods.token_rows import Rows
 from glmtune.models.lazy import LazyTensor, rows_and_pieces
 from glmtune.models.writing import Pending
 
@@ -50,6 +51,7 @@ def lora_updates(adapted: nn.Module) -> dict[str, Update]:
 def merged_weights(adapted: nn.Module, names: list[str]) -> dict[str, Pending]:
     """`names` are those of the model without its adapter. Weights that are still tied get the same object."""
     merged = {}
+    with_rows: dict[tuple[int, int], Pending] = {}
     for name in names:
         *path, attribute = name.split(".")
         module: Any = adapted
@@ -60,8 +62,21 @@ def merged_weights(adapted: nn.Module, names: list[str]) -> dict[str, Pending]:
         update = _update_in(module)
         tensor = getattr(module.get_base_layer() if update else module, attribute)
         weight = tensor.source if isinstance(tensor, LazyTensor) else Pending.of(tensor)
+        if attribute == "weight" and (rows := getattr(module, "token_rows", None)):
+            weight = with_rows.setdefault((id(tensor), id(rows.weight)), _with_rows(weight, rows))
         merged[name] = update.added_to(weight) if update and attribute == "weight" else weight
     return merged
+
+
+def _with_rows(weight: Pending, trained: Rows) -> Pending:
+    ids, values = trained.ids.cpu(), trained.weight.detach().cpu()
+
+    def pieces() -> Iterator[Tensor]:
+        for rows, piece in rows_and_pieces(weight):
+            inside = (ids >= rows.start) & (ids < rows.stop)
+            yield piece.float().index_copy(0, ids[inside] - rows.start, values[inside])
+
+    return Pending(weight.shape, torch.float32, pieces)
 
 
 def _update_in(layer: Any) -> Update | None:

@@ -13,7 +13,7 @@ def make_method(options: MethodOptions, family: Family, start: Adapter | None) -
     """`start` holds weights to go on from, and agrees with `options`."""
     match options.method:
         case "lora":
-            return Lora(options, family.folder.name, start)
+            return Lora(options, family, start)
         case "ptuning":
             return PTuning(options, family.architecture.hidden_size, start)
         case "freeze":

@@ -78,7 +78,9 @@ class PackedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.to(self.matrix.dtype).reshape(-1, self.in_features)
-        return _PackedProduct.apply(rows, self.bias, self.matrix).view(*input.shape[:-1], self.out_features)
+        output = _PackedProduct.apply(rows, self.bias, self.matrix)
+        # Changing a view in place, as trained token rows do to the logits, makes autograd copy the gradient twice more.
+        return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
 
 
 class PackedEmbedding(nn.Module):

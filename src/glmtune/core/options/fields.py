@@ -1,12 +1,15 @@
 """The types that options have, and what every group of them shares."""
 
 import os
+import re
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from glmtune.core.sizes import parse_size
+
+NO_TOKENS = ["none"]
 
 
 def _path_as_text(value: Any) -> Any:
@@ -36,6 +39,16 @@ def split_commas(value: Any) -> Any:
     return [name.strip() for item in values for name in str(item).split(",") if name.strip()]
 
 
+def _tokens(value: Any) -> list[Any]:
+    """Names and ids. `auto` is the empty list."""
+    items = split_commas(value if isinstance(value, list | tuple) else ["none" if value is False else value])
+    if words := {item.lower() for item in items} & {"auto", "none"}:
+        if len(items) > 1:
+            raise ValueError(f"{min(words)} cannot go with other values")
+        return [] if "auto" in words else list(NO_TOKENS)
+    return [int(item) if re.fullmatch(r"-?[0-9]{1,18}", item) else _encodable(item) for item in items]
+
+
 def _in_brackets(value: Any) -> Any:
     """Unquoted in YAML, [sMASK] is a list."""
     name = value[0] if isinstance(value, list) and len(value) == 1 else value
@@ -60,13 +73,14 @@ Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_boolean)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 MaskToken = Annotated[Literal["[MASK]", "[sMASK]", "[gMASK]"], BeforeValidator(_in_brackets)]
+Tokens = Annotated[list[Any], BeforeValidator(_tokens)]
 MethodName = Literal["lora", "ptuning", "freeze", "full"]
 
 ALTERNATIVES = [("epochs", "max_steps"), ("eval_data", "eval_fraction"), ("warmup_ratio", "warmup_steps")]
 """Pairs of options that set the same thing, so only one of each may be given."""
 
 METHOD_OPTIONS: dict[MethodName, tuple[str, ...]] = {
-    "lora": ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "dora", "rslora"),
+    "lora": ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "dora", "rslora", "trainable_tokens"),
     "ptuning": ("prefix_length", "prefix_projection", "prefix_dropout"),
     "freeze": ("freeze_layers",),
     "full": (),

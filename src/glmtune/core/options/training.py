@@ -13,6 +13,7 @@ from glmtune.core.options.fields import (
     Positive,
     Seed,
     Share,
+    Tokens,
     option,
     split_commas,
 )
@@ -30,6 +31,11 @@ class MethodOptions(Options):
     )
     dora: bool = option(False, "learn each weight's magnitude apart from its direction (DoRA)")
     rslora: bool = option(False, "scale by alpha / sqrt(rank) (rsLoRA)")
+    trainable_tokens: Tokens = option(
+        [],
+        "tokens whose embedding and head rows are trained beside LoRA: names or ids separated by commas, or none "
+        "(default: the data's control tokens whose rows were never trained)",
+    )
     prefix_length: Count = option(128, "learnt keys and values in front of every layer")
     prefix_projection: bool = option(False, "produce the prefix with a two-layer network")
     prefix_dropout: Share = option(0.0, "dropout on the prefix")

@@ -62,7 +62,7 @@ def import_lora(
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not any(".transformer.encoder.layers." in name for name in tensors):
         return adapter, tensors
-    for key in ("rank_pattern", "alpha_pattern", "modules_to_save"):
+    for key in ("rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices"):
         if adapter.get(key):
             raise InputError(
                 f"The adapter sets {key} on ChatGLM's original module names, which glmtune cannot translate.",
