@@ -1,6 +1,7 @@
 """Keeping the best weights, and stopping early."""
 
 import math
+import shutil
 
 import pytest
 import torch
@@ -88,7 +89,7 @@ def test_a_run_that_stopped_early_stays_stopped_until_it_has_more_patience(job, 
     assert outcome(scripted(job | {"patience": 4})) == [8, 7, 1.0, False]
     with pytest.raises(glmtune.InputError, match="inside the run folder"):
         glmtune.train(**job, adapter=tmp_path / "best", overwrite=True)
-    assert "best_step" not in scripted(job | {"patience": None, "max_steps": 1, "overwrite": True})
+    assert "best_step" not in scripted(job | {"patience": None, "keep_best": False, "max_steps": 1, "overwrite": True})
     assert not (tmp_path / "best").exists()
 
 
@@ -105,3 +106,47 @@ def test_both_need_evaluation_data(job, option, tmp_path):
     with pytest.raises(glmtune.InputError, match="--eval-data or --eval-fraction"):
         glmtune.train(**job | {"eval_data": None}, **option, output=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({}, True),
+        ({"method": "ptuning", "prefix_length": 2}, True),
+        ({"eval_data": None, "eval_fraction": 0.2}, True),
+        ({"keep_best": False, "patience": 2}, True),  # As release 1 recorded --patience.
+        ({"keep_best": False}, False),
+        ({"method": "full"}, False),
+        ({"eval_data": None}, False),
+    ],
+)
+def test_by_default_an_evaluated_adapter_keeps_its_best(job, options, kept, tmp_path):
+    summary = glmtune.train(**job | {"max_steps": 1} | options, output=tmp_path)
+    assert (tmp_path / "best").exists() == ("best_step" in summary) == kept
+
+
+def test_training_and_whatever_loads_final_say_when_best_beats_it(job, scripted, tmp_path, caplog, cli):
+    scripted(job | {"output": tmp_path, "max_steps": 3})
+    assert "beats" not in caplog.text + cli("eval", tmp_path / "run.yaml").err
+    scripted(job | {"output": tmp_path, "max_steps": 6})
+    said = f"{tmp_path / 'best'} beats {tmp_path / 'final'}: its evaluation loss, at step 3, is 2.0000, against 2.5000"
+    assert said in caplog.text
+    chat = ["chat", "--prompt", "a", "--max-new-tokens", 1]
+    assert said in cli("eval", tmp_path / "run.yaml").err
+    assert said in cli(*chat, "--adapter", tmp_path / "final").err
+    assert "beats" not in cli(*chat, "--adapter", tmp_path / "best").err
+
+
+def test_a_run_that_began_without_best_resumes_and_loses_nothing(job, scripted, tmp_path, caplog):
+    job |= {"schedule": "constant", "max_steps": 6}
+    scripted(job | {"output": tmp_path / "whole"})
+    job["output"] = run = tmp_path / "run"
+    with pytest.raises(Killed):
+        scripted(job | {"keep_best": False}, (5, "loss"))
+    copied = weights(shutil.copytree(run / "checkpoints" / "step-000004", run / "best"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(LOSSES, 5, 2.25)
+        assert outcome(scripted(job)) == [6, 5, 2.25, False]
+    assert "Step 3 had a still lower evaluation loss, 2.0000" in caplog.text
+    torch.testing.assert_close(weights(run / "final"), weights(tmp_path / "whole" / "final"), rtol=0, atol=0)
+    torch.testing.assert_close(weights(run / "best-before-step-5"), copied, rtol=0, atol=0)

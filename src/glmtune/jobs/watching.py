@@ -34,7 +34,7 @@ _RECORDS_LISTED = 20
 
 def check_watching(options: TrainOptions, held_out: Dataset | None) -> None:
     """Before the plan is made: a tracker may be missing, and the plan must count its memory."""
-    if options.keeps_best and not held_out:
+    if (options.keep_best or options.patience) and not held_out:
         raise InputError(
             f"{'--patience' if options.patience else '--keep-best'} goes by the evaluation loss, and there is none.",
             "Give --eval-data or --eval-fraction.",
@@ -69,6 +69,7 @@ def make_watcher(
     }
     predicted = {name: phase.total for name, phase in forecast.phases.items()} if forecast else {}
     facts = RunFacts(folder.path.resolve().name, settings, schedule.total, setup.max_length, predicted)
+    facts.keeps_best = options.keeps_best
     datasets = {"Training data": data} | ({"Evaluation data": held_out} if held_out else {})
     return _Reporting(sampler, facts, datasets, folder, options)
 

@@ -71,6 +71,7 @@ class RunFacts:
     max_length: int
     predicted: dict[str, int]
     """The peak of each phase, in bytes."""
+    keeps_best: bool = False
     state: Literal["running", "finished", "stopped", "failed"] = "running"
     error: str = ""
     history: History = field(default_factory=History)

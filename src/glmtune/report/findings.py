@@ -44,7 +44,8 @@ def _of_evaluations(run: RunFacts) -> Iterator[Finding]:
     earlier, later = (losses[losses[:, 0] <= step, 1] for step in (best_step, last_step))
     window = max(min(len(earlier), len(later) - len(earlier)), 1)
     if len(earlier) and later[-window:].mean() < earlier[-window:].mean():
-        remedy = "Use the earlier weights (--keep-best keeps them), train for fewer steps, or add data."
+        earlier_weights = "in best/" if run.keeps_best else "(--keep-best keeps them)"
+        remedy = f"Use the earlier weights {earlier_weights}, train for fewer steps, or add data."
         yield Finding("Overfitting", f"{rise}, while the training loss fell.", remedy)
     else:
         yield Finding("The model is getting worse", f"{rise}, with no fall in training.", "Lower --learning-rate.")

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from glmtune.core.example import Example
-from glmtune.core.options import RunOptions
+from glmtune.core.options import TrainOptions
+from glmtune.core.run_results import compare_with_best
 from glmtune.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -16,10 +17,10 @@ EVAL_SET = "eval_set"
 
 
 class Best:
-    def __init__(self, options: RunOptions, held_out: Sequence[Example], rows: Sequence[dict[str, Any]]) -> None:
+    def __init__(self, options: TrainOptions, held_out: Sequence[Example], rows: Sequence[dict[str, Any]]) -> None:
         self._patience = options.patience
         self._lowest, self._evaluations_since = math.inf, 0
-        self.tag = {EVAL_SET: _checksum(held_out)} if options.keeps_best else {}
+        self.tag = {EVAL_SET: _checksum(held_out)} if options.keeps_best and held_out else {}
         """For each evaluation's row. The data may change on resuming, and losses on other data say nothing."""
         tagged = [row for row in rows if EVAL_SET in row] if self.tag else []
         for row in tagged:
@@ -49,10 +50,21 @@ class Best:
         if step < total:
             log.info("Stopped early, after step %d of %d: --patience %d has run out.", step, total, self._patience)
         if kept := folder.read_best():
-            log.info("The best weights, those of step %s, are in %s.", kept.get("step"), folder.best)
+            self._announce(folder, kept)
         else:
             log.warning("%s is missing: it was removed, or no evaluation loss was finite.", folder.best)
         return {"best_step": kept.get("step"), "best_eval_loss": kept.get("eval_loss"), "stopped_early": step < total}
+
+    def _announce(self, folder: RunFolder, kept: dict[str, Any]) -> None:
+        if not compare_with_best(folder.final, folder.last_metric("eval_loss").get("eval_loss")):
+            log.info("The best weights, those of step %s, are in %s. final/ is as good.", kept.get("step"), folder.best)
+        unkept = [row for row in folder.metric_rows() if row.get("eval_loss") is not None and EVAL_SET not in row]
+        lowest = min(unkept, key=lambda row: row["eval_loss"], default=None)
+        if lowest and lowest["eval_loss"] < kept.get("eval_loss", math.inf):
+            log.warning(
+                "Step %d had a still lower evaluation loss, %.4f, but best/ was not being kept then.",
+                *(lowest["step"], lowest["eval_loss"]),
+            )
 
 
 def _checksum(examples: Sequence[Example]) -> int:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from glmtune.core.config import read_config
 from glmtune.core.errors import InputError, some
 from glmtune.core.files import json_text, read_json_object, sync, write_atomically
-from glmtune.core.manifest import Manifest, check_format_version
+from glmtune.core.manifest import MANIFEST, Manifest, check_format_version
 from glmtune.training import saved_folders
 
 log = logging.getLogger(__name__)
@@ -141,6 +141,9 @@ class RunFolder:
             save_weights(folder)
             (folder / _BEST_FILE).write_text(json_text({"step": step, "eval_loss": loss}), encoding="utf-8")
 
+        if (self.best / MANIFEST).exists() and not (self.best / _BEST_FILE).exists():  # The user copied it there.
+            aside = self.best.rename(self.best.with_name(f"best-before-step-{step}"))
+            log.warning("%s held weights that training did not put there. They are now in %s.", self.best, aside)
         saved_folders.publish(self.best, manifest, write)
 
     def read_best(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The one typed definition of each option, behind the flags, the YAML keys and the Python arguments."""
 
+from pathlib import Path
+
 from glmtune.core.options.data import DataOptions, HeldOutOptions, OrderOptions, PrepareOptions
 from glmtune.core.options.fields import (
     ALTERNATIVES,
@@ -15,7 +17,7 @@ from glmtune.core.options.fields import (
 from glmtune.core.options.model import ModelOptions
 from glmtune.core.options.plan import EngineOptions, PlanOptions
 from glmtune.core.options.run import RunOptions
-from glmtune.core.options.scoring import DecodingOptions, EvalOptions
+from glmtune.core.options.scoring import DecodingOptions, EvalOptions, RunEvalOptions
 from glmtune.core.options.training import MethodOptions, RecipeOptions
 from glmtune.core.options.using import ChatOptions, ExportOptions, ServeOptions
 
@@ -32,6 +34,16 @@ class TrainOptions(
     ModelOptions,
 ):
     """Fine-tune a model into a run folder."""
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether best/ is kept if there is evaluation data. By default only for an adapter, which is small."""
+        if self.keep_best is not None or self.patience:
+            return bool(self.keep_best or self.patience)
+        has_folder = any(Path(name).is_dir() for name in self.data)  # It may have validation files.
+        return self.method in ("lora", "ptuning") and bool(
+            self.eval_data or self.eval_fraction or self.split or has_folder
+        )
 
     @property
     def shares_starts(self) -> bool:

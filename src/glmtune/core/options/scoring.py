@@ -10,13 +10,16 @@ from glmtune.core.options.fields import (
     Index,
     NotNegative,
     Options,
+    Paths,
     PathText,
     Positive,
     Seed,
+    Share,
     option,
 )
 from glmtune.core.options.model import ModelOptions
 from glmtune.core.options.plan import EngineOptions, PlanOptions
+from glmtune.core.options.training import RecipeOptions
 
 
 class DecodingOptions(Options):
@@ -44,7 +47,9 @@ class EvalOptions(DecodingOptions, EngineOptions, PlanOptions, DataOptions, Mode
     """Measure the loss on a data set, and score generated replies."""
 
     generate: bool = option(False, "also generate each record's last reply and score it")
-    predictions: PathText | None = option(None, "write the generated replies to this JSONL file")
+    predictions: PathText | None = option(
+        None, "write the generated replies here: .jsonl, .json, .csv, .tsv, .xlsx or .parquet"
+    )
     batch_size: Count = option(16, "replies generated at once")
     compare_base: bool = option(False, "also score the model without its --adapter")
 
@@ -53,3 +58,17 @@ class EvalOptions(DecodingOptions, EngineOptions, PlanOptions, DataOptions, Mode
         if self.compare_base and not self.adapter:
             raise ValueError("--compare-base needs an --adapter to leave out: give one, or run eval on each --model")
         return self
+
+
+class RunEvalOptions(EvalOptions):
+    """The options of `eval` with a training file. The added fields come from that file or its run, never from flags."""
+
+    finds_held_out: bool = False
+    """Whether `data` is the training data, and what the run held out is to be scored instead."""
+    eval_data: Paths = option([], "as for train")
+    eval_fraction: Share | None = None
+    data_weights: list[Positive] = option([], "as for train")
+    training_seed: Seed = RecipeOptions.model_fields["seed"].default
+    training_fingerprint: str | None = None
+    started: str | None = None
+    """The run's date, which some chat templates put in the prompt."""
