@@ -4,13 +4,15 @@ The names in `__all__` are the public API. Every submodule is private and may ch
 
 Each function takes an optional YAML file and any of its command's options as keyword arguments, which win over the
 file. It returns what the command prints under `--json`. Torch is imported only when one is called.
+
+Given a training file, `evaluate`, `chat`, `export` and `serve` use the result of its run.
 """
 
 import os as _os
 from typing import Any as _Any
 
 from glmtune.core import options as _options
-from glmtune.core.config import resolve as _resolve
+from glmtune.core.command_options import command_options as _resolve
 from glmtune.core.errors import GlmtuneError, InputError, RunError, Stopped
 from glmtune.core.version import VERSION as _VERSION
 
@@ -54,7 +56,10 @@ def plan(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 
 
 def evaluate(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """The loss on `data`, and with `generate=True` the text metrics too."""
+    """The loss on `data`, and with `generate=True` the text metrics too.
+
+    Given a training file, it scores that run's result on the data that the run held out.
+    """
     chosen = _resolve(_options.EvalOptions, config, options)
     from glmtune.jobs.evaluate import run
 

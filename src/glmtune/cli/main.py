@@ -19,6 +19,7 @@ from glmtune.cli.foreign.translate import command_line, translate
 from glmtune.cli.parser import parse
 from glmtune.cli.terminal_chat import converse
 from glmtune.core.collector import collect_less_often
+from glmtune.core.command_options import command_options
 from glmtune.core.config import DISPLAY_KEYS, read_config, resolve
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
 from glmtune.core.launched import launched
@@ -81,7 +82,7 @@ def _native_job(arguments: Sequence[str], display: dict[str, bool]) -> tuple[str
     in_file = read_config(Path(call.config))[0] if call.config else {}
     for name in DISPLAY_KEYS:
         display[name] = bool(call.given.pop(name, in_file.get(name)))
-    return call.command, resolve(COMMANDS[call.command], call.config, call.given)
+    return call.command, command_options(COMMANDS[call.command], call.config, call.given)
 
 
 def _translated_jobs(translation: Translation) -> list[tuple[str, Options]]:

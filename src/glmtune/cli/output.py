@@ -30,7 +30,7 @@ def show(command: str, result: dict[str, Any]) -> None:
     if command == "plan":
         print(inert(plan_text(result)))
         return
-    figures = {name: value for name, value in result.items() if name not in ("rows", "metrics", "base")}
+    figures = {name: value for name, value in result.items() if name not in ("rows", "metrics", "base", "records")}
     base = {"loss": result["base"]["loss"], **result["base"]["metrics"]} if "base" in result else {}
     _show_rows(result.get("rows", []))
     for name, value in (figures | result.get("metrics", {})).items():

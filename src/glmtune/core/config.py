@@ -36,11 +36,21 @@ _EVERY_OPTION = {name for kind in COMMANDS.values() for name in kind.model_field
 
 def resolve(kind: type[Chosen], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Chosen:
     """`given` wins over the file."""
+    given = check_names(kind, given)
+    return merge(kind, *(read_config(Path(config)) if config is not None else ({}, {})), given)
+
+
+def check_names(kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The same options with underscores in their names. An unknown one is refused."""
     given = {name.replace("-", "_"): value for name, value in given.items()}
     for name in given:
         if name not in kind.model_fields:
             raise InputError(f"Unknown option {name}.", suggestion(name, kind))
-    values, places = read_config(Path(config)) if config is not None else ({}, {})
+    return given
+
+
+def merge(kind: type[Chosen], values: dict[str, Any], places: dict[str, str], given: dict[str, Any]) -> Chosen:
+    """Check a file's `values`, with `given` laid over them."""
     values = _keys_for(kind, values, places)
     for pair in ALTERNATIVES:
         if any(given.get(name) is not None for name in pair):
@@ -92,9 +102,6 @@ def _keys_for(kind: type[Options], values: dict[str, Any], places: dict[str, str
             raise InputError(f"{places[name]}: unknown key {name}.", suggestion(name, kind))
     if others:
         log.info("Keys for other commands, not used here: %s.", ", ".join(others))
-    if "output" in others:
-        final = Path(str(values["output"]), "final")
-        log.info("To use that run's result, give %s as --adapter (or --model, after full and freeze).", final)
     return {name: value for name, value in values.items() if name in kind.model_fields}
 
 

@@ -23,7 +23,9 @@ _SHORTEST_WITH_BLANKS = 8
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
-def load_scored(sources: Sequence[Source], splits: Sequence[str], options: DataOptions, setup: Setup) -> Dataset:
+def load_scored(
+    sources: Sequence[Source], splits: Sequence[str], options: DataOptions, setup: Setup, purpose: str
+) -> Dataset:
     """`--split` divides `--data` only, so not the `--eval-data` of a training job."""
     objective = _objective(options, setup)
     groups, report = _open(sources, options, setup)
@@ -32,7 +34,17 @@ def load_scored(sources: Sequence[Source], splits: Sequence[str], options: DataO
     chosen = next(name for name in (*splits, "train") if name in divided[0])
     if split:
         log.info("Scoring the %s share of --split %s.", _SPLIT_NAMES[chosen], split)
-    return _evaluation([_filled(parts, chosen) for parts in divided], objective, report)
+    return _evaluation([_filled(parts, chosen) for parts in divided], objective, report, purpose)
+
+
+def load_share(
+    sources: Sequence[Source], share: str, options: DataOptions, setup: Setup, fraction: float | None = None
+) -> Dataset:
+    """The "val" or "test" share of a training corpus, as `--split` or a held-out `fraction` divides it."""
+    objective = _objective(options, setup)
+    groups, _ = _open(sources, options, setup)
+    parts = [_filled(split_parts(corpus, options.split, fraction), share) for group in groups for corpus in group]
+    return _evaluation(parts, objective, DataReport())
 
 
 def load_training(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
@@ -105,9 +117,9 @@ def _filled(parts: dict[str, Part], split: str) -> Part:
     )
 
 
-def _evaluation(parts: list[Part], objective: Objective, report: DataReport) -> Dataset:
+def _evaluation(parts: list[Part], objective: Objective, report: DataReport, purpose: str = "Evaluation") -> Dataset:
     data = in_one_pass(parts, objective, report)
-    _announce("Evaluation", parts, data)
+    _announce(purpose, parts, data)
     return data
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from glmtune.core.errors import InputError
-from glmtune.core.options import DataOptions, TrainOptions
+from glmtune.core.options import DataOptions, RunEvalOptions, TrainOptions
 from glmtune.data.building import announce, check_records
 from glmtune.data.dataset import Dataset
 from glmtune.data.paired_files import SCORING_SPLITS, TRAINING_SPLITS, VALIDATION_SPLITS
@@ -20,17 +20,24 @@ from glmtune.jobs.tokenising import meter, naming_bad_records
 log = logging.getLogger(__name__)
 
 
-def load_dataset(names: Sequence[str], splits: Sequence[str], options: DataOptions, setup: Setup) -> Dataset:
+def load_dataset(
+    names: Sequence[str], splits: Sequence[str], options: DataOptions, setup: Setup, purpose: str = "Evaluation"
+) -> Dataset:
     sources = [find_source(name, splits) for name in names]
     if options.task == "sft":
-        data = _dataset(_select(sources, options, setup), "Evaluation", sources, options, setup)
+        data = _dataset(_select(sources, options, setup), purpose, sources, options, setup)
     else:
-        data = corpora.load_scored(sources, splits, options, setup)
-    if not data.conversations and (getattr(options, "generate", False) or getattr(options, "predictions", None)):
-        raise InputError(
-            f"{names[0]} is plain text, with no reply to generate.", "Leave out --generate and --predictions."
-        )
+        data = corpora.load_scored(sources, splits, options, setup, purpose)
     return data
+
+
+def load_fraction(sources: Sequence[Source], options: RunEvalOptions, setup: Setup) -> tuple[Dataset, Dataset]:
+    """The records that a run's `--eval-fraction` held out, and those that it trained on."""
+    assert options.eval_fraction
+    kept, held = _select(sources, options, setup).divide(options.eval_fraction, options.training_seed)
+    weights, report = options.data_weights, DataReport()
+    training = kept.mixed(report, weights, options.training_seed) if weights else kept.dataset(report)
+    return _dataset(held, "Evaluation", sources, options, setup), training
 
 
 def check_scoring_data(names: Sequence[str], options: DataOptions) -> None:

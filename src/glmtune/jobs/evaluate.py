@@ -2,20 +2,20 @@
 
 import copy
 import gc
-import json
 import logging
 import math
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from glmtune.core.conversation import Conversation
 from glmtune.core.errors import InputError, RunError, some
 from glmtune.core.example import Example
-from glmtune.core.files import write_atomically
-from glmtune.core.options import EvalOptions
+from glmtune.core.options import EvalOptions, RunEvalOptions
+from glmtune.core.table_files import TableFile
+from glmtune.data.dataset import Dataset
 from glmtune.data.packing import micro_batches
 from glmtune.data.paired_files import SCORING_SPLITS
 from glmtune.engines.registry import make_placement
@@ -28,6 +28,7 @@ from glmtune.inference.metrics import text_metrics
 from glmtune.jobs.datasets import load_dataset
 from glmtune.jobs.fitting import fit
 from glmtune.jobs.hardware import managing_memory
+from glmtune.jobs.held_out import load_held_out
 from glmtune.jobs.setup import Setup
 from glmtune.jobs.spreading import spread
 from glmtune.methods.tuned import TunedModel
@@ -48,16 +49,18 @@ class _Outputs:
 
 
 def run(options: EvalOptions) -> dict[str, Any]:
-    return spread("eval", options, _run_as_one_of)
+    return spread("eval-run" if isinstance(options, RunEvalOptions) else "eval", options, _run_as_one_of)
 
 
 def _run_as_one_of(options: EvalOptions, team: Team) -> dict[str, Any]:
     team.begin("reading the data")
-    if options.predictions and team.is_main:
-        _check_can_write(Path(options.predictions), options.data)
+    table = _predictions_file(options) if team.is_main else None
     with managing_memory(options, "Give a lower --memory-limit, or lower --batch-size or --max-length."):
-        setup = Setup(options)
-        data = load_dataset(options.data, SCORING_SPLITS, options, setup)
+        started = options.started if isinstance(options, RunEvalOptions) else None
+        setup = Setup(options, date.fromisoformat(started) if started else None)
+        data, about_the_data = _load_data(options, setup)
+        if table:
+            table.check_holds(len(data.conversations))
         prompts = _prompts(data.conversations, setup, options) if options.generate or options.predictions else []
         job = setup.job(scoring=steps_of_scoring(data.examples), generation=_generation(prompts, options))
         fitted = fit(job, options, options.dtype, team)
@@ -78,13 +81,14 @@ def _run_as_one_of(options: EvalOptions, team: Team) -> dict[str, Any]:
         base = outputs_of(_without_adapter(setup)) if options.compare_base else None
 
     references = [conversation.messages[-1].text for conversation in data.conversations] if prompts else []
-    if options.predictions and team.is_main:
-        _write_predictions(Path(options.predictions), data.conversations, tuned, base)
+    if table:
+        table.write(_prediction_rows(data.conversations, tuned, base))
 
     def metrics(outputs: _Outputs) -> dict[str, float]:
         return text_metrics(outputs.predictions, references, outputs.stopped, setup.template) if prompts else {}
 
     return {
+        **about_the_data,
         "loss": tuned.loss,
         "target_tokens": data.target_tokens,
         "examples": len(data.examples),
@@ -93,6 +97,20 @@ def _run_as_one_of(options: EvalOptions, team: Team) -> dict[str, Any]:
         "metrics": metrics(tuned),
         **({"base": {"loss": base.loss, "metrics": metrics(base)}} if base else {}),
     }
+
+
+def _load_data(options: EvalOptions, setup: Setup) -> tuple[Dataset, dict[str, Any]]:
+    """What to score, and the keys of the result that say what it is, where the user did not name it."""
+    if isinstance(options, RunEvalOptions) and options.finds_held_out:
+        found = load_held_out(options, setup)
+        data, about = found.data, found.as_json()
+    else:
+        data, about = load_dataset(options.data, SCORING_SPLITS, options, setup), {}
+    if not data.conversations and (options.generate or options.predictions):
+        raise InputError(
+            f"{options.data[0]} is plain text, with no reply to generate.", "Leave out --generate and --predictions."
+        )
+    return data, about
 
 
 def _without_adapter(setup: Setup) -> Setup:
@@ -143,25 +161,22 @@ def _replies(model: TunedModel, team: Team, prompts: list[Example], setup: Setup
     return [reply for each in team.gather("the replies", replies)[:ways] for reply in each]
 
 
-def _check_can_write(path: Path, data: list[str]) -> None:
-    """Before the slow part, not after it."""
+def _predictions_file(options: EvalOptions) -> TableFile | None:
+    """Checked before the slow part, not after it."""
+    if not options.predictions:
+        return None
+    path = Path(options.predictions)
+    data = [*options.data, *(options.eval_data if isinstance(options, RunEvalOptions) else ())]
     if path.resolve() in {Path(name).resolve() for name in data}:
         raise InputError(f"--predictions {path} would replace the data.", "Choose another name.")
-    if path.exists() and not path.is_file():
-        raise InputError(f"--predictions {path} is not an ordinary file.", "Name a file, such as predictions.jsonl.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"--predictions {path} cannot be written: {error.strerror}.", "Choose another.") from error
+    return TableFile(path, "--predictions")
 
 
-def _write_predictions(
-    path: Path, conversations: Sequence[Conversation], tuned: _Outputs, base: _Outputs | None
-) -> None:
-    rows = [
+def _prediction_rows(
+    conversations: Sequence[Conversation], tuned: _Outputs, base: _Outputs | None
+) -> list[dict[str, str]]:
+    return [
         {"prediction": prediction, "reference": conversation.messages[-1].text, "record": conversation.origin}
         | ({"base_prediction": base.predictions[index]} if base else {})
         for index, (conversation, prediction) in enumerate(zip(conversations, tuned.predictions, strict=True))
     ]
-    write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

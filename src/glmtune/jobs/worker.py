@@ -12,9 +12,10 @@ from glmtune.core.collector import collect_less_often
 from glmtune.core.errors import Elsewhere
 from glmtune.core.launched import launched
 from glmtune.core.messages import messages_on_stderr
-from glmtune.core.options import COMMANDS
+from glmtune.core.options import EvalOptions, RunEvalOptions, TrainOptions
 
 _PR_SET_PDEATHSIG = 1
+_OPTIONS = {"train": TrainOptions, "eval": EvalOptions, "eval-run": RunEvalOptions}
 
 
 def main() -> int:
@@ -35,7 +36,7 @@ def main() -> int:
     try:
         with messages_on_stderr(), redirect_stdout(sys.stderr):
             logging.getLogger("glmtune").setLevel(job["log_level"])
-            result = module.run(COMMANDS[job["command"]](**job["options"]))
+            result = module.run(_OPTIONS[job["command"]](**job["options"]))
     except Elsewhere:
         return 1
     if place.rank == 0:
