@@ -214,7 +214,8 @@ def test_the_trackers_get_every_row_across_a_resume(job, monkeypatch):
     assert [event.step for event in events.Scalars("eval_loss")] == [2, 3]
     assert len(list((run / "tensorboard").iterdir())) == 2
     sent = [call.args[0] for call in wandb.init.return_value.log.call_args_list]
-    assert sent == tiny.read_jsonl(run / "metrics.jsonl")
+    rows = tiny.read_jsonl(run / "metrics.jsonl")
+    assert sent == [{name: value for name, value in row.items() if name != "eval_set"} for row in rows]
     replaced, first, resumed = (call.kwargs for call in wandb.init.call_args_list)
     assert replaced["id"] != first["id"] == resumed["id"] and first["project"] == "sql"
 
