@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from glmtune.cli.main import main
 from glmtune.core.collector import collect_less_often
 
-from support import tiny, unplanned
+from support import real_templates, tiny, unplanned
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -149,3 +149,9 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def template_model(shared, tmp_path_factory):
+    """By the name of a published chat template. Tests that change a folder copy it first."""
+    return real_templates.builder(shared, tmp_path_factory.mktemp)

@@ -125,7 +125,7 @@ def test_a_template_that_gives_other_ids_is_reported(lora, tmp_path, monkeypatch
     def spoil(folder, *_):
         (folder / "chat_template.jinja").write_text(tiny.CHATML.replace("m.content", "m.content | trim"))
 
-    monkeypatch.setattr("glmtune.exporting.prompts.build_in_framing", spoil)
+    monkeypatch.setattr("glmtune.jobs.export.write_chat_template", spoil)
     result = glmtune.export(adapter=lora, output=tmp_path)
     [difference] = result["differences"]
     assert result["same_prompt_ids"] is False

@@ -110,7 +110,10 @@ def test_a_tag_that_the_prompt_opened_comes_first(llama, tmp_path, monkeypatch):
     say(monkeypatch, template, ids)
     stream = Stream(Wording(template), template.prompt(build.conversation("a")), DecodingOptions(), None)
     [pieces] = pieces_of(build.tuned(llama), [stream])
-    assert pieces[0].startswith("<think>w") and "".join(pieces) == template.reply_text(ids) == "<think>why</think>red"
+    assert (
+        pieces[0].startswith("<think>w")
+        and "".join(pieces) == template.reply_text(ids, True) == "<think>why</think>red"
+    )
 
 
 @pytest.mark.parametrize(

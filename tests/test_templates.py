@@ -151,7 +151,7 @@ def test_a_reply_that_the_prompt_opens_is_not_opened_twice(make):
     template = make(OPENS_THE_REPLY)
     assert learnt_text(template, conversation("a", "<think>one</think>cat")) == "one</think>cat<|im_end|>"
     *reply, _ = targets_of(template.encode(conversation("a", "<think>one</think>cat")))
-    assert template.reply_text(reply) == "<think>one</think>cat"
+    assert template.reply_text(reply, opened=True) == "<think>one</think>cat"
 
 
 def test_a_template_that_rewrites_history_gives_an_example_for_each_reply(make, tmp_path):

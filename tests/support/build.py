@@ -9,6 +9,7 @@ import torch
 
 from glmtune.core.batch import Batch
 from glmtune.core.conversation import Conversation, Message
+from glmtune.core.example import causal_example
 from glmtune.core.options import MethodOptions
 from glmtune.core.plan import Plan
 from glmtune.methods.registry import make_method
@@ -77,3 +78,7 @@ def copy_of(folder, to):
     for path in (to, *to.rglob("*")):
         path.chmod(0o700)
     return to
+
+
+def example_of(ids):
+    return causal_example(ids, [False] * len(ids))

@@ -9,7 +9,7 @@ Role = Literal["system", "user", "assistant", "observation"]
 class Call(NamedTuple):
     name: str
     arguments: str
-    """A JSON object."""
+    """A JSON object. For a template that names a call by its `metadata`, it may be any text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +27,12 @@ class Message:
     """Its content spells out calls or tools, so part of it is of no use."""
     reasoning: str = ""
     """In a reply, what the model thinks before it answers, without any markers."""
+    inline: bool = False
+    """The record had the reasoning in its content, in the model's own markers. Both parts keep their white space."""
 
     @property
     def text(self) -> str:
-        """A reply as it is shown: a call opens with its tool's name."""
+        """A reply as it is shown, without its reasoning: a call opens with its tool's name."""
         own = f"{self.metadata}\n{self.content}" if self.metadata else self.content
         return "\n".join(filter(None, [own, *(part for call in self.calls for part in call)]))
 
@@ -42,6 +44,8 @@ class Conversation:
     """Where it came from, as `file:line`."""
     template_kwargs: str = ""
     """The record's `chat_template_kwargs`, as a JSON object."""
+    thinks: bool | None = None
+    """Whether thinking is on, unless `template_kwargs` say. None leaves it to the template."""
 
     @property
     def trained_indices(self) -> list[int]:

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ValidationError
 from glmtune.core.errors import InputError
 from glmtune.core.files import read_json_object
 from glmtune.core.options import MethodName
+from glmtune.core.reasoning import ThinkingMode
+from glmtune.core.usage import Usage
 
 FORMAT_VERSION = 1
 MANIFEST = "glmtune.json"
@@ -21,6 +23,9 @@ class Manifest(BaseModel):
     system: str | None = None
     prompt_prefix: str | None = None
     mask_token: str | None = None
+    thinking: ThinkingMode | None = None
+    """None in what release 1 trained, which left thinking to the chat template's default."""
+    usage: Usage = Usage(tools="unknown")
     base_model: str
     base_shape: dict[str, str | int]
     base_fingerprint: str

@@ -1,11 +1,14 @@
 """What the data and decoding layers need from a model's tokenizer and chat format."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from glmtune.core.conversation import Conversation
 from glmtune.core.example import Example
+from glmtune.core.reasoning import Markers
 from glmtune.core.tools import as_text
 
 
@@ -29,6 +32,11 @@ class TextFormat:
     closing: int
     blanks: Blanks | None = None
 
+    def around(self, ids: list[int]) -> list[int]:
+        """A document's tokens with the opening and the closing. A text that spelt either out does not get it twice."""
+        opening = () if tuple(ids[: len(self.opening)]) == self.opening else self.opening
+        return [*opening, *ids, *[self.closing] * (ids[-1:] != [self.closing])]
+
 
 class Template(ABC):
     name: str
@@ -38,8 +46,20 @@ class Template(ABC):
     text_format: TextFormat
     mask_token: str | None = None
     """For a model that has a choice of them."""
-    reply_header = reply_opening = ""
-    """What `reply_text` takes off the start of a reply, and what it may put there."""
+    control_names: re.Pattern[str]
+    """Matches the name of a control token, such as `<|im_end|>`."""
+    allows_special_tokens = False
+    markers: Markers | None = None
+    """Those around reasoning, if the format has a notation for it."""
+    has_tool_format = False
+    """Without one, tools are written as text."""
+    has_thinking_switch = False
+    can_stop_thinking = False
+    """By its switch, or by a budget of no tokens."""
+
+    @abstractmethod
+    def allow_special_tokens(self) -> None:
+        """From now on, a control token's name in a text is that token."""
 
     @abstractmethod
     def encode(self, conversation: Conversation) -> Example:
@@ -56,6 +76,18 @@ class Template(ABC):
     def with_tools(self, conversation: Conversation) -> Conversation:
         """Its tool lists, calls and observations in the form that `encode` and `prompt` take."""
         return as_text(conversation, offer_as_system=True)
+
+    def thinking_asked(self, kwargs: Mapping[str, Any]) -> bool | None:
+        """Whether a record's `chat_template_kwargs` turn thinking on or off."""
+        return None
+
+    def idle_kwargs(self, kwargs: Mapping[str, Any]) -> list[str]:
+        """Those of a record's `chat_template_kwargs` that can have no effect."""
+        return list(kwargs)
+
+    def expects_reasoning(self, thinks: bool | None) -> bool:
+        """Whether the prompt asks for reasoning when thinking is on, off, or left to the template."""
+        return False
 
     @abstractmethod
     def encode_texts(self, texts: list[str]) -> list[list[int]]:
@@ -77,6 +109,17 @@ class Template(ABC):
     def decode(self, ids: Sequence[int], show_special: bool = False) -> str:
         """Ids that the tokenizer does not have give no text."""
 
-    def reply_text(self, ids: Sequence[int]) -> str:
-        """A generated reply, without what the format makes the model write before it."""
+    def opens_reasoning(self, prompt: Example) -> bool:
+        """Whether a prompt ends inside the block of reasoning."""
+        return False
+
+    def may_be_header(self, ids: Sequence[int], opened: bool) -> bool:
+        """Whether the start of a reply may yet turn out to be what `reply_text` takes off."""
+        return False
+
+    def reply_text(self, ids: Sequence[int], opened: bool = False) -> str:
+        """A generated reply, without what the format makes the model write before it.
+
+        If its prompt `opened` the reasoning, the text starts with the opening marker.
+        """
         return self.decode(ids)

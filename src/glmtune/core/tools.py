@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from glmtune.core.conversation import Call, Conversation, Message
 
-_OFFER = (
+HERMES_OFFER = (
     "You may call these tools:\n<tools>\n{}\n</tools>\n"
     'Write each call as <tool_call>\n{{"name": NAME, "arguments": OBJECT}}\n</tool_call>'
 )
@@ -22,14 +22,33 @@ def as_metadata(conversation: Conversation, write: Callable[[Call], str]) -> Con
     return replace(conversation, messages=tuple(messages))
 
 
-def as_calls(conversation: Conversation) -> Conversation:
-    """OpenAI's form."""
-    messages = (
-        replace(message, content="", metadata="", calls=(Call(message.metadata, _arguments(message.content)),))
-        if message.metadata and message.role == "assistant"
-        else message
-        for message in conversation.messages
-    )
+def as_calls(conversation: Conversation, verbatim: bool = False) -> Conversation:
+    """OpenAI's form. With `verbatim`, the content of a GLM call becomes its arguments even if it is not JSON."""
+
+    def converted(message: Message) -> Message:
+        if not message.metadata or message.role != "assistant":
+            return message
+        call = Call(message.metadata, message.content if verbatim else _arguments(message.content))
+        return replace(message, content="", metadata="", calls=(call, *message.calls))
+
+    return replace(conversation, messages=tuple(map(converted, conversation.messages)))
+
+
+def with_calls_joined(conversation: Conversation) -> Conversation:
+    """Many layouts have a message for each call. The model writes them in one turn, with the reply before them."""
+    messages: list[Message] = []
+    for message in conversation.messages:
+        before = messages[-1] if messages else None
+        if not (before and _continues(before, message)):
+            messages.append(message)
+        else:
+            messages[-1] = replace(
+                before,
+                content="\n".join(filter(None, (before.content, message.content))),
+                reasoning="\n\n".join(filter(None, (before.reasoning, message.reasoning))),
+                calls=before.calls + message.calls,
+                trained=message.trained,
+            )
     return replace(conversation, messages=tuple(messages))
 
 
@@ -37,10 +56,10 @@ def as_text(conversation: Conversation, offer_as_system: bool) -> Conversation:
     """Hermes's tags within ordinary turns, for a template that has no form of its own."""
     messages: list[Message] = []
     joins_next = False
-    for message in as_calls(conversation).messages:
+    for message in with_calls_joined(as_calls(conversation)).messages:
         parts, role = [message.content], message.role
         if message.tools:
-            parts.append(_OFFER.format("\n".join(_json(tool) for tool in json.loads(message.tools))))
+            parts.append(HERMES_OFFER.format("\n".join(_json(tool) for tool in json.loads(message.tools))))
             role = "system" if offer_as_system else "user"
         for call in message.calls:
             written = _json({"name": call.name, "arguments": json.loads(call.arguments)})
@@ -51,9 +70,15 @@ def as_text(conversation: Conversation, offer_as_system: bool) -> Conversation:
         if joins_next and role == "user":  # Many templates insist that the roles alternate.
             before = messages.pop()
             parts, uncut = [before.content, *parts], before.uncut
-        messages.append(Message(role, "\n".join(filter(None, parts)), message.trained, uncut=uncut))
+        content = "\n".join(filter(None, parts))
+        messages.append(replace(message, role=role, content=content, metadata="", tools="", calls=(), uncut=uncut))
         joins_next = role == "user" and message.role != "user"
     return replace(conversation, messages=tuple(messages))
+
+
+def _continues(before: Message, message: Message) -> bool:
+    is_one_turn = bool(message.calls) and before.role == "assistant" and not before.metadata
+    return is_one_turn and (before.trained == message.trained or not before.text.strip())
 
 
 def _arguments(content: str) -> str:

@@ -30,6 +30,7 @@ from glmtune.data.indexed import Indexed, Writer
 from glmtune.data.mapped import BLOCK
 from glmtune.data.report import Omission
 from glmtune.data.sources import Source
+from glmtune.data.spelt_controls import SpeltControls
 
 log = logging.getLogger(__name__)
 
@@ -70,20 +71,23 @@ class CorpusReader:
     def write_text(self, source: Source, writer: Writer, omit: Callable[[Omission], object]) -> list[tuple[int, str]]:
         """Returns the notes on its files."""
         items, form = Items(source.files, self.options), self.template.text_format
+        spelt = SpeltControls()
         with self.meter(items.size) as show:
             for chunk in chunks_of(items, self.options):
                 documents = [item for item in chunk if isinstance(item, Document)]
                 encoded = self.template.encode_texts([document.text for document in documents])
+                for document in documents:
+                    spelt.count(document, self.template)
                 for omission in (item for item in chunk if isinstance(item, Omission)):
                     omit(omission)
-                framed = [[*form.opening, *ids, form.closing] for ids in encoded]
+                framed = list(map(form.around, encoded))
                 tokens = np.fromiter(chain.from_iterable(framed), np.int32)
                 if tokens.max(initial=0) >= self.vocab_size:
                     first = next(at for at, ids in enumerate(framed) if max(ids) >= self.vocab_size)
                     raise self._outside(f"The tokenizer gives {documents[first].origin}", max(framed[first]))
                 writer.add(tokens, list(map(len, framed)))
                 show(items.share_done())
-        return items.notes.lines()
+        return items.notes.lines() + spelt.lines()
 
     def _from_text(self, source: Source) -> Corpus:
         settings = store_settings(source, self.template, self.options, "documents", self.vocab_size)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from glmtune.core.conversation import Conversation
 from glmtune.core.example import Example
+from glmtune.core.usage import Usage
 from glmtune.data.report import DataReport
 
 Item = TypeVar("Item")
@@ -74,6 +75,8 @@ class Dataset:
     fingerprint: Callable[[], str]
     """Of what the model will see, so neither a file's name nor its age plays a part."""
     survey: Callable[[], Survey]
+    usage: Usage | None = None
+    """None for plain text."""
 
     @property
     def tokens(self) -> int:

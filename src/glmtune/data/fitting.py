@@ -26,6 +26,8 @@ def shorten(
         for index in range(1, len(messages))
         if messages[index].role == "user" and messages[index - 1].role == "assistant"
     ]
+    if messages[0].role == "user" and messages[0].uncut:  # With no system role, the first question lists the tools.
+        starts = []
 
     def from_turn(start: int) -> Conversation:
         system = tuple(message for message in messages[:start] if message.role == "system")
@@ -43,6 +45,7 @@ def _cut_texts(
     messages = conversation.messages
     # Part of a call is no call, so it offers nothing to cut.
     pieces = [[] if message.metadata or message.uncut else split_text(message.content) for message in messages]
+    pieces += [split_text(message.reasoning) for message in messages]
     sizes = [len(text) for text in pieces]
     budget, example, cut = sum(sizes), encode(conversation), messages
     # Cut text may tokenise a little differently, so measure again until it fits.
@@ -50,9 +53,11 @@ def _cut_texts(
         budget -= len(example) - limit
         if budget < sum(size > 0 for size in sizes):
             return None
-        cut = tuple(map(_keep, messages, pieces, _share(budget, sizes)))
+        shares, count = _share(budget, sizes), len(messages)
+        cut = tuple(map(_keep, messages, pieces, shares))
+        cut = tuple(map(_keep_reasoning, cut, pieces[count:], shares[count:]))
         example = encode(replace(conversation, messages=cut))
-    if any(message.trained and not message.text.strip() for message in cut):
+    if any(message.trained and not (message.text + message.reasoning).strip() for message in cut):
         return None
     return Fitted(example, any(old.trained and old != new for old, new in zip(messages, cut, strict=True)))
 
@@ -72,3 +77,8 @@ def _keep(message: Message, pieces: list[str], count: int) -> Message:
         return message
     end = 0 if message.role == "assistant" else count // 2
     return replace(message, content="".join(pieces[: count - end] + pieces[len(pieces) - end :]))
+
+
+def _keep_reasoning(message: Message, pieces: list[str], count: int) -> Message:
+    """Reasoning is cut apart from the answer, so that its block is still closed and the answer still follows."""
+    return replace(message, reasoning="".join(pieces[:count])) if count < len(pieces) else message

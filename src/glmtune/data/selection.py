@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glmtune.core.example import Example
+from glmtune.core.usage import Usage
 from glmtune.data.cache import cached
 from glmtune.data.dataset import Dataset, Examples, Lazy, Survey
 from glmtune.data.mixing import Mix
@@ -72,7 +74,7 @@ class Selection:
             return int(self._column("length").sum()), int(self._column("targets").sum())
 
         conversations = self._chained(Store.conversation, spoken)
-        return Dataset(examples, conversations, report, count, self._fingerprint, self._survey)
+        return Dataset(examples, conversations, report, count, self._fingerprint, self._survey, self._usage())
 
     def mixed(self, report: DataReport, weights: Sequence[float], seed: int) -> Dataset:
         mix, plain, starts = Mix(weights), self.dataset(report), [0, *accumulate(self.sizes)]
@@ -99,7 +101,12 @@ class Selection:
             lambda: (round(length * mean("length")), round(length * mean("targets"))),
             lambda: hashlib.sha256(f"{self.sizes} {self._fingerprint()}".encode()).hexdigest()[:16],
             self._survey,
+            plain.usage,
         )
+
+    def _usage(self) -> Usage | None:
+        usages = [store.usage for store in self._stores if store.usage]
+        return reduce(Usage.shared_with, usages) if usages else None
 
     def _each(self, values: Sequence[Item]) -> list[tuple[Store, Item]]:
         return list(zip(self._stores, values, strict=True))

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from glmtune.core.conversation import Call, Conversation, Message
 from glmtune.core.errors import BadRecord
 from glmtune.core.example import Example
 from glmtune.core.options import DataOptions
+from glmtune.core.usage import Usage
 from glmtune.data.building import (
     OMISSIONS,
     Meter,
@@ -25,8 +27,10 @@ from glmtune.data.building import (
 )
 from glmtune.data.cache import Facts, cached
 from glmtune.data.conversations import Document, Item, Items
+from glmtune.data.records import Notes
 from glmtune.data.report import Omission
 from glmtune.data.sources import Source
+from glmtune.data.spelt_controls import SpeltControls
 from glmtune.data.tokenising import Encoded, Tokeniser
 from glmtune.data.workers import in_order
 
@@ -42,6 +46,7 @@ _EXAMPLE = np.dtype(
 # A plain text has no conversation, so its size is 0.
 _RECORD = np.dtype([("start", "<i8"), ("size", "<i4"), ("altered", "<i4"), ("digest", "<u8"), ("prompt_digest", "<u8")])
 _TOKENS, _EXAMPLES, _RECORDS, _CONVERSATIONS = "tokens.bin", "examples.bin", "records.bin", "conversations.jsonl"
+_MESSAGE_FIELDS = [each.name for each in fields(Message)]
 
 
 class Store:
@@ -54,6 +59,9 @@ class Store:
         self.records = self._entry.files[_RECORDS].view(_RECORD)
         self.fingerprint: str = self._entry.facts["fingerprint"]
         self.notes: list[list[Any]] = self._entry.facts["notes"]
+        usage = self._entry.facts["usage"]
+        self.usage = Usage(**usage) if usage else None
+        """None if it has only plain texts."""
 
     def example(self, index: int) -> Example:
         start, _, length, _, two_way, *_, origin_bytes, rows, _ = self.examples.item(index)
@@ -65,8 +73,8 @@ class Store:
 
     def conversation(self, record: int) -> Conversation:
         start, size, *_ = self.records.item(record)
-        origin, messages = json.loads(self._entry.files[_CONVERSATIONS].read(start, size))
-        return Conversation(tuple(_message(*fields) for fields in messages), origin)
+        messages, *rest = json.loads(self._entry.files[_CONVERSATIONS].read(start, size))
+        return Conversation(tuple(map(_message, messages)), *rest)
 
     def omissions(self) -> Iterator[tuple[int, Omission]]:
         return stored_omissions(self._entry)
@@ -88,6 +96,10 @@ class _Chunk:
     examples: list[tuple[int, ...]] = field(default_factory=list)
     records: list[tuple[int, ...]] = field(default_factory=list)
     omissions: list[tuple[int, Omission]] = field(default_factory=list)
+    warnings: list[tuple[str, str]] = field(default_factory=list)
+    """Each with the place of its record."""
+    spelt: SpeltControls = field(default_factory=SpeltControls)
+    usage: Usage | None = None
 
     def add_example(self, encoded: Encoded) -> None:
         example, origin = encoded.example, encoded.example.origin.encode(errors="surrogatepass")
@@ -108,8 +120,9 @@ class _Chunk:
         if isinstance(item, Document):
             line, content, prompt = b"", item.text, item.text
         else:
-            messages = [(m.role, m.content, m.trained, m.metadata, m.tools, m.calls, m.uncut) for m in item.messages]
-            line = json.dumps([item.origin, messages], ensure_ascii=False).encode(errors="surrogatepass") + b"\n"
+            messages = [[getattr(message, name) for name in _MESSAGE_FIELDS] for message in item.messages]
+            stored = [messages, item.origin, item.template_kwargs, item.thinks]
+            line = json.dumps(stored, ensure_ascii=False).encode(errors="surrogatepass") + b"\n"
             content, prompt = repr(messages), repr(messages[:-1])
         self.records.append((len(self.conversations), len(line), altered, _digest(content), _digest(prompt)))
         self.conversations += line
@@ -117,6 +130,7 @@ class _Chunk:
 
 def _build(source: Source, tokeniser: Tokeniser, options: DataOptions, meter: Meter, folder: Path) -> Facts:
     items, fingerprint, records_before = Items(source.files, options), hashlib.sha256(), 0
+    warnings, spelt, usage = Notes(), SpeltControls(), None
     chunks = in_order(partial(_tokenise, tokeniser), chunks_of(items, options), options.data_workers, items.share_done)
     with meter(items.size) as show, closing(chunks), ExitStack() as stack:
         names = _TOKENS, _EXAMPLES, _RECORDS, _CONVERSATIONS, OMISSIONS
@@ -132,10 +146,15 @@ def _build(source: Source, tokeniser: Tokeniser, options: DataOptions, meter: Me
             files[_CONVERSATIONS].write(chunk.conversations)
             for record, omission in chunk.omissions:
                 files[OMISSIONS].write(omission_line(record if record < 0 else records_before + record, omission))
+            for warning, origin in chunk.warnings:
+                warnings.count(warning, origin, logging.WARNING)
+            spelt.add(chunk.spelt)
+            usage = chunk.usage.shared_with(usage) if chunk.usage else usage
             fingerprint.update(chunk.fingerprinted)
             records_before += len(records)
             show(items.share_done())
-    return {"fingerprint": fingerprint.hexdigest()[:16], "notes": items.notes.lines()}
+    notes = items.notes.lines() + warnings.lines() + spelt.lines()
+    return {"fingerprint": fingerprint.hexdigest()[:16], "notes": notes, "usage": usage and usage.model_dump()}
 
 
 def _tokenise(tokeniser: Tokeniser, items: list[Item]) -> _Chunk:
@@ -149,9 +168,12 @@ def _tokenise(tokeniser: Tokeniser, items: list[Item]) -> _Chunk:
             if isinstance(item, Document):
                 results = [tokeniser.encode_text(item)]
             else:
-                item = tokeniser.adapt(item)
+                item, usage, warnings = tokeniser.adapt(item)
                 results = list(tokeniser.encode(item))
                 altered = sum(1 for _ in tokeniser.alterations(item))
+                chunk.usage = usage.shared_with(chunk.usage)
+                chunk.warnings += [(warning, item.origin) for warning in warnings]
+            chunk.spelt.count(item, tokeniser.template)
         except BadRecord as error:
             results = [Omission(item.origin, str(error), is_bad=True)]
         for result in results:
@@ -163,8 +185,10 @@ def _tokenise(tokeniser: Tokeniser, items: list[Item]) -> _Chunk:
     return chunk
 
 
-def _message(role: Any, content: str, trained: bool, metadata: str, tools: str, calls: Any, uncut: bool) -> Message:
-    return Message(role, content, trained, metadata, tools, tuple(Call(*call) for call in calls), uncut)
+def _message(values: list[Any]) -> Message:
+    named = dict(zip(_MESSAGE_FIELDS, values, strict=True))
+    named["calls"] = tuple(Call(*call) for call in named["calls"])
+    return Message(**named)
 
 
 def _digest(text: str) -> int:

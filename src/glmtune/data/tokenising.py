@@ -9,7 +9,9 @@ import numpy as np
 from glmtune.core.conversation import Conversation
 from glmtune.core.errors import InputError
 from glmtune.core.example import Example, causal_example
+from glmtune.core.reasoning import ThinkingMode
 from glmtune.core.template import Template
+from glmtune.data.adapting import Adapted, adapt
 from glmtune.data.blanks import continuation
 from glmtune.data.conversations import Document
 from glmtune.data.fitting import shorten
@@ -29,11 +31,12 @@ class Tokeniser:
     overflow: str
     system: str | None
     prompt_prefix: str | None
+    thinking: ThinkingMode | None = "auto"
 
-    def adapt(self, conversation: Conversation) -> Conversation:
-        """With the system prompt, and its tools as the template takes them. Framing it again adds only the prefix."""
+    def adapt(self, conversation: Conversation) -> Adapted:
+        """With the system prompt, and in the form that the template takes. Framing it again adds only the prefix."""
         framed = conversation.framed(self.system, None) if self.system else conversation
-        return self.template.with_tools(framed) if framed.uses_tools else framed
+        return adapt(framed, self.template, self.thinking)
 
     def alterations(self, conversation: Conversation) -> Iterator[tuple[str, str]]:
         """Each reply that the tokenizer does not give back, and what it gives."""
@@ -62,7 +65,7 @@ class Tokeniser:
     def encode_text(self, document: Document) -> Encoded | Omission:
         """As one example, which loses its end if it is too long."""
         form = self.template.text_format
-        ids = [*form.opening, *self.template.encode_texts([document.text])[0], form.closing]
+        ids = form.around(self.template.encode_texts([document.text])[0])
         added = int(form.blanks is not None)
         if len(ids) + added > self.max_length and (omission := self._too_long(document.origin, len(ids) + added)):
             return omission

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from glmtune.core.files import read_json_object
 from glmtune.core.manifest import Manifest
+from glmtune.core.template import Template
+from glmtune.exporting.chat_template import trained_kwargs, writes_tools_as_text
 from glmtune.exporting.form import Form
 from glmtune.exporting.settings import GENERATION_FILE
 from glmtune.models.base import Family
@@ -22,7 +24,7 @@ _FORMATS = {
 _NEUTRAL_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
 
 
-def unrecorded_framing(form: Form, trained: Manifest) -> list[str]:
+def unrecorded_framing(form: Form, trained: Manifest, template: Template) -> list[str]:
     """For an export that has no chat template of its own to hold it."""
     found = []
     if form.is_original and trained.template in _FORMATS:
@@ -34,6 +36,11 @@ def unrecorded_framing(form: Form, trained: Manifest) -> list[str]:
         found.append(f"It was trained with the system prompt {_quoted(trained.system)}. Add that {place}.")
     if trained.prompt_prefix:
         found.append(f"It was trained with {_quoted(trained.prompt_prefix)} in front of the first question. Add that.")
+    if kwargs := trained_kwargs(template, trained.usage):
+        given = ", ".join(f"{name}={value!r}" for name, value in kwargs.items())
+        found.append(f"It was trained with {given}. Pass that to apply_chat_template.")
+    if trained.usage.tools != "unknown" and writes_tools_as_text(template, trained.usage):
+        found.append("It was trained with tools in Hermes's tags, which only a merged export for transformers writes.")
     return found
 
 

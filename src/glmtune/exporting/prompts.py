@@ -1,19 +1,25 @@
-"""Make the exported chat template give the prompts of training, and say exactly where it cannot."""
+"""Compare the prompts that an export gives in stock transformers with those of training."""
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
-from glmtune.core.conversation import Conversation, Message
+from glmtune.core.conversation import Call, Conversation, Message
 from glmtune.core.errors import BadRecord, first_line
 from glmtune.core.template import Template
+from glmtune.core.usage import Usage
+from glmtune.models.causal.jinja.renderer import Entry
+from glmtune.models.causal.jinja.tool_format import ToolFormat
+from glmtune.models.causal.template import JinjaTemplate
 
 Frame = Callable[[Conversation], Conversation]
 
-_TOOL = {"type": "function", "function": {"name": "weather", "description": "查天气", "parameters": {}}}
+_PLACE = {"type": "object", "properties": {"city": {"type": "string", "description": "城市"}}, "required": ["city"]}
+_TOOL = {"type": "function", "function": {"name": "weather", "description": "查天气", "parameters": _PLACE}}
 SAMPLES = {
     "an English question": [Message("user", "What do people mean by philosophy?")],
     "a Chinese question": [Message("user", "你好，1+1等于几？🙂")],
@@ -21,52 +27,34 @@ SAMPLES = {
     "a system prompt": [Message("system", "Be brief."), Message("user", "Why?")],
     "white space": [Message("user", "\n if x:\r\n\t    y  = 1 ")],
 }
-_TOOL_SAMPLE = [
-    *(Message("system", "", tools=json.dumps([_TOOL])), Message("user", "天气？")),
-    *(Message("assistant", '{"city": "北京"}', metadata="weather"), Message("observation", "21")),
-]
+_ASKED, _CALL = Message("user", "天气？"), Call("weather", '{"city": "北京", "days": 2}')
+_RESULT = Message("observation", "21")
+_AFTER_TOOLS = {
+    "tools": [_ASKED],
+    "tools and a system prompt": [Message("system", "Be brief."), _ASKED],
+    "a call of a tool": [_ASKED, Message("assistant", "", calls=(_CALL,)), _RESULT],
+    "text and two calls": [_ASKED, Message("assistant", "Wait.", calls=(_CALL, _CALL)), _RESULT, _RESULT],
+}
+_REASONED = [Message("user", "Why?"), Message("assistant", "So.", reasoning="Hmm."), Message("user", "Go on.")]
 _IDS_SHOWN = 6
 
-# Jinja for `Conversation.framed`. The line feed at the end of each is removed when it is rendered.
-_PROMPT_PREFIX = """\
-{%- set framed = namespace(messages=[], prefix=TEXT) %}
-{%- for message in messages %}
-    {%- if message.role == 'user' and message.content is string %}
-        {%- set framed.messages = framed.messages + [dict(message, content=framed.prefix ~ message.content)] %}
-        {%- set framed.prefix = '' %}
-    {%- else %}
-        {%- set framed.messages = framed.messages + [message] %}
-    {%- endif %}
-{%- endfor %}
-{%- set messages = framed.messages %}
-"""
-_SYSTEM = """\
-{%- set trained_system = TEXT %}
-{%- if 'system' not in messages | map(attribute='role') | list %}
-    {%- set messages = [{'role': 'system', 'content': trained_system}] + messages | list %}
-{%- elif messages[0].role == 'system' and messages[0] | length > 2 and not messages[0].content %}
-    {%- set messages = [dict(messages[0], content=trained_system)] + messages[1:] | list %}
-{%- endif %}
-"""
 
-
-def build_in_framing(folder: Path, system: str | None, prompt_prefix: str | None) -> None:
-    """Whoever deploys a model seldom knows what its prompts were wrapped in."""
-    parts = ((_PROMPT_PREFIX, prompt_prefix), (_SYSTEM, system))
-    framing = "".join(code.replace("TEXT", json.dumps(text, ensure_ascii=False)) for code, text in parts if text)
-    path = folder / "chat_template.jinja"
-    path.write_text(framing + path.read_text(encoding="utf-8"), encoding="utf-8", newline="\n")
-
-
-def compare_prompts(folder: Path, template: Template, frame: Frame) -> tuple[bool, list[str]]:
+def compare_prompts(folder: Path, template: Template, frame: Frame, usage: Usage) -> tuple[bool, list[str]]:
     """Whether stock `apply_chat_template` on the folder gives ordinary text the ids of training, and what differs."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    calls_as_glm = "<|observation|>" in tokenizer.convert_ids_to_tokens(sorted(template.stop_ids))
-    samples = SAMPLES | ({"a call of a tool": _TOOL_SAMPLE} if calls_as_glm else {})
-    compared = {name: _difference(tokenizer, template, frame, messages) for name, messages in samples.items()}
+    chats = {name: Conversation(tuple(messages)) for name, messages in SAMPLES.items()}
+    if template.has_tool_format or usage.tools != "none":
+        chats |= {name: _with_tools(messages, usage) for name, messages in _AFTER_TOOLS.items()}
+    if template.markers:
+        chats["a chat with reasoning"] = Conversation(tuple(_REASONED))
+    if isinstance(template, JinjaTemplate) and (switch := template.writer.switch):
+        for word, value in (("on", switch.on), ("off", switch.off)):
+            chats[f"thinking {word}"] = Conversation((_ASKED,), template_kwargs=json.dumps({switch.name: value}))
+    compared = {name: _difference(tokenizer, template, frame, chat) for name, chat in chats.items()}
     found = [f"For {name}, apply_chat_template {how}." for name, how in compared.items() if how]
     control = tokenizer.convert_ids_to_tokens(min(template.stop_ids))
-    if not found and _difference(tokenizer, template, frame, [Message("user", f"What is {control} for?")]):
+    naming = Conversation((Message("user", f"What is {control} for?"),))
+    if not found and not template.allows_special_tokens and _difference(tokenizer, template, frame, naming):
         return True, [
             f"apply_chat_template turns a control token's name in a message, such as {control}, into that token. "
             "Training kept it as text."
@@ -74,19 +62,29 @@ def compare_prompts(folder: Path, template: Template, frame: Frame) -> tuple[boo
     return not found, found
 
 
-def _difference(tokenizer: Any, template: Template, frame: Frame, messages: list[Message]) -> str | None:
+def _with_tools(messages: list[Message], usage: Usage) -> Conversation:
+    system, *rest = messages if messages[0].role == "system" else [Message("system", ""), *messages]
+    tools = json.dumps([_TOOL["function"] if usage.tools == "bare" else _TOOL], ensure_ascii=False)
+    return Conversation((replace(system, tools=tools), *rest))
+
+
+def _as_a_client_sends(chat: Conversation, template: Template) -> tuple[list[Entry], list[Any] | None]:
+    """OpenAI's messages and tools, with any habit of the template that stock transformers' users must follow too."""
+    if isinstance(template, JinjaTemplate) and template.writer.tools.calls in ("mapping", "string"):
+        return template.writer.arguments(chat.messages)
+    return ToolFormat("argument", "mapping", "tool").entries(chat.messages)
+
+
+def _difference(tokenizer: Any, template: Template, frame: Frame, chat: Conversation) -> str | None:
     try:
-        trained = template.prompt(frame(Conversation(tuple(messages)))).input_ids.tolist()
+        framed = frame(chat)
+        trained = template.prompt(template.with_tools(framed) if chat.uses_tools else framed).input_ids.tolist()
     except BadRecord:  # Training would refuse it too.
         return None
-    entries = [
-        {"role": message.role, "content": message.content}
-        | ({"metadata": message.metadata} if message.metadata else {})
-        | ({"tools": json.loads(message.tools)} if message.tools else {})
-        for message in messages
-    ]
+    entries, tools = _as_a_client_sends(chat, template)
+    kwargs = json.loads(chat.template_kwargs or "{}")
     try:
-        stock = tokenizer.apply_chat_template(entries, add_generation_prompt=True, return_dict=False)
+        stock = tokenizer.apply_chat_template(entries, tools, add_generation_prompt=True, return_dict=False, **kwargs)
     except Exception as error:  # Jinja's, or any that transformers chooses.
         return f"fails ({first_line(error)})"
     if stock == trained:

@@ -31,7 +31,7 @@ class Stream:
         self.tokens = 0
         """How many were generated, with the one that ended the reply."""
         self.finished = self.stopped = False
-        self._wording, self._options, self._stop_texts = wording, options, stop_texts
+        self._wording, self._options, self._stop_texts = wording.after(prompt), options, stop_texts
         self._position_limit = position_limit
         self.room_for_reply = room_for_reply(prompt, wording.template, options.max_new_tokens, position_limit)
         self.sampling_generator = sampling_generator(options.seed, number)

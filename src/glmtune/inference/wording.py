@@ -1,10 +1,13 @@
 """The text of tokens that are still being generated. Tokens are not characters, so its end may yet change."""
 
+import copy
 import os.path
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from itertools import islice
+from typing import Self
 
+from glmtune.core.example import Example
 from glmtune.core.template import Template
 
 _HALF = "\ufffd"
@@ -21,13 +24,19 @@ class Wording:
 
     def __init__(self, template: Template) -> None:
         self.template = template
-        # A tag that the prompt opened, such as <think>. `reply_text` restores it only once it has been closed.
-        opening = template.reply_opening
-        self._opening = opening if re.fullmatch(r"<\w+>", opening.strip()) else ""
+        self._opened = False
+        # It can spoil the characters before it, if they were spelt in bytes too. Such tokens have low ids.
+        stray = (token for token in range(_IDS_SEARCHED_FOR_A_BYTE) if template.decode([token]) == _HALF)
+        self._stray_byte = list(islice(stray, 1))
+
+    def after(self, prompt: Example) -> Self:
+        """For the reply to one prompt, which may have opened its reasoning."""
+        wording = copy.copy(self)
+        wording._opened = self.template.opens_reasoning(prompt)
+        return wording
 
     def whole(self, ids: Sequence[int]) -> str:
-        text = self.template.reply_text(ids)
-        return text if text.startswith(self._opening) else self._opening + text
+        return self.template.reply_text(ids, self._opened)
 
     def cut_off(self, ids: Sequence[int]) -> str:
         """Without a character that the limit on length divided."""
@@ -44,14 +53,7 @@ class Wording:
         return _UNSETTLED.sub("", text)
 
     def _may_be_header(self, ids: Sequence[int]) -> bool:
-        header = self.template.reply_header
-        return bool(header) and header.startswith(self.template.decode(ids))
-
-    @cached_property
-    def _stray_byte(self) -> list[int]:
-        """It can spoil the characters before it, if they were spelt in bytes too. Such tokens have low ids."""
-        found = (token for token in range(_IDS_SEARCHED_FOR_A_BYTE) if self.template.decode([token]) == _HALF)
-        return [token] if (token := next(found, None)) is not None else []
+        return self.template.may_be_header(ids, self._opened)
 
 
 class ContinuedWording(Wording):

@@ -10,6 +10,7 @@ from glmtune.core.conversation import Conversation
 from glmtune.core.errors import BadRecord, first_line
 from glmtune.core.example import Example
 from glmtune.core.options import DecodingOptions
+from glmtune.core.reasoning import THINK
 from glmtune.core.sizes import MIB
 from glmtune.data.packing import micro_batches
 from glmtune.inference.continuation import Reply
@@ -120,7 +121,8 @@ class Sampler:
                 yield case.sample, self._judged(case, reply)
 
     def _judged(self, case: _Case, reply: Reply) -> SampleReply:
-        text = self._setup.template.reply_text(reply.ids)
+        template = self._setup.template
+        text = template.reply_text(reply.ids, template.opens_reasoning(case.prompt))
         ran_on = not reply.stopped and len(reply.ids) >= 1.5 * case.reference_tokens + 4
         return SampleReply(text, reply.stopped, ran_on, repetition(text) > case.reference_repetition + _MORE_REPETITION)
 
@@ -148,8 +150,9 @@ class Sampler:
             return None
         turns = [message for message in asked if message.role != "system"]
         shown = "\n".join(f"{turn.role}: {turn.text}" if len(turns) > 1 else turn.text for turn in turns)
-        sample = Sample(conversation.origin, _abridged(shown), _abridged(answer.text))
-        return _Case(sample, prompt, reference_tokens, repetition(answer.text), room, cost)
+        reference = f"{THINK.opening}{answer.reasoning}{THINK.closing}" * bool(answer.reasoning) + answer.text
+        sample = Sample(conversation.origin, _abridged(shown), _abridged(reference))
+        return _Case(sample, prompt, reference_tokens, repetition(reference), room, cost)
 
     def _bytes_to_answer(self, prompt: Example) -> int:
         """From above: as if every head had its own keys and values."""

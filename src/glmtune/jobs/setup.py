@@ -9,9 +9,12 @@ from glmtune.core.conversation import Conversation, Message
 from glmtune.core.errors import BadRecord, InputError, nearest
 from glmtune.core.example import Example
 from glmtune.core.manifest import Manifest
-from glmtune.core.options import MethodName, ModelOptions, flag
+from glmtune.core.options import MethodName, ModelOptions, TrainOptions, flag
 from glmtune.core.plan import Plan
+from glmtune.core.reasoning import ThinkingMode
+from glmtune.core.usage import Usage
 from glmtune.data.fitting import shorten
+from glmtune.jobs.adapter_template import TEMPLATE_FILE, adapter_template
 from glmtune.methods.adapter import Adapter, read_adapter
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.base import Family, TemplateChoice
@@ -52,9 +55,14 @@ class Setup(ModelSetup):
         # A result is used with the framing that it was trained with.
         trained = (adapter.manifest if adapter else None) or family.folder.manifest
         template = trained.template if trained and options.template == "auto" else options.template
+        self._own_template = adapter_template(adapter.folder, family, options.template) if adapter else None
+        template = "tokenizer" if self._own_template else template
         self._check_template_name(template)
         mask_token = options.mask_token or (trained.mask_token if trained else None)
-        self.template = family.template(TemplateChoice(template, today or date.today(), mask_token))
+        self.template = family.template(TemplateChoice(template, today or date.today(), mask_token, self._own_template))
+        if options.allow_special_tokens:
+            self.template.allow_special_tokens()
+        self._settle_thinking(options, trained)
         if options.mask_token and not self.template.mask_token:
             log.warning("--mask-token is for GLM-10B, so it has no effect here.")
         self.system = _or_trained(options.system, "system", trained)
@@ -65,8 +73,8 @@ class Setup(ModelSetup):
             if trained and getattr(trained, name) != now:
                 log.warning("It was trained with %s %s, and now gets %s.", flag(name), getattr(trained, name), now)
 
-    def manifest(self, method: MethodName) -> Manifest:
-        """What a result must remember."""
+    def manifest(self, method: MethodName, usage: Usage | None = None) -> Manifest:
+        """What a result must remember. `usage` is that of the data that it is being trained on."""
         folder = self.family.folder
         tokenizer = self.family.tokenizer_path
         return Manifest(
@@ -75,6 +83,8 @@ class Setup(ModelSetup):
             system=self.system,
             prompt_prefix=self.prompt_prefix,
             mask_token=self.template.mask_token,
+            thinking=self.thinking,
+            usage=usage.after(self.usage) if usage else self.usage,
             base_model=folder.name,
             base_shape=self.family.architecture.shape,
             base_fingerprint=folder.fingerprint,
@@ -85,7 +95,14 @@ class Setup(ModelSetup):
         )
 
     def frame(self, conversation: Conversation) -> Conversation:
-        return conversation.framed(self.system, self.prompt_prefix)
+        """For generating: with all that the prompts of training had."""
+        return self.usage.applied_to(conversation.framed(self.system, self.prompt_prefix))
+
+    def save(self, model: TunedModel, folder: Path) -> None:
+        """The weights. A chat template that came with `--adapter` stays with them."""
+        model.save(self.template, folder)
+        if self._own_template:
+            (folder / TEMPLATE_FILE).write_text(self._own_template, encoding="utf-8", newline="\n")
 
     def load(self, plan: Plan, placement: Placement | None = None) -> TunedModel:
         """The model with its adapter, to evaluate or generate with."""
@@ -133,6 +150,23 @@ class Setup(ModelSetup):
                     f"and {model} has only {architecture.vocab_size} ids.",
                     "Use the tokenizer that belongs to these weights.",
                 )
+
+    def _settle_thinking(self, options: ModelOptions, trained: Manifest | None) -> None:
+        """Training goes by its records, and everything else by the training."""
+        is_training, given = isinstance(options, TrainOptions), options.thinking
+        self.thinking: ThinkingMode | None = (
+            trained.thinking if trained and not is_training and given == "auto" else given
+        )
+        """How records are read. None leaves thinking to the template."""
+        self.usage = trained.usage if trained else Usage()
+        if is_training:
+            self.usage = Usage(tools=self.usage.tools)
+        elif given != "auto":
+            self.usage = self.usage.model_copy(update={"thinks": given == "on"})
+            if not self.template.can_stop_thinking:
+                log.warning("The chat template has no switch for thinking, so --thinking does not change the prompt.")
+        elif self.usage.thinks is not None and self.template.can_stop_thinking:
+            log.info("Thinking is %s, as it was in training. See --thinking.", "on" if self.usage.thinks else "off")
 
     def _check_takes_system(self) -> None:
         try:

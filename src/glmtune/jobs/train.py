@@ -71,6 +71,8 @@ def _train(options: TrainOptions, folder: RunFolder, team: Team) -> dict[str, An
     started = stored["started"] if stored and isinstance(stored.get("started"), date) else date.today()
     started = team.from_main("for the date", lambda: started)
     setup = Setup(options, started)
+    if stored and not stored.get("thinking") and options.thinking == "auto":
+        setup.thinking = None  # A run that began before there was a choice goes on with the template's default.
     data, held_out = load_training_data(options, setup)
     options = settle(options, setup)
     if options.eval_steps and not held_out:
@@ -91,6 +93,7 @@ def _train(options: TrainOptions, folder: RunFolder, team: Team) -> dict[str, An
         "data": data.fingerprint(),
     }
     record = make_record(options, fingerprints, schedule.total, started) | _as_options(plan, schedule)
+    record["thinking"] = setup.thinking
     _check_all_agree(record, held_out, team)
 
     checkpoint = None
@@ -120,8 +123,8 @@ def _train(options: TrainOptions, folder: RunFolder, team: Team) -> dict[str, An
         team.begin("loading")
         with _reading(checkpoint):
             engine.load_state(checkpoint)
-    manifest = setup.manifest(options.method)
-    save, state = partial(model.save, setup.template), State.read(checkpoint)
+    manifest = setup.manifest(options.method, data.usage)
+    save, state = partial(setup.save, model), State.read(checkpoint)
     team.step = state.step
     loop = Loop(
         engine,

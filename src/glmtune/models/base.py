@@ -70,6 +70,8 @@ class TemplateChoice:
     today: date
     """Some templates write the date into the prompt."""
     mask_token: str | None = None
+    source: str | None = None
+    """A Jinja chat template to use in place of the tokenizer's."""
 
 
 class Network(ABC):

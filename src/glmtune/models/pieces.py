@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -23,7 +24,10 @@ _MOST_THREADS = 16
 
 
 class Pieces:
-    """A SentencePiece model with special tokens numbered after its own. No text ever encodes to one of those."""
+    """A SentencePiece model with special tokens numbered after its own."""
+
+    reads_special_names = False
+    """Whether a special token's name in a text is that token. Otherwise no text encodes to one."""
 
     def __init__(self, path: Path, added: Sequence[str] = ()) -> None:
         self.path = path
@@ -48,9 +52,11 @@ class Pieces:
             )
 
     def encode(self, text: str) -> list[int]:
-        return self._processor.encode(text)
+        return self._encode_with_names(text) if self.reads_special_names else self._processor.encode(text)
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
+        if self.reads_special_names:
+            return list(map(self._encode_with_names, texts))
         return self._processor.encode(texts, num_threads=min(os.cpu_count() or 1, _MOST_THREADS))
 
     def fingerprint(self) -> str:
@@ -68,6 +74,17 @@ class Pieces:
         )
 
     @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """ChatGLM's `sop` has no brackets, so it counts only straight after a name that has."""
+        names = sorted(self._special_names.values(), key=len, reverse=True)
+        return re.compile("({})".format("|".join(r"(?<=MASK\])" * name.isalnum() + re.escape(name) for name in names)))
+
+    def _encode_with_names(self, text: str) -> list[int]:
+        ids = {name: token for token, name in self._special_names.items()}
+        parts = enumerate(self.special_pattern.split(text))
+        return [token for at, part in parts for token in ([ids[part]] if at % 2 else self._processor.encode(part))]
+
+    @cached_property
     def _special_names(self) -> dict[int, str]:
         controls = filter(self._processor.is_control, range(self._processor.get_piece_size()))
         return {**{token: self._processor.id_to_piece(token) for token in controls}, **self._added}
@@ -77,14 +94,23 @@ class PieceTemplate(Template):
     def __init__(self, pieces: Pieces) -> None:
         self.pieces = pieces
 
+    @property
+    def control_names(self) -> re.Pattern[str]:  # type: ignore[override]
+        return self.pieces.special_pattern
+
+    def allow_special_tokens(self) -> None:
+        self.allows_special_tokens = self.pieces.reads_special_names = True
+
     def encode_texts(self, texts: list[str]) -> list[list[int]]:
         return self.pieces.encode_all(texts)
 
     def fingerprint(self) -> str:
-        return f"{self.name} {self.mask_token} {self.text_format} {self.pieces.fingerprint()}"
+        return repr(
+            [self.name, self.mask_token, self.text_format, self.allows_special_tokens, self.pieces.fingerprint()]
+        )
 
     def round_trip(self, text: str) -> str:
-        return self.pieces.decode(self.pieces.encode(text))
+        return self.pieces.decode(self.pieces.encode(text), self.allows_special_tokens)
 
     def split_text(self, text: str) -> list[str]:
         return self.pieces.split(text)

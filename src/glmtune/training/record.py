@@ -27,6 +27,7 @@ _RECIPE = [
         "eval_fraction",
     ),
     *("prompt_column", "response_column", "history_column", "text_column", "text_unit"),
+    *("reasoning_column", "allow_special_tokens"),
     *("data_weights", "split", "order", "consumed_samples", "cross_document_attention", "boundary_loss"),
     *(name for name in RecipeOptions.model_fields if name not in ("epochs", "max_steps")),
 ]
@@ -62,12 +63,28 @@ def check_same_recipe(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
         before = stored.get(name, TrainOptions.model_fields[name].default)
         if before != wanted[name]:
             differences.append(f"{flag(name)} ({name} in run.yaml) was {before!r}, and is now {wanted[name]!r}")
+    if stored.get("thinking") not in (None, wanted["thinking"]):
+        differences.append(
+            f"--thinking (thinking in run.yaml) was {stored['thinking']}, and is now {wanted['thinking']}"
+        )
     for name, what in _CONTENT.items():
         explained = name == "data" and differences and stored.get(name) == wanted[name]
         if (stored.get("fingerprints") or {}).get(name) != wanted["fingerprints"][name] and not explained:
+            if name == "data" and "thinking" not in stored and not differences:
+                raise _corrected_since_release_1(stored, wanted)
             differences.append(f"{flag(name)} was {stored.get(name)}, and {what} have changed")
     if differences:
         raise InputError(
             "\n".join([f"{wanted['output']} holds a run with another recipe:", *(f"  {line}" for line in differences)]),
             "Restore those to resume, choose another --output, or pass --overwrite to start again.",
         )
+
+
+def _corrected_since_release_1(stored: dict[str, Any], wanted: dict[str, Any]) -> InputError:
+    return InputError(
+        f"{wanted['output']} cannot be resumed: --data was {stored.get('data')}, and its tokens have changed.\n"
+        "If the files are the same, that is because release 1 began this run, and wrote some reasoning, tool calls or "
+        "fields of this data wrongly. Those tokens are now corrected; glmtune inspect shows them.",
+        "Pass --overwrite to start again. To build on what it has learnt, choose another --output, and give its "
+        "last checkpoint as --adapter (or --model, after full and freeze).",
+    )

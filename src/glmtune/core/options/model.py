@@ -1,6 +1,8 @@
 """Which model, and how its prompts are framed."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from glmtune.core.options.fields import (
     Count,
@@ -10,6 +12,12 @@ from glmtune.core.options.fields import (
     Text,
     option,
 )
+from glmtune.core.reasoning import ThinkingMode
+
+
+def _on_or_off(value: Any) -> Any:
+    """Unquoted in YAML, on and off are booleans."""
+    return ("on" if value else "off") if isinstance(value, bool) else value
 
 
 class ModelOptions(Options):
@@ -25,4 +33,11 @@ class ModelOptions(Options):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "of the arithmetic; float32 on a CPU")
     system: Text | None = option(None, "system prompt where a record has none (default: the one trained with)")
     prompt_prefix: Text | None = option(None, "text in front of the first question (default: the one trained with)")
+    thinking: Annotated[ThinkingMode, BeforeValidator(_on_or_off)] = option(
+        "auto",
+        "whether replies begin with reasoning; auto follows each record in training, and the training afterwards",
+    )
+    allow_special_tokens: bool = option(
+        False, "read a control token's name in a text, such as <|im_end|>, as that token"
+    )
     max_length: Count | None = option(None, "most tokens in one example (default: 2048, or the model's limit)")

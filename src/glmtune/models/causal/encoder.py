@@ -25,10 +25,13 @@ class ChatEncoder:
         tokens = {token: added[token] for token in controls if token in added}
         self._ids = {added_token.content: token for token, added_token in tokens.items()}
         self._names = {token: name for name, token in self._ids.items()}
-        self.control_pattern = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "$^")
+        self.control_pattern = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
         self._never_from_text = self._names.keys() - {unknown}
         self._secret = "\ue000" + secrets.token_hex(8)
-        self._hidden = re.compile(f"{self._secret}h(\\d+)\ue001")
+        self._disguise = "h" + secrets.token_hex(8)  # Only letters and digits, which no template escapes.
+        self._hidden = re.compile(f"{self._disguise}h(\\d+)h")
+        self.reads_control_names = False
+        """Whether a control token's name in a user's text is that token after all."""
 
         self._backend = Tokenizer.from_str(backend.to_str())
         self._backend.no_truncation()
@@ -54,7 +57,10 @@ class ChatEncoder:
 
     def hide(self, content: str) -> str:
         """Apply to a user's text before the template renders it."""
-        return self.control_pattern.sub(lambda match: f"{self._secret}h{self._ids[match[0]]}\ue001", content)
+        return self.control_pattern.sub(lambda match: f"{self._disguise}h{self._ids[match[0]]}h", content)
+
+    def unhide(self, text: str) -> str:
+        return self._hidden.sub(lambda match: self._names[int(match[1])], text)
 
     def encode(self, sections: Sequence[str]) -> list[list[int]]:
         """The ids of each section. No token joins an even section, a prompt, to the reply that follows it."""
@@ -78,12 +84,16 @@ class ChatEncoder:
         return self._encode(text).ids
 
     def encode_texts(self, texts: list[str]) -> list[list[int]]:
-        """Users' texts, none of which gives a control token."""
+        """Users' texts, none of which gives a control token unless `reads_control_names` is set."""
+        texts = list(map(self._aliased, texts)) if self.reads_control_names else texts
         encoded = (encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False))
-        return [
+        plain = [
             ids if self._never_from_text.isdisjoint(ids) else [piece for token in ids for piece in self._as_text(token)]
             for ids in encoded
         ]
+        return (
+            [[self._real_ids.get(each, each) for each in ids] for ids in plain] if self.reads_control_names else plain
+        )
 
     def split(self, text: str) -> list[str]:
         return split_at_tokens(text, self._encode(text).offsets)
@@ -94,9 +104,13 @@ class ChatEncoder:
     def _alias(self, token: int) -> str:
         return f"{self._secret}c{token}\ue001"
 
+    def _aliased(self, text: str) -> str:
+        return self.control_pattern.sub(lambda match: self._alias(self._ids[match[0]]), text)
+
     def _reveal(self, rendered: str) -> str:
-        aliased = self.control_pattern.sub(lambda match: self._alias(self._ids[match[0]]), rendered)
-        return self._hidden.sub(lambda match: self._names[int(match[1])], aliased)
+        return (
+            self._aliased(self.unhide(rendered)) if self.reads_control_names else self.unhide(self._aliased(rendered))
+        )
 
     def _as_text(self, token: int) -> list[int]:
         """Unigram and word vocabularies can reach a control token from plain text."""

@@ -20,11 +20,12 @@ from glmtune.core.files import json_text, read_json_object
 from glmtune.core.template import Template
 from glmtune.models.base import Architecture, Family, Network, TemplateChoice
 from glmtune.models.causal import glm_names
+from glmtune.models.causal.jinja.renderer import plain_template
 from glmtune.models.causal.network import CausalNetwork
 from glmtune.models.causal.probe import probe
 from glmtune.models.causal.stored import StoredWeights
 from glmtune.models.causal.support import Unsupported, check_config, has_dropout, length_limit
-from glmtune.models.causal.template import JinjaTemplate, plain_template
+from glmtune.models.causal.template import JinjaTemplate
 from glmtune.models.folder import ModelFolder
 from glmtune.models.weights import NamedTensors, check_not_lfs_pointer
 from glmtune.models.writing import Pending
@@ -62,6 +63,8 @@ class Causal(Family):
     def template(self, choice: TemplateChoice) -> Template:
         with self._reading("tokenizer"):
             tokenizer = self._read_tokenizer()
+        if choice.source:
+            tokenizer.chat_template = choice.source
         name = "tokenizer" if choice.name == "glm4" else choice.name
         if name == "auto":
             name = "tokenizer" if tokenizer.chat_template else "plain"

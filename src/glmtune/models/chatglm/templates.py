@@ -36,6 +36,7 @@ class ChatGLM3Template(PieceTemplate):
     """Not the Jinja template in its tokenizer_config.json, which gives other ids than the model was trained on."""
 
     name = "chatglm3"
+    has_tool_format = True
     position_step = (1,)
 
     def __init__(self, path: Path) -> None:
@@ -62,7 +63,7 @@ class ChatGLM3Template(PieceTemplate):
     def is_one_sequence(self, conversation: Conversation) -> bool:
         return True
 
-    def reply_text(self, ids: Sequence[int]) -> str:
+    def reply_text(self, ids: Sequence[int], opened: bool = False) -> str:
         if self._line_feed not in ids:
             return self.decode(ids)
         # The first line and the rest were encoded apart, so each opens with a word marker that is no space.

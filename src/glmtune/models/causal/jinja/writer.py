@@ -1,0 +1,214 @@
+"""Write the prompt of generation with a chat template, and the reply that the model must give to that prompt.
+
+A template writes a finished chat otherwise than the model wrote it: it drops reasoning, or the block that the prompt
+opened. So a reply is the template's text where that follows the prompt and has all its parts, and is put together from
+the template's own pieces where not.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+from glmtune.core.conversation import Call, Conversation, Message
+from glmtune.core.errors import BadRecord
+from glmtune.core.reasoning import with_reasoning_apart
+from glmtune.models.causal.encoder import ChatEncoder
+from glmtune.models.causal.jinja import completeness
+from glmtune.models.causal.jinja.endings import Endings
+from glmtune.models.causal.jinja.renderer import NEXT_QUESTION, QUESTION, REPLY, Entry, Renderer
+from glmtune.models.causal.jinja.thinking import SWITCHES, Notation, find_switch, thinking_asked
+from glmtune.models.causal.jinja.tool_format import ASKED, ToolFormat
+
+_STAND_IN = "Sample text of a message"
+_KINDS = {"system": "system prompt", "user": "question", "assistant": "earlier reply", "observation": "tool result"}
+
+
+class Writer:
+    def __init__(self, tokenizer: Any, declared_stops: set[int], today: date) -> None:
+        """Raises `BadRecord` if the template cannot write even a simple chat."""
+        self.renderer = renderer = Renderer(tokenizer, today)
+        history = renderer.render([QUESTION, REPLY, NEXT_QUESTION], False)
+        if REPLY["content"] not in history:
+            raise BadRecord("the chat template leaves out replies")
+        self.encoder = ChatEncoder(
+            tokenizer.backend_tokenizer, _control_ids(tokenizer, history), tokenizer.unk_token_id
+        )
+        self.tools = ToolFormat.of(renderer)
+        self.switch = find_switch(renderer)
+        self.notation = Notation.of(renderer, self.switch, self.tools)
+        self.endings = Endings(renderer, self.encoder, self.tools, tokenizer, declared_stops)
+        # What the model writes before a reply's text, such as GLM-4's line feed.
+        head = renderer.render([QUESTION, REPLY], False).rpartition(REPLY["content"])[0]
+        prompt = renderer.render([QUESTION], True)
+        self._header = head.removeprefix(prompt) if head.startswith(prompt) else ""
+
+    @cached_property
+    def keeps_system(self) -> bool:
+        return _STAND_IN in self.renderer.attempt([{"role": "system", "content": _STAND_IN}, QUESTION], True)
+
+    @cached_property
+    def has_control_markers(self) -> bool:
+        """Whether reasoning is marked by control tokens, which a text cannot hold and decoding does not show."""
+        return bool(self.notation and self.encoder.control_pattern.search(self.notation.markers.closing))
+
+    def prepared(self, conversation: Conversation) -> Conversation:
+        """Ready for the other methods: its texts can give no control token, and its kwargs are complete."""
+        if self.notation:
+            conversation = with_reasoning_apart(conversation, self.notation.markers)
+        messages = conversation.messages
+        if not self.keeps_system and any(each.role == "system" and each.content for each in messages):
+            self.renderer.render([{"role": "system", "content": "?"}, QUESTION], True)  # Its own refusal, if any.
+            raise BadRecord("the chat template would leave out its system prompt")
+        self.tools.check(messages, self.renderer.source)
+        kwargs = self.encoder.hide(json.dumps(self.kwargs(conversation), ensure_ascii=False))
+        return replace(conversation, messages=tuple(map(self._hidden, messages)), template_kwargs=kwargs)
+
+    def kwargs(self, conversation: Conversation) -> dict[str, Any]:
+        """The record's own, with the template's switch set."""
+        own = json.loads(conversation.template_kwargs or "{}")
+        if reserved := own.keys() & self.renderer.reserved:
+            raise BadRecord(f"its chat_template_kwargs set {min(reserved)}, which is not a record's to set")
+        if odd := [each.name for each in SWITCHES if not isinstance(own.get(each.name, 0), int)]:
+            raise BadRecord(
+                f"its chat_template_kwargs give {odd[0]} as {own[odd[0]]!r}, not as true, false or a number"
+            )
+        thinks = conversation.thinks if (asked := thinking_asked(own)) is None else asked
+        if self.switch is None or thinks is None:
+            return own
+        return {self.switch.name: self.switch.on if thinks else self.switch.off} | own
+
+    def arguments(self, messages: Sequence[Message]) -> tuple[list[Entry], list[Any] | None]:
+        """The template's `messages` and `tools`."""
+        entries, tools = self.tools.entries([self._inlined(message) for message in messages])
+        return list(map(self.notation.carried, entries)) if self.notation else entries, tools
+
+    def prompt(self, chat: Conversation) -> str:
+        return self._render(chat, prompt=True)
+
+    def check_prompt(self, chat: Conversation, prompt: str) -> None:
+        """Refuse a prompt that lacks part of the chat. Earlier reasoning may go, as it does in generation."""
+        for index, message in enumerate(chat.messages):
+            lacking = completeness.missing_tool(prompt, message) or self._missing_call(prompt, message)
+            if not lacking and not completeness.has(prompt, message.content) and self._is_lost(chat, index):
+                lacking = f"its {_KINDS[message.role]} {completeness.shown(message.content)}"
+            if lacking:
+                raise BadRecord(f"the chat template would leave out {self.encoder.unhide(lacking)}")
+
+    def reply(self, chat: Conversation, prompt: str, following: Message | None = None) -> str:
+        """The last message of `chat` as it follows `prompt`, up to and including its terminator."""
+        reply, notation = chat.messages[-1], self.notation
+        if notation and reply.reasoning and notation.state_after(prompt) == "closed":
+            raise BadRecord("has reasoning, and the chat template's prompt leaves no room for it")
+        if notation and notation.markers.left_open(reply.content) and not reply.calls:
+            opened = reply.content.lstrip().removeprefix(notation.markers.opening).lstrip()
+            written = opened if notation.state_after(prompt) == "open" else reply.content
+            return written + self.endings.after(reply, following)
+        lacking = None
+        for written, ending in self._ways_to_write(chat, prompt):
+            if not (lacking := self._missing(written, reply, prompt)):
+                return written + (ending or self.endings.after(reply, following))
+        raise BadRecord(f"the chat template cannot write {self.encoder.unhide(lacking or 'its tool call')}")
+
+    def _ways_to_write(self, chat: Conversation, prompt: str) -> Iterator[tuple[str, str]]:
+        """The reply and its terminator, if the template writes one. The template's own way comes first."""
+        reply, notation = chat.messages[-1], self.notation
+        whole = self._render(chat, prompt=False)
+        if whole.startswith(prompt):
+            yield self._split(whole[len(prompt) :])
+        text = reply.content.lstrip() if reply.inline else reply.content
+        bodies = [self._body(chat, replace(reply, content=text, reasoning="", inline=False))]
+        if not reply.calls:  # Where the template would alter the text, it is used as it is.
+            bodies.append((text if self._header.strip() else self._header + text, ""))
+        for body, ending in filter(None, bodies):
+            yield notation.in_front_of(body, reply, prompt) if notation else body, ending
+
+    def _body(self, chat: Conversation, reply: Message) -> tuple[str, str] | None:
+        """A reply's text and calls as the template writes them, without any block of reasoning."""
+        context = chat.messages[:-1]
+        offers = [replace(each, content="") for each in context if each.tools]
+        # Some templates rewrite the prompt once it has a reply, so try simpler prompts too.
+        for asked in (context, (*offers, *(each for each in context if each.role != "system")), (*offers, ASKED)):
+            prompt = self._render(replace(chat, messages=tuple(asked)), prompt=True)
+            whole = self._render(replace(chat, messages=(*asked, reply)), prompt=False)
+            for stem in self.notation.stems(prompt) if self.notation else [prompt]:
+                if whole.startswith(stem):
+                    body, ending = self._split(whole[len(stem) :])
+                    return self.notation.without_empty_block(body) if self.notation else body, ending
+        return None
+
+    def _split(self, written: str) -> tuple[str, str]:
+        return self.endings.split(written, len(self._header) if written.startswith(self._header) else 0)
+
+    def _missing(self, written: str, reply: Message, prompt: str) -> str | None:
+        if self.notation and reply.reasoning:
+            block, _, rest = written.partition(reply.reasoning.strip())
+            if self.notation.markers.closing in block or self.notation.markers.closing not in rest:
+                return "its reasoning"
+        if not completeness.has(written, reply.content):
+            return "its text beside a tool call" if reply.calls else "its reply"
+        if self.notation and not self.notation.is_balanced(written, reply, prompt):
+            return "its reply with one closed block of reasoning"
+        return self._missing_call(written, reply)
+
+    def _missing_call(self, written: str, message: Message) -> str | None:
+        if message.metadata and not completeness.has(written, message.metadata):
+            return f"its metadata {completeness.shown(message.metadata)}"
+        return completeness.missing_call(written, message.calls, verbatim=self.tools.calls == "metadata")
+
+    def _is_lost(self, chat: Conversation, index: int) -> bool:
+        """Whether a text that is not in the prompt as it stands was left out, rather than only reworded."""
+        message, messages = chat.messages[index], list(chat.messages)
+        # Some templates drop the text beside an earlier call, or give the system prompt only with a question.
+        if message.calls or (message.role == "system" and index == 0 and messages[-1].role != "user"):
+            return False
+        is_cut = message.role == "user" and self.notation and self.notation.markers.closing in message.content
+        messages[index] = replace(message, content=_STAND_IN)
+        return (
+            bool(is_cut)
+            or message.role == "observation"
+            or _STAND_IN not in self.prompt(replace(chat, messages=tuple(messages)))
+        )
+
+    def _render(self, chat: Conversation, prompt: bool) -> str:
+        entries, tools = self.arguments(chat.messages)
+        return self.renderer.render(entries, prompt, tools, json.loads(chat.template_kwargs or "{}"))
+
+    def _hidden(self, message: Message) -> Message:
+        hide = self.encoder.hide
+        stays_inline = message.inline and self.notation and self.notation.reads_inline and not self.has_control_markers
+        if not stays_inline:
+            content = message.content.lstrip() if message.inline else message.content
+            message = replace(message, content=content, reasoning=message.reasoning.strip(), inline=False)
+        return replace(
+            message,
+            content=hide(message.content),
+            reasoning=hide(message.reasoning),
+            metadata=hide(message.metadata),
+            tools=hide(message.tools),
+            calls=tuple(Call(*map(hide, call)) for call in message.calls),
+        )
+
+    def _inlined(self, message: Message) -> Message:
+        if not (message.inline and self.notation):
+            return message
+        markers = self.notation.markers
+        content = markers.opening + message.reasoning + markers.closing + message.content
+        return replace(message, content=content, reasoning="")
+
+
+def _control_ids(tokenizer: Any, sample_chat: str) -> list[int]:
+    """Special tokens, and role marks that the tokenizer fails to flag. Reasoning tags belong to replies."""
+    return [
+        token
+        for token, added in tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
+        if added.special
+        or (
+            added.content in sample_chat
+            and re.fullmatch(r"[<\[].+[>\]]", added.content)
+            and "think" not in added.content
+        )
+    ]
