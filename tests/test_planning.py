@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import glmtune
+from glmtune.cli.plan_text import plan_text
 from glmtune.core.options import TrainOptions
-from glmtune.core.sizes import GIB, MIB, parse_size
+from glmtune.core.sizes import GIB, MIB, parse_size, show_size
 from glmtune.engines import memory
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.methods.tuned import TunedModel
@@ -102,6 +103,10 @@ def test_a_limit_changes_the_plan_and_not_the_result(deep, long_record, tmp_path
     limit = int((free["peak_bytes"] + leanest["peak_bytes"]) / 2 / 0.97)
     held = glmtune.plan(**job, memory_limit=limit)
     assert held["fits"] and held["peak_bytes"] <= limit and 0 < held["plan"]["recomputed_layers"] < 10
+    assert (free["costs"], leanest["costs"]) == ([], [])
+    assert f"twice in {held['plan']['recomputed_layers']} of the 10 layers" in held["costs"][0]
+    assert held["peak_bytes"] <= held["usable_bytes"] == int(0.97 * limit)
+    assert "97% of the limit" in held["margin"] and leanest["margin"] in leanest["cause"]
     glmtune.train(**job, output=tmp_path / "free")
     summary = glmtune.train(**job, memory_limit=limit, output=tmp_path / "held")
     assert summary["predicted_peak_bytes"] == held["peak_bytes"]
@@ -128,6 +133,19 @@ def test_every_remedy_fits_as_it_says(cli, config_only):
     for remedy in answer["remedies"][-2:]:
         changed = cli(*job, "--method", "full", *remedy["flags"].partition(",")[0].split()).json
         assert changed["fits"] and changed["peak_bytes"] >= remedy["peak_bytes"]
+
+
+def test_a_fit_that_needs_offloading_says_what_it_costs_and_how_to_do_without(config_only):
+    job = {"model": config_only, "device": "cuda", "memory_limit": "24GiB", "max_length": 64, "batch_size": 1}
+    answer = glmtune.plan(**job, method="full")
+    assert answer["fits"] and answer["plan"]["layout"]["offload"]
+    text = plan_text(answer)
+    assert text.startswith("It fits, with offloading") and "only by offloading" in text
+    assert f"needs {show_size(answer['host_bytes'])} of RAM" in text and "has not been measured" in text
+    assert "92% of the limit, 22.08 GiB. The other 1.92 GiB is a margin" in text
+    assert "--method lora" in [remedy["flags"] for remedy in answer["without_offload"]]
+    lora = glmtune.plan(**job, method="lora")
+    assert (lora["fits"], lora["costs"], lora["without_offload"]) == (True, [], [])
 
 
 def test_it_plans_for_an_absent_gpu_from_a_config_alone(cli, config_only):

@@ -9,8 +9,11 @@ def plan_text(answer: dict[str, Any]) -> str:
     limit = f" of {show_size(answer['limit_bytes'])}" if answer["limit_bytes"] else ""
     verdict = {True: "It fits.", False: "It does not fit.", None: ""}[answer["fits"]]
     plan = answer["plan"]
+    if answer["fits"] and plan["layout"]["offload"]:
+        verdict = "It fits, with offloading, which is slow."
     lines = [
         f"{verdict} Peak {show_size(answer['peak_bytes'])}{limit}, on {plan['device']} in {plan['dtype']}.".strip(),
+        *([answer["margin"]] if answer["fits"] else []),  # Otherwise the cause has it.
         f"Plan: {plan['summary']}.",
         "",
         *_table(answer["phases"]),
@@ -18,10 +21,17 @@ def plan_text(answer: dict[str, Any]) -> str:
         f"Trainable weights {answer['trainable_parameters']:,}. "
         f"Host memory {show_size(answer['host_bytes'])}. Disk {show_size(answer['disk_bytes'])}.",
     ]
+    if answer["costs"]:
+        lines += ["", "What this plan costs:", *(f"  {cost}" for cost in answer["costs"])]
+    if answer["without_offload"]:
+        lines += ["Each of these would fit without offloading, with this peak:", *_listed(answer["without_offload"])]
     if answer["cause"]:
-        lines += ["", answer["cause"], "Each of these would fit, with this peak:"]
-        lines += [f"  {remedy['flags']}: {show_size(remedy['peak_bytes'])}" for remedy in answer["remedies"]]
+        lines += ["", answer["cause"], "Each of these would fit, with this peak:", *_listed(answer["remedies"])]
     return "\n".join(lines + answer["notes"])
+
+
+def _listed(remedies: list[dict[str, Any]]) -> list[str]:
+    return [f"  {remedy['flags']}: {show_size(remedy['peak_bytes'])}" for remedy in remedies]
 
 
 def _table(phases: dict[str, dict[str, int]]) -> list[str]:

@@ -14,6 +14,7 @@ from glmtune.engines.team import Team
 from glmtune.engines.zero_placement import deepspeed
 from glmtune.jobs.hardware import choose_device, choose_dtype, find_room
 from glmtune.planning.advice import advise
+from glmtune.planning.costs import offload_cost
 from glmtune.planning.forecast import Forecast, Forecaster
 from glmtune.planning.job import Job
 from glmtune.planning.search import Room, choose, fastest_plans, leanest_plan
@@ -32,6 +33,7 @@ class Fit:
     room: Room
     forecast: Forecast | None
     """None for a model that cannot be rehearsed."""
+    offload_cost: str | None = None
 
     def fastest_allocator(self) -> AbstractContextManager[None]:
         """For after the weights are loaded."""
@@ -54,6 +56,8 @@ def fit(job: Job, options: PlanOptions, dtype: str, team: Team | None = None) ->
     if found.forecast and found.room.limit:
         peak, limit = show_size(found.forecast.peak_bytes), show_size(found.room.limit)
         log.info("Plan: %s. Predicted peak %s, of %s.", found.plan.summary(), peak, limit)
+    if found.offload_cost:
+        log.warning("%s", found.offload_cost)
     return found
 
 
@@ -81,4 +85,4 @@ def _choose(job: Job, options: PlanOptions, plans: list[Plan], room: Room) -> Fi
     if not room.holds(forecast):
         advice = advise(forecaster, forecast, options, room)
         raise InputError(advice.cause, advice.remedy_text())
-    return Fit(forecast.plan, room, forecast)
+    return Fit(forecast.plan, room, forecast, offload_cost(forecast, plans[0]))

@@ -14,10 +14,11 @@ from glmtune.jobs.hardware import choose_device, choose_dtype, find_room
 from glmtune.jobs.recipe import settle, settle_method
 from glmtune.jobs.setup import ModelSetup, Setup
 from glmtune.planning.advice import advise
+from glmtune.planning.costs import time_costs, without_offload
 from glmtune.planning.disk import disk_bytes, free_disk_bytes
 from glmtune.planning.forecast import Forecaster
 from glmtune.planning.job import Generation, Job
-from glmtune.planning.search import choose, fastest_plans
+from glmtune.planning.search import choose, explain_margin, fastest_plans, usable_bytes
 from glmtune.planning.workload import assumed_steps, longest, steps_of, steps_of_scoring
 from glmtune.training.schedule import Schedule
 
@@ -69,6 +70,7 @@ def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: li
     forecast = choose(forecaster, options, fastest, room)
     plan, fits = forecast.plan, room.holds(forecast)
     advice = None if fits else advise(forecaster, forecast, options, room)
+    on_device = without_offload(forecaster, options, fastest, room) if fits and plan.layout.offload else []
 
     prompt = longest(job.steps)
     new_tokens = min(DecodingOptions().max_new_tokens, prompt.targets)
@@ -86,6 +88,8 @@ def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: li
         "fits": None if room.limit is None else fits,
         "peak_bytes": forecast.peak_bytes,
         "limit_bytes": room.limit,
+        "usable_bytes": room.limit and usable_bytes(room.limit, device),
+        "margin": explain_margin(room.limit, device) if room.limit else None,
         "phases": {name: phase.as_json() for name, phase in phases.items()},
         "host_bytes": forecast.host_bytes,
         "disk_bytes": disk,
@@ -94,5 +98,7 @@ def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: li
         "estimate": device.type == "cuda",
         "cause": advice.cause if advice else None,
         "remedies": [asdict(remedy) for remedy in advice.remedies] if advice else [],
+        "costs": time_costs(job, forecast, fastest[0]) if fits else [],
+        "without_offload": [asdict(remedy) for remedy in on_device],
         "notes": notes,
     }

@@ -13,7 +13,7 @@ from glmtune.core.plan import Plan
 from glmtune.core.sizes import MIB, show_size
 from glmtune.planning.forecast import Forecast, Forecaster
 from glmtune.planning.job import Job
-from glmtune.planning.search import Room, fastest_plans, leanest_plan, limit_for
+from glmtune.planning.search import Room, explain_margin, fastest_plans, leanest_plan, limit_for
 from glmtune.planning.workload import Steps, longest
 
 _SHORTEST_SUGGESTED = 64
@@ -50,7 +50,8 @@ def advise(forecaster: Forecaster, leanest: Forecast, options: PlanOptions, room
             other = forecaster if changed == job and dtype == plan.dtype else Forecaster(changed)
             plans = (leanest_plan(changed, free, each) for each in fastest_plans(changed, free, plan.device, dtype))
             if fitting := next(filter(room.holds, map(other, plans)), None):
-                remedies.append(Remedy(flags, fitting.peak_bytes))
+                cost = ", with offloading, which is slow" * fitting.plan.layout.offload
+                remedies.append(Remedy(flags + cost, fitting.peak_bytes))
     if shorter:
         remedies.insert(0, shorter)
     needed = -(-limit_for(leanest) // (16 * MIB)) * 16 + 16  # A margin, for a process that starts a little larger.
@@ -67,7 +68,8 @@ def _cause(job: Job, forecast: Forecast, room: Room, blames_length: bool) -> str
     listed = ", ".join(f"{name} {show_size(parts[name])}" for name in others)
     lines = [
         f"It does not fit in {show_size(room.limit)} ({room.source}). The leanest plan peaks at "
-        f"{show_size(forecast.peak_bytes)}, in the {forecast.peak_phase} phase, and needs a margin above that.",
+        f"{show_size(forecast.peak_bytes)}, in the {forecast.peak_phase} phase.",
+        explain_margin(room.limit, forecast.plan.device),
         f"The largest part is {largest}, {show_size(parts[largest])}; then {listed}.",
     ]
     record = longest(job.steps + job.scoring) if job.steps or job.scoring else None

@@ -10,6 +10,7 @@ import torch
 from glmtune.core.layout import Layout
 from glmtune.core.options import PlanOptions
 from glmtune.core.plan import Plan
+from glmtune.core.sizes import show_size
 from glmtune.data.packing import computed_tokens, micro_batches
 from glmtune.planning.forecast import Forecast, Forecaster
 from glmtune.planning.job import Job
@@ -47,6 +48,20 @@ class Room:
 def limit_for(forecast: Forecast) -> int:
     """The lowest that it is held to fit in."""
     return int(forecast.peak_bytes / _USABLE[forecast.plan.device.type])
+
+
+def usable_bytes(limit: int, device: torch.device) -> int:
+    """The highest predicted peak that is held to fit in `limit`. The rest is the margin."""
+    return int(limit * _USABLE[device.type])
+
+
+def explain_margin(limit: int, device: torch.device) -> str:
+    usable, share = usable_bytes(limit, device), _USABLE[device.type]
+    reason = "the allocator's fragmentation and " * (device.type == "cuda") + "error in the prediction"
+    return (
+        f"A plan may use {share:.0%} of the limit, {show_size(usable)}. "
+        f"The other {show_size(limit - usable)} is a margin for {reason}."
+    )
 
 
 def fastest_plans(job: Job, options: PlanOptions, device: torch.device, dtype: torch.dtype) -> list[Plan]:

@@ -1,0 +1,57 @@
+"""What a plan pays in time in order to fit. Nothing here is a measured speed."""
+
+from dataclasses import replace
+
+from glmtune.core.options import PlanOptions
+from glmtune.core.plan import Plan
+from glmtune.core.sizes import show_size
+from glmtune.planning.advice import Remedy, advise
+from glmtune.planning.forecast import Forecast, Forecaster
+from glmtune.planning.job import Job
+from glmtune.planning.search import Room, leanest_plan
+
+
+def offload_cost(forecast: Forecast, fastest: Plan) -> str | None:
+    """`fastest` is the plan that the options would give with memory to spare."""
+    layout = forecast.plan.layout
+    if not layout.offload or forecast.plan.device.type != "cuda":
+        return None
+    opening = "Offloading keeps" if fastest.layout.offload else "It fits only by offloading, which keeps"
+    kept, copied = ("weights and ", "weights and gradients") if layout.shards_weights else ("", "gradients and updates")
+    return (
+        f"{opening} the {kept}optimizer state in host memory: the machine needs {show_size(forecast.host_bytes)} of "
+        f"RAM. Every step copies {copied} between the host and the GPU, and the CPU updates the weights. "
+        "Expect much slower steps; how much slower depends on the machine, and has not been measured."
+    )
+
+
+def time_costs(job: Job, forecast: Forecast, fastest: Plan) -> list[str]:
+    """A sentence for offloading, and for each other saving that the limit forces, the dearest first."""
+    plan, layers = forecast.plan, job.family.architecture.layers
+    costs = [cost] if (cost := offload_cost(forecast, fastest)) else []
+    if plan.layout.shards_weights and not fastest.layout.shards_weights and plan.layout.replicas > 1:
+        costs.append("The weights are sharded, so every micro-batch waits to gather each layer from the other devices.")
+    if plan.recomputed_layers > fastest.recomputed_layers:
+        costs.append(
+            f"Recomputation runs the forward pass twice in {plan.recomputed_layers} of the {layers} layers, "
+            "which adds a third to a half to their arithmetic."
+        )
+    if plan.narrow_dtype and not fastest.narrow_dtype:
+        costs.append("Frozen weights stay in 16 bits, and are widened again for every matmul.")
+    if plan.lanes == 1 and plan.micro_batch_tokens < fastest.micro_batch_tokens:
+        size = "one example" if plan.micro_batch_tokens == 1 else f"{plan.micro_batch_tokens} tokens"
+        costs.append(
+            f"A micro-batch holds {size}, not {fastest.micro_batch_tokens} tokens, so a step may take more passes."
+        )
+    return costs
+
+
+def without_offload(forecaster: Forecaster, options: PlanOptions, plans: list[Plan], room: Room) -> list[Remedy]:
+    """The changes that would let a job fit on the device alone. Empty if the options ask for offloading."""
+    job, on_device = forecaster.job, [plan for plan in plans if not plan.layout.offload]
+    if not on_device or not job.training:
+        return []
+    job = replace(job, training=job.training.model_copy(update={"offload": False}))
+    leanest = forecaster(leanest_plan(job, options, on_device[-1]))
+    remedies = advise(forecaster.on_other_data(job), leanest, options, room).remedies
+    return [remedy for remedy in remedies if "--no-offload" not in remedy.flags]
