@@ -126,6 +126,8 @@ def test_a_file_for_other_commands_keeps_its_meaning(job, llama):
     Path("export.yaml").write_text("adapter: old/final\ndata: b.jsonl\noutput: merged\noverwrite: true")
     options = command_options(ExportOptions, "export.yaml", {})
     assert (options.adapter, options.output, options.overwrite) == ("old/final", "merged", True)
+    # To `eval` the same keys may be a run that goes on from an adapter, so its data is not taken for unseen.
+    assert command_options(EvalOptions, "export.yaml", {}).finds_held_out
 
 
 @pytest.mark.parametrize(("method", "option"), [("lora", "adapter"), ("full", "model")])

@@ -22,7 +22,7 @@ def command_options(kind: type[Chosen], config: str | os.PathLike[str] | None, g
     """`given` wins over the YAML file. To a command that uses a model, a training file stands for its run."""
     given = check_names(kind, given)
     values, places = read_config(Path(config)) if config is not None else ({}, {})
-    if config is not None and kind in _USE_A_RESULT and (file := TrainingFile.of(Path(config), values)):
+    if config is not None and kind in _USE_A_RESULT and (file := TrainingFile.of(Path(config), values, kind)):
         given = {name: value for name, value in given.items() if value is not None or name not in _CHOICES}
         values |= file.values_for(kind, given)
         # Every run's file has training's keys, so listing them as unused would tell nothing.

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _RECORD = "run.yaml"
 _ONLY_FOR_TRAINING = TrainOptions.model_fields.keys() - EvalOptions.model_fields.keys()
+_ONLY_FOR_EXPORT = ExportOptions.model_fields.keys() - TrainOptions.model_fields.keys()
 _EXPORT_HAS_TOO = {"output", "overwrite"}
 _OF_THE_WEIGHTS = [name for name in ModelOptions.model_fields if name not in ("adapter", "dtype", "max_length")]
 # Not `converter`: code is run only when the user's own command or file names it.
@@ -43,14 +44,15 @@ class TrainingFile:
         self._record = record if "format_version" in record else {}
 
     @classmethod
-    def of(cls, path: Path, values: Mapping[str, Any]) -> "TrainingFile | None":
-        """None for a file that was written for other commands only."""
+    def of(cls, path: Path, values: Mapping[str, Any], kind: type[Options]) -> "TrainingFile | None":
+        """None for a file that was written for other commands only. `kind` is of the command that reads it."""
         keys = {name for name, value in values.items() if value is not None}
         file = cls(path, values)
         if file._record or keys & _ONLY_FOR_TRAINING - _EXPORT_HAS_TOO:
             return file
         # With an adapter and no sign of training, `output` is where `export` writes it.
-        return file if {"data", "output"} <= keys and "adapter" not in keys else None
+        is_for_export = keys & _ONLY_FOR_EXPORT or (kind is ExportOptions and "adapter" in keys)
+        return file if {"data", "output"} <= keys and not is_for_export else None
 
     def values_for(self, kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
         """What to lay over the file's values; None removes one. Says which weights that loads."""
