@@ -34,7 +34,7 @@ def main() -> None:
     print(f"Held-out exact match before: {after['base']['metrics']['exact_match']:.1%}")
     print(f"Held-out exact match after: {after['metrics']['exact_match']:.1%}")
     print(f"\nSee the run: {output / 'report.html'}")
-    print(f"Try it: .venv/bin/glmtune chat --adapter {output / 'final'}")
+    print(f"Try it: .venv/bin/glmtune chat {output / 'run.yaml'}")
 
 
 if __name__ == "__main__":
