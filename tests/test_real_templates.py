@@ -11,7 +11,7 @@ import transformers
 import glmtune
 from glmtune.core.reasoning import split_reasoning
 from glmtune.core.usage import Usage
-from glmtune.exporting.chat_template import write_chat_template
+from glmtune.exporting.chat_template import Framing, write_chat_template
 from glmtune.exporting.prompts import compare_prompts
 from glmtune.inference.wording import Wording
 
@@ -216,10 +216,8 @@ def test_a_generated_reply_reads_back_into_its_parts_and_streams_without_retract
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_exported_template_gives_the_prompts_of_training(template_model, name, tmp_path):
     template = build.template_of(template_model(name), today=date.today())
-    usage = Usage(thinks=False, tools="bare")
+    framing = Framing("Mind the harbour.", "Say: ", Usage(thinks=False, tools="bare"))
     template.tokenizer.save_pretrained(tmp_path)
-    write_chat_template(tmp_path, template, "Mind the harbour.", "Say: ", usage)
-    same, found = compare_prompts(
-        tmp_path, template, lambda chat: usage.applied_to(chat.framed("Mind the harbour.", "Say: ")), usage
-    )
+    write_chat_template(tmp_path, template, framing)
+    same, found = compare_prompts(tmp_path, template, framing)
     assert same, found

@@ -31,7 +31,7 @@ class Tokeniser:
     overflow: str
     system: str | None
     prompt_prefix: str | None
-    thinking: ThinkingMode | None = "auto"
+    thinking: ThinkingMode | None
 
     def adapt(self, conversation: Conversation) -> Adapted:
         """With the system prompt, and in the form that the template takes. Framing it again adds only the prefix."""

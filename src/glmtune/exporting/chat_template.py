@@ -3,7 +3,7 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from glmtune.core.conversation import Conversation
 from glmtune.core.template import Template
@@ -114,19 +114,28 @@ _PYTHON_CALL = r"""{%- macro write_call(arguments) %}
 """
 
 
-def write_chat_template(
-    folder: Path, template: Template, system: str | None, prompt_prefix: str | None, usage: Usage
-) -> None:
+class Framing(NamedTuple):
+    """What training added to each record."""
+
+    system: str | None
+    prompt_prefix: str | None
+    usage: Usage
+
+
+def write_chat_template(folder: Path, template: Template, framing: Framing) -> None:
     """Whoever deploys a model seldom knows what its prompts were wrapped in. `folder` has the tokenizer's files."""
     path = folder / "chat_template.jinja"
     own = source_of(template.tokenizer) if isinstance(template, JinjaTemplate) else path.read_text(encoding="utf-8")
-    framing = ((_PROMPT_PREFIX, prompt_prefix), (_SYSTEM, system))
-    pieces = [
+    defaults = "".join(
         f"{{%- set {name} = {name} if {name} is defined else {_literal(value)} %}}\n"
-        for name, value in trained_kwargs(template, usage).items()
-    ]
-    pieces += [code.replace("TEXT", _literal(text)) for code, text in framing if text]
-    path.write_text("".join([*pieces, _tool_support(template, usage), own]), encoding="utf-8", newline="\n")
+        for name, value in trained_kwargs(template, framing.usage).items()
+    )
+    system, prefix = (
+        code.replace("TEXT", _literal(text)) if text else ""
+        for code, text in ((_SYSTEM, framing.system), (_PROMPT_PREFIX, framing.prompt_prefix))
+    )
+    tools = _tool_support(template, framing.usage)
+    path.write_text(defaults + system + tools + prefix + own, encoding="utf-8", newline="\n")
     shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)  # `own` has the one for tools in it.
 
 

@@ -1,7 +1,6 @@
 """Compare the prompts that an export gives in stock transformers with those of training."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,10 @@ from glmtune.core.conversation import Call, Conversation, Message
 from glmtune.core.errors import BadRecord, first_line
 from glmtune.core.template import Template
 from glmtune.core.usage import Usage
+from glmtune.exporting.chat_template import Framing
 from glmtune.models.causal.jinja.renderer import Entry
 from glmtune.models.causal.jinja.tool_format import ToolFormat
 from glmtune.models.causal.template import JinjaTemplate
-
-Frame = Callable[[Conversation], Conversation]
 
 _PLACE = {"type": "object", "properties": {"city": {"type": "string", "description": "城市"}}, "required": ["city"]}
 _TOOL = {"type": "function", "function": {"name": "weather", "description": "查天气", "parameters": _PLACE}}
@@ -39,22 +37,22 @@ _REASONED = [Message("user", "Why?"), Message("assistant", "So.", reasoning="Hmm
 _IDS_SHOWN = 6
 
 
-def compare_prompts(folder: Path, template: Template, frame: Frame, usage: Usage) -> tuple[bool, list[str]]:
+def compare_prompts(folder: Path, template: Template, framing: Framing) -> tuple[bool, list[str]]:
     """Whether stock `apply_chat_template` on the folder gives ordinary text the ids of training, and what differs."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     chats = {name: Conversation(tuple(messages)) for name, messages in SAMPLES.items()}
-    if template.has_tool_format or usage.tools != "none":
-        chats |= {name: _with_tools(messages, usage) for name, messages in _AFTER_TOOLS.items()}
+    if template.has_tool_format or framing.usage.tools != "none":
+        chats |= {name: _with_tools(messages, framing.usage) for name, messages in _AFTER_TOOLS.items()}
     if template.markers:
         chats["a chat with reasoning"] = Conversation(tuple(_REASONED))
     if isinstance(template, JinjaTemplate) and (switch := template.writer.switch):
         for word, value in (("on", switch.on), ("off", switch.off)):
             chats[f"thinking {word}"] = Conversation((_ASKED,), template_kwargs=json.dumps({switch.name: value}))
-    compared = {name: _difference(tokenizer, template, frame, chat) for name, chat in chats.items()}
+    compared = {name: _difference(tokenizer, template, framing, chat) for name, chat in chats.items()}
     found = [f"For {name}, apply_chat_template {how}." for name, how in compared.items() if how]
     control = tokenizer.convert_ids_to_tokens(min(template.stop_ids))
     naming = Conversation((Message("user", f"What is {control} for?"),))
-    if not found and not template.allows_special_tokens and _difference(tokenizer, template, frame, naming):
+    if not found and not template.allows_special_tokens and _difference(tokenizer, template, framing, naming):
         return True, [
             f"apply_chat_template turns a control token's name in a message, such as {control}, into that token. "
             "Training kept it as text."
@@ -75,10 +73,11 @@ def _as_a_client_sends(chat: Conversation, template: Template) -> tuple[list[Ent
     return ToolFormat("argument", "mapping", "tool").entries(chat.messages)
 
 
-def _difference(tokenizer: Any, template: Template, frame: Frame, chat: Conversation) -> str | None:
+def _difference(tokenizer: Any, template: Template, framing: Framing, chat: Conversation) -> str | None:
     try:
-        framed = frame(chat)
-        trained = template.prompt(template.with_tools(framed) if chat.uses_tools else framed).input_ids.tolist()
+        framed = framing.usage.applied_to(chat.framed(framing.system, None))
+        framed = template.with_tools(framed) if chat.uses_tools else framed
+        trained = template.prompt(framed.framed(None, framing.prompt_prefix)).input_ids.tolist()
     except BadRecord:  # Training would refuse it too.
         return None
     entries, tools = _as_a_client_sends(chat, template)

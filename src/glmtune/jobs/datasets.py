@@ -77,7 +77,9 @@ def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup
 
 
 def _tokeniser(options: DataOptions, setup: Setup) -> Tokeniser:
-    return Tokeniser(setup.template, setup.max_length, options.overflow, setup.system, setup.prompt_prefix)
+    return Tokeniser(
+        setup.template, setup.max_length, options.overflow, setup.system, setup.prompt_prefix, setup.thinking
+    )
 
 
 def _select(sources: Sequence[Source], options: DataOptions, setup: Setup) -> Selection:

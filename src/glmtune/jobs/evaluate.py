@@ -14,7 +14,9 @@ from glmtune.core.conversation import Conversation
 from glmtune.core.errors import InputError, RunError, some
 from glmtune.core.example import Example
 from glmtune.core.options import EvalOptions, RunEvalOptions
+from glmtune.core.reasoning import THINK, Parts, split_reasoning
 from glmtune.core.table_files import TableFile
+from glmtune.core.template import Template
 from glmtune.data.dataset import Dataset
 from glmtune.data.packing import micro_batches
 from glmtune.data.paired_files import SCORING_SPLITS
@@ -44,7 +46,7 @@ class _Outputs:
     """Of one model."""
 
     loss: float
-    predictions: list[str]
+    replies: list[Parts]
     stopped: list[bool]
 
 
@@ -74,18 +76,25 @@ def _run_as_one_of(options: EvalOptions, team: Team) -> dict[str, Any]:
             del model
             if prompts or options.compare_base:
                 gc.collect()  # Its layers refer to themselves, and the next model or the word lists need its memory.
-            texts = [setup.template.reply_text(reply.ids) for reply in replies]
-            return _Outputs(loss, texts, [reply.stopped for reply in replies])
+            parts = [_parts(reply, prompt, setup.template) for reply, prompt in zip(replies, prompts, strict=True)]
+            return _Outputs(loss, parts, [reply.stopped for reply in replies])
 
         tuned = outputs_of(setup)
         base = outputs_of(_without_adapter(setup)) if options.compare_base else None
 
-    references = [conversation.messages[-1].text for conversation in data.conversations] if prompts else []
+    references = [_reference(conversation, setup.template) for conversation in data.conversations] if prompts else []
+    if unfinished := sum(
+        not (each.text or done) for each, done in zip(tuned.replies, tuned.stopped, strict=True) if each.reasoning
+    ):
+        log.warning(
+            "%d replies were cut off while reasoning, so they have no answer. Raise --max-new-tokens.", unfinished
+        )
     if table:
-        table.write(_prediction_rows(data.conversations, tuned, base))
+        table.write(_prediction_rows(data.conversations, references, tuned, base))
 
     def metrics(outputs: _Outputs) -> dict[str, float]:
-        return text_metrics(outputs.predictions, references, outputs.stopped, setup.template) if prompts else {}
+        answers = [reply.text for reply in outputs.replies]
+        return text_metrics(answers, references, outputs.stopped, setup.template) if prompts else {}
 
     return {
         **about_the_data,
@@ -161,6 +170,19 @@ def _replies(model: TunedModel, team: Team, prompts: list[Example], setup: Setup
     return [reply for each in team.gather("the replies", replies)[:ways] for reply in each]
 
 
+def _parts(reply: Reply, prompt: Example, template: Template) -> Parts:
+    text = template.reply_text(reply.ids, template.opens_reasoning(prompt))
+    parts = split_reasoning(text, template.markers)
+    never_closed = not parts.text and all(markers.closing not in text for markers in (template.markers or THINK, THINK))
+    # A model that stops inside the block has given its answer there. Release 1 trained some to.
+    return Parts("", parts.reasoning) if reply.stopped and never_closed else parts
+
+
+def _reference(conversation: Conversation, template: Template) -> str:
+    reply = conversation.messages[-1]
+    return reply.text.lstrip() if reply.reasoning else split_reasoning(reply.text, template.markers).text
+
+
 def _predictions_file(options: EvalOptions) -> TableFile | None:
     """Checked before the slow part, not after it."""
     if not options.predictions:
@@ -173,10 +195,13 @@ def _predictions_file(options: EvalOptions) -> TableFile | None:
 
 
 def _prediction_rows(
-    conversations: Sequence[Conversation], tuned: _Outputs, base: _Outputs | None
+    conversations: Sequence[Conversation], references: list[str], tuned: _Outputs, base: _Outputs | None
 ) -> list[dict[str, str]]:
-    return [
-        {"prediction": prediction, "reference": conversation.messages[-1].text, "record": conversation.origin}
-        | ({"base_prediction": base.predictions[index]} if base else {})
-        for index, (conversation, prediction) in enumerate(zip(conversations, tuned.predictions, strict=True))
-    ]
+    columns = {"prediction": [reply.text for reply in tuned.replies], "reference": references}
+    columns["record"] = [conversation.origin for conversation in conversations]
+    if base:
+        columns["base_prediction"] = [reply.text for reply in base.replies]
+    for name, outputs in (("reasoning", tuned), ("base_reasoning", base)):
+        if outputs and any(reply.reasoning for reply in outputs.replies):
+            columns[name] = [reply.reasoning for reply in outputs.replies]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -15,7 +15,7 @@ from glmtune.core.sizes import show_size
 from glmtune.engines import memory
 from glmtune.exporting import adapters, differences, prompts, settings
 from glmtune.exporting.card import write_card
-from glmtune.exporting.chat_template import write_chat_template
+from glmtune.exporting.chat_template import Framing, write_chat_template
 from glmtune.exporting.destination import RESULT_FILE, Destination
 from glmtune.exporting.drift import Drift
 from glmtune.exporting.form import Form, choose_form
@@ -117,8 +117,9 @@ def _write(trained: StreamedModel, weights: Weights | None, form: Form, setup: S
         setup.save(trained.model, folder)
 
     if form.has_chat_template:
-        write_chat_template(folder, template, setup.system, setup.prompt_prefix, setup.usage)
-        same, found = prompts.compare_prompts(folder, template, setup.frame, setup.usage)
+        framing = Framing(setup.system, setup.prompt_prefix, setup.usage)
+        write_chat_template(folder, template, framing)
+        same, found = prompts.compare_prompts(folder, template, framing)
     else:
         same, found = None, differences.unrecorded_framing(form, _manifest(setup, form), template)
     others = differences.needs_of_the_base(form, family, setup.quantization) + differences.decoding_defaults(folder)

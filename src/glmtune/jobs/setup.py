@@ -163,7 +163,7 @@ class Setup(ModelSetup):
             self.usage = Usage(tools=self.usage.tools)
         elif given != "auto":
             self.usage = self.usage.model_copy(update={"thinks": given == "on"})
-            if not self.template.can_stop_thinking:
+            if not self.template.can_stop_thinking and not (trained and trained.thinking == given):
                 log.warning("The chat template has no switch for thinking, so --thinking does not change the prompt.")
         elif self.usage.thinks is not None and self.template.can_stop_thinking:
             log.info("Thinking is %s, as it was in training. See --thinking.", "on" if self.usage.thinks else "off")
