@@ -28,6 +28,7 @@ from glmtune.data.cache import Facts, cached
 from glmtune.data.conversations import Document, Items
 from glmtune.data.indexed import Indexed, Writer
 from glmtune.data.mapped import BLOCK
+from glmtune.data.outsized import encode_documents
 from glmtune.data.report import Omission
 from glmtune.data.sources import Source
 from glmtune.data.spelt_controls import SpeltControls
@@ -75,7 +76,7 @@ class CorpusReader:
         with self.meter(items.size) as show:
             for chunk in chunks_of(items, self.options):
                 documents = [item for item in chunk if isinstance(item, Document)]
-                encoded = self.template.encode_texts([document.text for document in documents])
+                encoded = encode_documents(self.template, [document.text for document in documents])
                 for document in documents:
                     spelt.count(document, self.template)
                 for omission in (item for item in chunk if isinstance(item, Omission)):

@@ -1,7 +1,7 @@
 """Shorten a conversation to a length limit. Only text is cut, before the template, so its tokens all stay."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from glmtune.core.conversation import Conversation, Message
@@ -21,13 +21,7 @@ def shorten(
 ) -> Fitted | None:
     """Drop the oldest turns, then cut the longest texts. None if the template leaves no room."""
     messages = conversation.messages
-    starts = [
-        index
-        for index in range(1, len(messages))
-        if messages[index].role == "user" and messages[index - 1].role == "assistant"
-    ]
-    if messages[0].role == "user" and messages[0].uncut:  # With no system role, the first question lists the tools.
-        starts = []
+    starts = [index for index in range(1, len(messages)) if may_start_at(messages, index)]
 
     def from_turn(start: int) -> Conversation:
         system = tuple(message for message in messages[:start] if message.role == "system")
@@ -37,6 +31,12 @@ def shorten(
     if first < len(starts):
         return Fitted(encode(from_turn(starts[first])))
     return _cut_texts(from_turn(starts[-1]) if starts else conversation, encode, split_text, limit)
+
+
+def may_start_at(messages: Sequence[Message], index: int) -> bool:
+    """Whether the turns before `index` may be dropped. Not if the first question lists the tools."""
+    lists_tools = messages[0].role == "user" and messages[0].uncut
+    return messages[index].role == "user" and messages[index - 1].role == "assistant" and not lists_tools
 
 
 def _cut_texts(

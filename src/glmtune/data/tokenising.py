@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +16,14 @@ from glmtune.data.adapting import Adapted, adapt
 from glmtune.data.blanks import continuation
 from glmtune.data.conversations import Document
 from glmtune.data.fitting import shorten
+from glmtune.data.outsized import OUTSIZED_CHARACTERS, Clipper, is_outsized, size_of
 from glmtune.data.report import Omission
 
 
 class Encoded(NamedTuple):
     example: Example
     uncut_length: int
+    """An estimate, for a record that was too large to tokenise whole."""
     reply_cut: bool = False
 
 
@@ -42,32 +45,37 @@ class Tokeniser:
         """Each reply that the tokenizer does not give back, and what it gives."""
         for index in conversation.trained_indices:
             reply = conversation.messages[index].content.strip()
+            reply = self._clipper.text(reply) if len(reply) > OUTSIZED_CHARACTERS else reply
             if reply != (decoded := self.template.round_trip(reply).strip()):
                 yield reply, decoded
 
     def encode(self, adapted: Conversation) -> Iterator[Encoded | Omission]:
         """Raises `BadRecord`."""
         template = self.template
-        parts = [whole := adapted.framed(None, self.prompt_prefix) if self.prompt_prefix else adapted]
-        if not template.is_one_sequence(whole):
-            parts = [whole.only_reply(index) for index in whole.trained_indices]
-        for part in parts:
+        whole = adapted.framed(None, self.prompt_prefix) if self.prompt_prefix else adapted
+        for part, share in self._sequences(whole):
+            if _last_turn_length(part) > self.max_length:
+                yield self._too_long(part.origin, len(part.messages), "over ") or self._no_room(part.origin)
+                continue
             example = template.encode(part)
+            length = _whole_length(len(example), share)
             if len(example) <= self.max_length:
                 yield Encoded(example, len(example))
-            elif omission := self._too_long(part.origin, len(example)):
+            elif omission := self._too_long(part.origin, length, "about " * (share < 1)):
                 yield omission
             elif fitted := shorten(part, template.encode, template.split_text, self.max_length):
-                yield Encoded(fitted.example, len(example), fitted.reply_cut)
+                yield Encoded(fitted.example, length, fitted.reply_cut)
             else:
                 yield self._no_room(part.origin)
 
     def encode_text(self, document: Document) -> Encoded | Omission:
         """As one example, which loses its end if it is too long."""
         form = self.template.text_format
-        ids = form.around(self.template.encode_texts([document.text])[0])
-        added = int(form.blanks is not None)
-        if len(ids) + added > self.max_length and (omission := self._too_long(document.origin, len(ids) + added)):
+        text = self._clipper.text(document.text) if len(document.text) > OUTSIZED_CHARACTERS else document.text
+        ids = form.around(self.template.encode_texts([text])[0])
+        added, share = int(form.blanks is not None), len(text) / len(document.text)
+        length = _whole_length(len(ids) + added, share)
+        if length > self.max_length and (omission := self._too_long(document.origin, length, "about " * (share < 1))):
             return omission
         kept = ids[: self.max_length - added]
         if len(kept) < len(form.opening) + 2:
@@ -77,16 +85,43 @@ class Tokeniser:
             example = continuation(np.array(kept, dtype=np.int32), start, form.blanks, document.origin)
         else:
             example = causal_example(kept, [at >= len(form.opening) for at in range(len(kept))], document.origin)
-        return Encoded(example, len(ids) + added)
+        return Encoded(example, length)
 
-    def _too_long(self, origin: str, length: int) -> Omission | None:
+    @property
+    def _clipper(self) -> Clipper:
+        return Clipper(self.template, self.max_length)
+
+    def _sequences(self, whole: Conversation) -> Iterator[tuple[Conversation, float]]:
+        """One, or one for each reply. Each comes with the share of its characters that is left to tokenise."""
+        if not is_outsized(whole):
+            is_one = self.template.is_one_sequence(whole)
+            yield from [(whole, 1.0)] if is_one else ((whole.only_reply(index), 1.0) for index in whole.trained_indices)
+            return
+        clipper = self._clipper
+        clipped, sizes = clipper.texts(whole), list(accumulate(map(size_of, whole.messages)))
+        ending = clipper.recent(clipped, replies=2)
+        is_one = _last_turn_length(ending) > self.max_length or self.template.is_one_sequence(ending)
+        for index in [len(sizes) - 1] if is_one else whole.trained_indices:
+            part = clipper.recent(clipped, index + 1)
+            yield part if is_one else part.only_reply(-1), sum(map(size_of, part.messages)) / max(sizes[index], 1)
+
+    def _too_long(self, origin: str, length: int, roughly: str) -> Omission | None:
         """None if it is to be cut."""
         if self.overflow == "error":
             raise InputError(
-                f"{origin} has {length} tokens, more than --max-length {self.max_length}.",
+                f"{origin} has {roughly}{length} tokens, more than --max-length {self.max_length}.",
                 "Raise --max-length, or use --overflow truncate or skip.",
             )
         return Omission(origin, f"longer than --max-length {self.max_length}") if self.overflow == "skip" else None
 
     def _no_room(self, origin: str) -> Omission:
         return Omission(origin, f"what cannot be cut leaves no room in --max-length {self.max_length}")
+
+
+def _whole_length(length: int, share: float) -> int:
+    return min(round(length / share), 2**31 - 1) if 0 < share < 1 else length
+
+
+def _last_turn_length(conversation: Conversation) -> int:
+    """In messages. No cut removes one of those, and each takes a token at least."""
+    return sum(1 for _ in takewhile(lambda message: message.role != "user", reversed(conversation.messages)))

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from glmtune.core.cores import usable_cores
 from glmtune.core.errors import RunError
 
 Chunk = TypeVar("Chunk")
@@ -44,8 +45,7 @@ def in_order(
 
 
 def _affordable_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_WORKERS, psutil.virtual_memory().available // _BYTES_A_WORKER)
+    return min(usable_cores(), _MOST_WORKERS, psutil.virtual_memory().available // _BYTES_A_WORKER)
 
 
 def _in_workers(work: Callable[[Chunk], Result], chunks: Iterator[Chunk], count: int) -> Iterator[Result]:

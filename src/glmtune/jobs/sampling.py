@@ -12,6 +12,7 @@ from glmtune.core.example import Example
 from glmtune.core.options import DecodingOptions
 from glmtune.core.reasoning import THINK
 from glmtune.core.sizes import MIB
+from glmtune.data.outsized import is_outsized
 from glmtune.data.packing import micro_batches
 from glmtune.inference.continuation import Reply
 from glmtune.inference.decoding import generate
@@ -135,7 +136,8 @@ class Sampler:
             if len(short) == self._count:
                 break
             with suppress(BadRecord):
-                if case := self._case(self._setup.frame(self._conversations[index])):
+                conversation = self._conversations[index]
+                if not is_outsized(conversation) and (case := self._case(self._setup.frame(conversation))):
                     (short if len(case.prompt) <= _SHORT_PROMPT else long).append(case)
         return short or sorted(long, key=lambda case: len(case.prompt))[:1]
 

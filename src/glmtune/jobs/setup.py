@@ -14,6 +14,7 @@ from glmtune.core.plan import Plan
 from glmtune.core.reasoning import ThinkingMode
 from glmtune.core.usage import Usage
 from glmtune.data.fitting import shorten
+from glmtune.data.outsized import Clipper
 from glmtune.jobs.adapter_template import TEMPLATE_FILE, adapter_template
 from glmtune.methods.adapter import Adapter, read_adapter
 from glmtune.methods.tuned import TunedModel
@@ -115,7 +116,7 @@ class Setup(ModelSetup):
         limit = self.max_length
         if self.position_limit and self.template.position_step[0]:  # The reply counts on in the prompt's positions.
             limit = min(limit, self.position_limit - min(max_new_tokens, self.position_limit // 2))
-        conversation = self.frame(conversation)
+        conversation = Clipper(self.template, limit).conversation(self.frame(conversation))
         try:
             example = self.template.prompt(conversation)
         except BadRecord as error:

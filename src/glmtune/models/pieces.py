@@ -1,7 +1,6 @@
 """SentencePiece tokenizers, and the part of a template that follows from one."""
 
 import hashlib
-import os
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 from sentencepiece import SentencePieceProcessor
 
 from glmtune.core.conversation import Conversation
+from glmtune.core.cores import usable_cores
 from glmtune.core.errors import InputError
 from glmtune.core.example import Example
 from glmtune.core.template import Template
@@ -57,7 +57,7 @@ class Pieces:
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         if self.reads_special_names:
             return list(map(self._encode_with_names, texts))
-        return self._processor.encode(texts, num_threads=min(os.cpu_count() or 1, _MOST_THREADS))
+        return self._processor.encode(texts, num_threads=min(usable_cores(), _MOST_THREADS))
 
     def fingerprint(self) -> str:
         return f"{hashlib.sha256(self._processor.serialized_model_proto()).hexdigest()} {self.size} {self._added}"

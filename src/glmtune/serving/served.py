@@ -7,6 +7,7 @@ from glmtune.core.errors import BadRecord, InputError
 from glmtune.core.example import Example
 from glmtune.core.options import DecodingOptions
 from glmtune.core.template import Template
+from glmtune.data.outsized import Clipper
 from glmtune.inference.streaming import Stream
 from glmtune.inference.wording import ContinuedWording, Wording
 from glmtune.methods.tuned import TunedModel
@@ -31,16 +32,17 @@ class Served:
         self._max_length, self._position_limit = max_length, position_limit
         # A reply that counts on in the prompt's positions needs one of them at least.
         self._longest_prompt = min(max_length, position_limit - 1) if position_limit else max_length
+        self._clipper = Clipper(template, self._longest_prompt)
 
     def start(self, request: GenerationRequest, defaults: DecodingOptions) -> Stream:
         """Nothing is computed yet. An over-long prompt is refused, because a client would not see it being cut."""
         try:
-            prompt, wording, number = self._prompt(request)
+            prompt, wording, number, is_whole = self._prompt(request)
             if len(prompt) > self._longest_prompt:
                 raise ApiError(
                     400,
-                    f"The prompt has {len(prompt)} tokens, and the limit is {self._longest_prompt}. "
-                    "Shorten it, or start the server with a higher --max-length.",
+                    f"The prompt has {'' if is_whole else 'over '}{len(prompt)} tokens, "
+                    f"and the limit is {self._longest_prompt}. Shorten it, or start the server with a higher --max-length.",
                     "context_length_exceeded",
                     request.prompt_field,
                 )
@@ -51,16 +53,21 @@ class Served:
         options = request.decoding(defaults, self._max_length + defaults.max_new_tokens - len(prompt))
         return Stream(wording, prompt, options, self._position_limit, number, request.stop or ())
 
-    def _prompt(self, request: GenerationRequest) -> tuple[Example, Wording, int]:
-        """With the number of its sampling's generator, which is the one that `chat` has at that turn."""
+    def _prompt(self, request: GenerationRequest) -> tuple[Example, Wording, int, bool]:
+        """With the number of its sampling's generator, which is the one that `chat` has at that turn.
+
+        The last value is false if the request was far over the limit, so that only part of it was tokenised.
+        """
         if isinstance(request, ChatRequest):
             conversation = request.conversation()
             earlier = sum(message.role != "system" for message in conversation.messages[:-1])
-            return self._template.prompt(self._frame(conversation)), self._wording, earlier
+            clipped = self._clipper.conversation(framed := self._frame(conversation))
+            return self._template.prompt(clipped), self._wording, earlier, clipped == framed
         assert isinstance(request, CompletionRequest)
-        prompt = self._plain.prompt(request.prompt, "The request")
+        text = self._clipper.text(request.prompt)
+        prompt, is_whole = self._plain.prompt(text, "The request"), text == request.prompt
         if not len(prompt):
             raise BadRecord("it has no tokens")
         if not self._plain.is_continued:
-            return prompt, self._wording, 0
-        return prompt, ContinuedWording(self._template, prompt.input_ids.tolist()), 0
+            return prompt, self._wording, 0, is_whole
+        return prompt, ContinuedWording(self._template, prompt.input_ids.tolist()), 0, is_whole
