@@ -13,6 +13,7 @@ from glmtune.jobs.engine_settings import settle_engine
 from glmtune.jobs.hardware import choose_device, choose_dtype, find_room
 from glmtune.jobs.recipe import settle, settle_method
 from glmtune.jobs.setup import ModelSetup, Setup
+from glmtune.jobs.trainable_tokens import settle_tokens
 from glmtune.planning.advice import advise
 from glmtune.planning.costs import time_costs, without_offload
 from glmtune.planning.disk import disk_bytes, free_disk_bytes
@@ -49,6 +50,8 @@ def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule]:
         setup = Setup(options, model=model)
         data, held_out = load_training_data(options, setup)
         options = settle(options, setup)
+        if model.family.folder.has_weights_here:
+            options = settle_tokens(options, setup, data)
         schedule = Schedule(options, len(data.examples))
         steps, scoring = steps_of(data.examples, schedule), steps_of_scoring(held_out.examples if held_out else [])
     else:

@@ -42,7 +42,8 @@ class Served:
                 raise ApiError(
                     400,
                     f"The prompt has {'' if is_whole else 'over '}{len(prompt)} tokens, "
-                    f"and the limit is {self._longest_prompt}. Shorten it, or start the server with a higher --max-length.",
+                    f"and the limit is {self._longest_prompt}. "
+                    "Shorten it, or start the server with a higher --max-length.",
                     "context_length_exceeded",
                     request.prompt_field,
                 )
