@@ -333,6 +333,11 @@ def test_the_rows_start_as_the_models_own_and_are_exported(model_folder, data, t
 
 
 @pytest.mark.planned
+def test_the_plan_counts_the_rows_that_training_will_find(base, data):
+    found, without = (glmtune.plan(model=base("llama"), data=data, trainable_tokens=each) for each in ([], "none"))
+    assert found["trainable_parameters"] > without["trainable_parameters"]
+
+
 def test_the_plan_counts_the_rows_and_no_copy_of_the_matrix(tmp_path):
     folder = tiny.write_causal(tmp_path, "llama")
     (folder / "model.safetensors").unlink()

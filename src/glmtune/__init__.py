@@ -48,7 +48,7 @@ def train(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 
 
 def plan(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """Whether and how a training job fits. Takes the options of `train`, and reads no weights."""
+    """Whether and how a training job fits. Takes the options of `train`, and loads no weights."""
     chosen = _resolve(_options.PlanCommandOptions, config, options)
     from glmtune.jobs.plan import run
 

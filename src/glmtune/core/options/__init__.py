@@ -59,7 +59,7 @@ class TrainOptions(
 
 
 class PlanCommandOptions(TrainOptions):
-    """Say whether and how a training job fits, without reading weights."""
+    """Say whether and how a training job fits, without loading weights."""
 
     data: Paths = option([], "as for train (default: assume that every example has --max-length tokens)")
 
