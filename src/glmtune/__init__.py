@@ -14,6 +14,7 @@ from typing import Any as _Any
 from glmtune.core import options as _options
 from glmtune.core.command_options import command_options as _resolve
 from glmtune.core.errors import GlmtuneError, InputError, RunError, Stopped
+from glmtune.core.messages import make_log_records_inert as _make_log_records_inert
 from glmtune.core.version import VERSION as _VERSION
 
 __version__ = _VERSION
@@ -37,6 +38,7 @@ _Config = str | _os.PathLike[str] | None
 
 # huggingface_hub reports library versions with each download unless this is set.
 _os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+_make_log_records_inert()
 
 
 def train(config: _Config = None, **options: _Any) -> dict[str, _Any]:

@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except (Exception, KeyboardInterrupt) as error:
         if display["debug"]:
-            traceback.print_exc()
+            say(traceback.format_exc().rstrip())
         status, message = _outcome(error)
         say(message if status > 2 else f"Error: {message}")
         if display["json"]:

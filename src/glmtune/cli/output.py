@@ -8,12 +8,16 @@ from rich.console import Console
 from rich.text import Text
 
 from glmtune.cli.plan_text import plan_text
-from glmtune.core.messages import inert
+from glmtune.core.messages import inert, inert_json, inert_line
 
 
 def show_json(result: dict[str, Any]) -> None:
     """Rows go one at a time, because as one string those of a large step take hundreds of megabytes."""
-    encode = json.JSONEncoder(ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8").encode
+    encoder = json.JSONEncoder(ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
+
+    def encode(value: Any) -> str:
+        return inert_json(encoder.encode(value))
+
     if "rows" not in result:
         print(encode(result))
         return
@@ -36,7 +40,7 @@ def show(command: str, result: dict[str, Any]) -> None:
     for name, value in (figures | result.get("metrics", {})).items():
         if value is not None:
             beside = f"  (base model: {base[name]:.4f})" if name in base else ""
-            print(f"{name}: {value:.4f}{beside}" if isinstance(value, float) else f"{name}: {value}")
+            print(inert_line(f"{name}: {value:.4f}{beside}" if isinstance(value, float) else f"{name}: {value}"))
 
 
 def _show_rows(rows: list[dict[str, Any]]) -> None:

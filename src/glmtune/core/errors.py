@@ -3,12 +3,14 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from glmtune.core.messages import inert, inert_line
+
 
 class GlmtuneError(Exception):
     """Base of every error that glmtune raises on purpose."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
-        super().__init__(f"{cause}\n{remedy}" if remedy else cause)
+        super().__init__(inert(f"{cause}\n{remedy}" if remedy else cause))
 
 
 class InputError(GlmtuneError):
@@ -38,7 +40,7 @@ class BadRecord(ValueError):
 def nearest(word: str, known: Iterable[str]) -> str | None:
     """The known word that was most likely meant, if any is close."""
     known = sorted(known)
-    close = difflib.get_close_matches(word, known, n=1, cutoff=0.6)
+    close = difflib.get_close_matches(word[:200], known, n=1, cutoff=0.6)
     containing = [name for name in known if len(word) > 2 and word in name]
     return next(iter(close + containing), None)
 
@@ -53,4 +55,4 @@ def some(items: Iterable[object], limit: int = 3) -> str:
     """The first few items, and how many more there are."""
     listed = items if isinstance(items, Sequence) else list(items)  # A sequence may be lazy and long.
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(map(str, listed[:limit])) + more
+    return inert_line(", ".join(map(str, listed[:limit]))) + more

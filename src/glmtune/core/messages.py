@@ -5,12 +5,43 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# C0 but for tab and line feed, C1, what overrides the direction of text, and bytes of a name that are no text.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def inert(text: str) -> str:
-    return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    """The text with its control characters written as escapes. Tabs and line feeds stay."""
+    return _CONTROL_CHARACTER.sub(_escape, text)
+
+
+def inert_line(text: str) -> str:
+    """Like `inert`, for a name or anything else that must not start a line of its own."""
+    return inert(text).replace("\n", "\\x0a")
+
+
+def inert_json(text: str) -> str:
+    """JSON text with the same meaning. Encoders escape only C0."""
+    return _CONTROL_CHARACTER.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+
+
+def make_log_records_inert() -> None:
+    """Escape glmtune's log messages for every handler. A logger's filters would not see its children's records."""
+    make = logging.getLogRecordFactory()
+
+    def make_inert(*arguments: Any, **named: Any) -> logging.LogRecord:
+        record = make(*arguments, **named)
+        if str(record.name).partition(".")[0] == "glmtune" and _CONTROL_CHARACTER.search(text := record.getMessage()):
+            record.msg, record.args = inert(text), ()
+        return record
+
+    logging.setLogRecordFactory(make_inert)
 
 
 def say(message: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from glmtune.core.errors import InputError, some
+from glmtune.core.messages import inert_line
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,8 @@ class DataReport:
     def lines(self) -> list[str]:
         """One for each record that was skipped or cut."""
         skipped = [f"{place}: {reason}" for reason, places in self.skipped.items() for place in places]
-        return [f"skipped {line}" for line in self.bad + skipped] + [f"cut {place}" for place in self.truncated]
+        lines = [f"skipped {line}" for line in self.bad + skipped] + [f"cut {place}" for place in self.truncated]
+        return list(map(inert_line, lines))
 
     def skip_summaries(self) -> list[str]:
         summaries = [f"Skipped {len(places)} ({reason}): {some(places)}." for reason, places in self.skipped.items()]

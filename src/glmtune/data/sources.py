@@ -10,6 +10,7 @@ from pathlib import Path
 from glmtune.core.errors import InputError, first_line, some
 from glmtune.core.extras import import_extra
 from glmtune.core.files import did_you_mean_path
+from glmtune.core.messages import inert_line
 from glmtune.data.paired_files import PAIRED_SUFFIXES, SCORING_SPLITS, VALIDATION_SPLITS, has_split
 from glmtune.data.readers import DATA_SUFFIXES, suffix_of
 from glmtune.data.records import DataFile
@@ -59,7 +60,7 @@ def find_source(name: str, splits: Sequence[str]) -> Source:
         raise InputError(f"{name}: no such file.", did_you_mean_path(path) + on_hub)
     prefixes = dict.fromkeys(str(each.with_suffix("")) for each in paths if each.suffix in _INDEXED_SUFFIXES)
     files = [
-        DataFile(name if each == path else str(each), each)
+        DataFile(inert_line(name if each == path else str(each)), each)
         for each in paths
         if each.suffix not in _INDEXED_SUFFIXES
         and not (each.suffix == ".target" and each.with_suffix(".source") in paths)

@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from glmtune.core.messages import inert, inert_line
 from glmtune.core.version import VERSION
 from glmtune.exporting.form import Form
 from glmtune.exporting.streamed import StreamedModel
@@ -38,7 +39,7 @@ def write_card(trained: StreamedModel, form: Form, name: str, result: dict[str, 
     if Path(origin).is_absolute() and isinstance(trained.family, PublishedFamily):  # These record their hub name.
         origin = str(source.config.get("_name_or_path") or origin)
     # A card gets published, so it names no folder on this machine.
-    base = Path(origin).name if Path(origin).is_absolute() else origin
+    base = inert_line(Path(origin).name if Path(origin).is_absolute() else origin)
     facts = {"library_name": "peft" if form.content == "lora" else "transformers", "pipeline_tag": "text-generation"}
     facts |= {"base_model": base} if base == origin and _HUB_NAME.fullmatch(base) else {}
     method = trained.adapter.options if trained.adapter else {"method": source.manifest and source.manifest.method}
@@ -46,7 +47,7 @@ def write_card(trained: StreamedModel, form: Form, name: str, result: dict[str, 
     differences = "\n\n".join(textwrap.indent(textwrap.fill(each, 100), "    ") for each in result["differences"])
     sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in facts.items()), "tags: [glmtune]", "---"]),
-        f"# {name}",
+        f"# {inert_line(name)}",
         f"{_CONTENTS[form.content]} in {result['dtype']} and the {form.layout} layout, made from `{base}` by glmtune "
         f"{VERSION}{f' ({training})' if training else ''}. The licence of that model applies.",
         f"## Use\n\n```python\n{_use(trained, form)}\n```",
@@ -56,7 +57,7 @@ def write_card(trained: StreamedModel, form: Form, name: str, result: dict[str, 
         * bool(result["same_prompt_ids"]),
         *([f"## What differs from training\n\n{differences}"] if differences else []),
     ]
-    (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    (folder / "README.md").write_text(inert("\n\n".join(sections)) + "\n", encoding="utf-8")
     for path in (path for pattern in _LICENCES for path in source.path.glob(pattern) if path.is_file()):
         shutil.copyfile(path, folder / path.name)
 

@@ -7,6 +7,7 @@ from importlib import resources
 import jinja2
 import numpy as np
 
+from glmtune.core.messages import inert
 from glmtune.core.sizes import show_size
 from glmtune.report import charts
 from glmtune.report.facts import RunFacts
@@ -21,7 +22,7 @@ def render(run: RunFacts) -> str:
     memory = {"Measured peak": run.peak_bytes} if run.peak_bytes else {}
     if run.predicted:
         memory["Predicted peak"] = max(run.predicted.values())
-    return _template().render(
+    page = _template().render(
         run=run,
         figures=_figures(run),
         findings=find_problems(run),
@@ -35,6 +36,7 @@ def render(run: RunFacts) -> str:
         lengths=[charts.histogram(data.lengths) for data in run.data],
         frame=charts,
     )
+    return inert(page)
 
 
 def _figures(run: RunFacts) -> dict[str, str]:
