@@ -1,12 +1,12 @@
 """Encodings, tables, and the other kinds of file."""
 
 import csv
-import datetime
 import gzip
 import io
 import json
+import re
+from pathlib import Path
 
-import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -15,12 +15,15 @@ from hypothesis import strategies as st
 
 import glmtune
 from glmtune import InputError
+from glmtune.core.config import read_config
 from glmtune.data import json_files
 from glmtune.data.records import MOST_CHARACTERS
 
 from support import tiny
 from support.reading import Reader
+from support.workbooks import workbook
 
+CASES = Path(__file__).parent / "cases" / "files"
 ROWS = [["北京的天气，如何", 'It is "fine",\n很好'], ["a; b", "007"], ["NA", "1e5"]]
 EXPECTED = [[f"u:{prompt}", f"a*{reply}"] for prompt, reply in ROWS]
 RECORDS = [{"prompt": prompt, "response": reply} for prompt, reply in ROWS]
@@ -36,19 +39,6 @@ def table(rows=(HEADER, *ROWS), **dialect):
     text = io.StringIO()
     csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(rows)
     return text.getvalue()
-
-
-def workbook(formats=(), **sheets):
-    book, file = openpyxl.Workbook(), io.BytesIO()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    for cell, form in dict(formats).items():
-        sheet[cell].number_format = form
-    book.save(file)
-    return file.getvalue()
 
 
 def parquet(records):
@@ -105,23 +95,62 @@ def test_any_cell_survives_any_separator(tmp_path_factory, rows, separator, in_g
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Faë Vâtî façade", "cp1252"),
+        ("Où est la façade? C’est très près, à côté du café", "cp1252"),
         ("Года Томезу", "cp1251"),
         ("今日はいい天気ですね", "shift_jis"),
         ("今天天氣很好，我們出去走走", "big5"),
         ("오늘은 날씨가 좋아서 밖으로 산책을 나갑니다", "euc_kr"),
     ],
 )
-def test_another_encoding_is_not_taken_for_gbk(read, text, encoding):
+def test_another_encoding_is_read_and_announced(read, text, encoding):
     content = table([HEADER, [text, "b"]]).encode(encoding)
-    with pytest.raises(InputError, match=r"(?s)d.csv:2: not UTF-8.*--encoding"):
-        read(content, "d.csv")
-    assert read(content, "d.csv", encoding=encoding) == [[f"u:{text}", "a*b"]]
+    assert read(content, "d.csv") == [[f"u:{text}", "a*b"]]
+    assert re.search(r"d.csv is read as CP\d+. If that is wrong, pass --encoding", read.notes)
 
 
-@pytest.mark.parametrize("text", ["好", "今天天氣很好，我們出去走走。", "Zoë 😀", "38 ℃"])
+def test_the_named_encoding_holds_over_a_guess_but_not_over_a_mark(read):
+    assert read(table([HEADER, ["38 ℃", "b"]]).encode("gbk"), "d.csv", encoding="gbk") == [["u:38 ℃", "a*b"]]
+    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
+        assert read(table().encode(encoding), "d.csv", encoding="gbk") == EXPECTED
+
+
+@pytest.mark.parametrize("text", ["好", "今天天氣很好，我們出去走走。", "Zoë 😀"])
 def test_gb18030_is_detected_in_little_or_unusual_text(read, text):
     assert read(table([HEADER, [text, "b"]]).encode("gb18030"), "d.csv") == [[f"u:{text}", "a*b"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("start", ["", "a"])
+def test_the_sample_may_end_within_a_character(read, encoding, start):
+    text = start + "今天天气很好，我们一起出去走走。" * 99
+    assert read(table([["问题", "答案"], [text, "b"]]).encode(encoding), "d.csv") == [[f"u:{text}", "a*b"]]
+
+
+def test_windows_own_japanese_characters_are_read(read):
+    assert read.path(CASES / "sjis_circ.csv")[2] == ["u:①は？", "a*㈱です"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
+def test_text_that_is_ascii_for_megabytes(read, encoding):
+    assert read(table([HEADER, *[["a" * 100_000, "b"]] * 25, *ROWS]).encode(encoding), "d.csv")[25:] == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
+def test_a_bad_byte_spoils_only_its_record(read, encoding):
+    content = table().encode(encoding) + b"a\xff,b\n" + table(ROWS).encode(encoding)
+    assert read(content, "d.csv", skip_bad_records=True) == EXPECTED * 2
+    assert "d.csv:6: prompt has the byte 0xff" in read.report.bad[0]
+
+
+@pytest.mark.parametrize("text", ['<meta charset="gb2312">é', "+AGE- ~{<:Ky~}", "\x1b$B é", "a\0b"])
+def test_what_a_text_says_is_no_sign_of_its_encoding(read, text):
+    assert read(table([HEADER, [text, "b"]]), "d.csv") == [[f"u:{text}", "a*b"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+def test_options_are_read_as_notepad_saves_them(tmp_path, encoding):
+    (tmp_path / "c.yaml").write_bytes("model: m\r\nsystem: 你是一个乐于助人的助手\r\n".encode(encoding))
+    assert read_config(tmp_path / "c.yaml")[0] == {"model": "m", "system": "你是一个乐于助人的助手"}
 
 
 def test_gbk_lines_in_a_utf8_file_spoil_only_themselves(read):
@@ -171,13 +200,6 @@ def test_what_a_table_loses_is_said(read):
     assert all(words in read.notes for words in ("above the header", "Spaces around a cell", "Accents"))
     assert list(read.report.skipped) == ["an empty prompt"]
     assert read('prompt\tresponse\n"Hi," he said\tb\n', "d.tsv") == [['u:"Hi," he said', "a*b"]]
-
-
-def test_a_workbooks_cell_is_the_text_that_it_shows(read):
-    values = [7, 0.1 + 0.2, 7, 1234.5, 0.125, True, datetime.datetime(2024, 1, 2), "a_x000D_\nb"]
-    content = workbook({"B4": "000", "B5": "#,##0.00", "B6": "0%"}, data=[HEADER, *(["q", each] for each in values)])
-    shown = [reply[2:] for _, reply in read(content, "d.xlsx")]
-    assert shown == ["7", "0.3", "007", "1,234.50", "13%", "TRUE", "2024-01-02", "a\nb"]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
+from glmtune.core.encodings import guess_encoding
 from glmtune.core.errors import InputError, first_line, nearest
-from glmtune.core.files import read_text
+from glmtune.core.files import decoded, read_bytes
 from glmtune.core.options import ALTERNATIVES, COMMANDS, Options, flag
+from glmtune.core.yaml_files import MOST_BYTES, LimitedLoader, OverLimit
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ def merge(kind: type[Chosen], values: dict[str, Any], places: dict[str, str], gi
         return kind(**{name: value for name, value in (values | given).items() if value is not None})
     except ValidationError as error:
         from_file = {name: place for name, place in places.items() if name not in given}
-        raise InputError("\n".join(_explain(problem, from_file) for problem in error.errors())) from error
+        raise InputError("\n".join(_explain(problem, from_file) for problem in error.errors()[:20])) from error
 
 
 def suggestion(name: str, kind: type[Options], as_flag: bool = False) -> str:
@@ -71,25 +73,33 @@ def suggestion(name: str, kind: type[Options], as_flag: bool = False) -> str:
 
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's values, and the place of each."""
-    loader = None
+    raw = read_bytes(path, MOST_BYTES)
+    encoding = guess_encoding([raw])
+    if not encoding.startswith("utf"):
+        log.info("%s is read as %s. If that is wrong, save it as UTF-8.", path, encoding.upper())
     values: dict[str, Any] = {}
     places: dict[str, str] = {}
     try:
-        loader = yaml.SafeLoader(read_text(path))
+        loader = LimitedLoader(decoded(raw, encoding, path))
         root = loader.get_single_node()
         if root is None:
             return values, places
         if not isinstance(root, yaml.MappingNode):
             raise InputError(f"{path} is not a YAML file of options.", "Write one `option: value` on each line.")
         for key, value in root.value:
-            name, place = str(key.value).replace("-", "_"), f"{path}:{key.start_mark.line + 1}"
+            place = f"{path}:{key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{place}: a key is a list or a mapping.", "Write one `option: value` on each line.")
+            name = key.value.replace("-", "_")
             if name in values:
                 raise InputError(f"{place}: {name} is already set at {places[name]}.", "Keep one of the two.")
             values[name], places[name] = loader.construct_object(value, deep=True), place
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else str(path)
         cause = getattr(error, "problem", None) or first_line(error)
+        if isinstance(error, OverLimit):
+            raise InputError(f"{place}: {cause}.", "Keep only options in this file.") from error
         raise InputError(f"{place}: not valid YAML ({cause}).", "Check the indentation and quoting there.") from error
     return values, places
 
@@ -113,4 +123,5 @@ def _explain(problem: Mapping[str, Any], places: dict[str, str]) -> str:
     if problem["type"] == "missing":
         return f"{flag(name)} is missing. Give it as a flag or in a YAML file."
     place = f"{places[name]}: {name}" if name in places else flag(name)
-    return f"{place} is {problem['input']!r}: {cause}."
+    value = repr(problem["input"])
+    return f"{place} is {value[:200]}{'...' * (len(value) > 200)}: {cause}."

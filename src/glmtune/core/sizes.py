@@ -3,7 +3,7 @@
 import re
 
 MIB, GIB = 2**20, 2**30
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)(b?)|b?)", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b?)", re.IGNORECASE | re.ASCII)
 
 
 def parse_size(value: object) -> int:
@@ -12,6 +12,8 @@ def parse_size(value: object) -> int:
     if not match:
         raise ValueError("should be an amount such as 24GiB or 500MB")
     number, prefix, binary, byte = match.groups()
+    if len(number) > 30:
+        raise ValueError("has too many digits")
     size = int(float(number) * (1000 if byte and not binary else 1024) ** " kmgt".index((prefix or " ").lower()))
     if not prefix and size < MIB:
         raise ValueError(f"needs a unit, as in {number}GiB")

@@ -10,8 +10,10 @@ from glmtune.core.extras import import_extra
 from glmtune.data.json_files import parse, problem_in
 from glmtune.data.records import MOST_CHARACTERS, TOO_LARGE, Number, Reading, Record, Unusable
 from glmtune.data.text_files import open_bytes
+from glmtune.data.unpacking import FREE_BYTES, MOST_RATIO, check_unpacked_size
 
 _ROWS_AT_ONCE = 256
+_MOST_ROW_BYTES = 2**28
 
 _Reader = Callable[[Any], Any]
 
@@ -24,7 +26,8 @@ def read_arrow(reading: Reading, magic: bytes) -> Iterator[Record]:
         try:
             if magic.startswith(b"PAR1"):
                 table = import_extra("pyarrow.parquet", "parquet", reading.name).ParquetFile(file, pre_buffer=False)
-                batches, rows = table.iter_batches(_ROWS_AT_ONCE, use_threads=False), max(table.metadata.num_rows, 1)
+                batches = table.iter_batches(_rows_at_once(table.metadata, reading), use_threads=False)
+                rows = max(table.metadata.num_rows, 1)
                 reading.share_done = lambda: row / rows
             elif magic.startswith(b"ARROW1"):
                 table = arrow.ipc.open_file(file)
@@ -32,15 +35,28 @@ def read_arrow(reading: Reading, magic: bytes) -> Iterator[Record]:
             else:
                 batches = arrow.ipc.open_stream(file)
             for batch in batches:
+                batch.validate(full=True)  # Arrow trusts a file's offsets, and would read outside its buffers.
+                if len(batch) and batch.nbytes > len(batch) * _MOST_ROW_BYTES:
+                    raise InputError(f"{reading.name}: a row after row {row} {TOO_LARGE}.", "Shorten or remove it.")
                 readers = {field.name: _reader(field.type, arrow.types) for field in batch.schema}
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
                     for fields in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
                         row += 1
                         yield _record(fields, readers, f"{reading.name}:{row}")
-        except (arrow.ArrowException, OSError, ValueError) as error:
+        except (arrow.ArrowException, OSError, OverflowError, RecursionError, ValueError) as error:
             raise InputError(
                 f"{reading.name} is cut off or damaged ({first_line(error)}).", "Copy or download it again."
             ) from error
+
+
+def _rows_at_once(metadata: Any, reading: Reading) -> int:
+    """How many rows of a Parquet file are safe to unpack together. A file that is past the limit is refused."""
+    # Not each column's sizes: asking for those aborts the process if they are damaged.
+    sizes = [metadata.row_group(number).total_byte_size for number in range(metadata.num_row_groups)]
+    largest, packed = max(sizes, default=0), reading.path.stat().st_size
+    check_unpacked_size(reading.name, largest, packed, "If it really holds records, save it with smaller row groups.")
+    # Where it is packed like padding, one huge text in a dictionary may be the value of every row.
+    return min(_ROWS_AT_ONCE, FREE_BYTES // largest + 1) if largest > MOST_RATIO * packed else _ROWS_AT_ONCE
 
 
 def _record(fields: dict[str, Any], readers: dict[str, _Reader], origin: str) -> Record:

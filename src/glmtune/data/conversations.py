@@ -15,7 +15,7 @@ from glmtune.data.converting import Converter
 from glmtune.data.known_layouts import candidate_layouts
 from glmtune.data.left_out import warn_of_left_out
 from glmtune.data.readers import read_records
-from glmtune.data.records import DataFile, Notes, Reading, Record
+from glmtune.data.records import DataFile, Doubtful, Fields, Notes, Reading, Record
 from glmtune.data.report import Omission
 from glmtune.data.tables import DECOMPOSED
 from glmtune.data.text_files import open_bytes
@@ -106,7 +106,11 @@ class Items:
 
     def _records(self, reading: Reading) -> Iterator[Record | Omission]:
         for record in read_records(reading):
-            converted = self._convert(record) if self._convert else [record]
+            if not self._convert:
+                yield record
+                continue
+            self._note_doubts(record.fields, record.origin)
+            converted = self._convert(record)
             yield from [converted] if isinstance(converted, Omission) else converted
 
     def _item(self, record: Record, match: Match, found: _Found, in_table: bool) -> Item:
@@ -114,13 +118,15 @@ class Items:
         left_out = {name: record.fields[name] for name in match.unused}
         found.has_reasoning |= self._reasoning_column in fields
         try:
-            read = match.layout.read(fields, left_out)
+            read = match.layout.read(fields, left_out, origin)
         except BadRecord as error:
             return Omission(origin, str(error), is_bad=True)
         found.unused |= dict.fromkeys(left_out)
+        if in_table and not self._convert:
+            self._note_doubts(fields, origin)
         if isinstance(read, str):
             return Document(origin, read) if read and not read.isspace() else Omission(origin, "no text")
-        whole = self._with_opening_as_context(replace(read, origin=origin))
+        whole = self._with_opening_as_context(read)
         if not found.has_reasoning and self._reasoning_column:
             found.has_reasoning = any(each.reasoning for each in whole.messages)
         warn_of_left_out(left_out, whole, [*record.fields, *fields], self.notes)
@@ -130,7 +136,7 @@ class Items:
             self.notes.count("Messages after the last trained reply are not used", origin)
             whole = whole.before(trained[-1] + 1)
         if any(message.role == "user" and not message.content.strip() for message in whole.messages):
-            if in_table:  # A row of totals or units, or a merged cell.
+            if in_table:  # A row of totals or units.
                 return Omission(origin, "an empty prompt")
             self.notes.count("A prompt is empty, and its reply is still trained on", origin, logging.WARNING)
         self._note_oddities(whole)
@@ -161,12 +167,20 @@ class Items:
         remedy = f"Did you mean {likely!r}?" if likely else ""
         self.notes.count(f"No record has the --reasoning-column {column!r}", name, logging.WARNING, remedy)
 
+    def _note_doubts(self, fields: Fields, origin: str) -> None:
+        for value in fields.values():
+            if isinstance(value, Doubtful):
+                self.notes.count(value.warning, origin, logging.WARNING, value.remedy)
+
     def _note_oddities(self, conversation: Conversation) -> None:
         """What changes the tokens and does not show in an editor."""
         texts, origin = [message.content for message in conversation.messages], conversation.origin
-        if any(text.startswith(" ") or text.endswith(" ") for text in texts):
-            self.notes.count("Spaces around a text are kept", origin)
-        if _INVISIBLE.search(joined := "".join(texts)):
+        for text in texts:
+            if text.strip(" ") != text:
+                self.notes.count("Spaces around a text are kept", origin)
+                break
+        joined = "".join(texts)
+        if not joined.replace("\n", "").isprintable() and _INVISIBLE.search(joined):  # The first test is quicker.
             self.notes.count("No-break spaces and other invisible characters are kept", origin)
         if not joined.isascii() and DECOMPOSED.search(joined):
             self.notes.count("Accents stored apart from their letters (NFD) are kept so", origin)

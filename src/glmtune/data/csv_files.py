@@ -53,7 +53,9 @@ def _rows(text: IO[str], separator: str, is_spaced: bool, name: str) -> Iterator
     while True:
         first, size = reader.line_num + 1, 0
         try:
-            yield Row(first, next(reader))
+            while not (cells := next(reader)):  # A blank line.
+                first, size = reader.line_num + 1, 0
+            yield Row(first, cells)
         except StopIteration:
             return
         except csv.Error:

@@ -174,7 +174,7 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 
 def as_record(value: Any, origin: str) -> Record:
-    if isinstance(value, dict | list) and (problem := problem_in(value)):
+    if isinstance(value, (dict, list)) and (problem := problem_in(value)):
         return Record(origin, {}, problem)
     if isinstance(value, dict):
         return Record(origin, value)

@@ -46,7 +46,7 @@ class Columns:
     def optional(self) -> tuple[str, ...]:
         return (*self.before, *self.after, self.history, *self.reasoning, *_FRAME)
 
-    def read(self, fields: Fields, left_out: Fields) -> Conversation:
+    def read(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
         asked, answered = self._message_lists(fields)
         context = self._history(fields, left_out) if fields.get(self.history) else []
         if asked:
@@ -59,7 +59,7 @@ class Columns:
         else:
             replies = [_reply(as_written(fields[self.response], self.response))]
         messages = [*(replace(each, trained=False) if each.trained else each for each in context), *replies]
-        return _framed(messages, fields, self.reasoning, left_out)
+        return _framed(messages, fields, self.reasoning, left_out, origin)
 
     def _message_lists(self, fields: Fields) -> tuple[list[Any], list[Any]]:
         """The prompt's and the reply's entries, where they are lists of messages as in TRL. Otherwise empty."""
@@ -84,7 +84,7 @@ class Columns:
 
     def _question(self, fields: Fields) -> str:
         asking = (*self.prompt, *self.after)
-        if all(fields.get(name) is None for name in asking):
+        if fields[asking[0]] is None and all(fields.get(name) is None for name in asking):
             raise BadRecord(f"{asking[0]!r} is null, not text")
         texts = {
             name: as_written(value, name)
@@ -93,7 +93,9 @@ class Columns:
         }
         prompt = texts.get(self.prompt[0], "")
         for name in self.unless_quoted:
-            text = texts.get(name, "").strip()
+            if name not in texts:
+                continue
+            text = texts[name].strip()
             if not text or text == prompt.strip() or (len(text) >= _CHARACTERS_OF_A_QUOTE and text in prompt):
                 texts.pop(name, None)
         return "\n".join(filter(None, map(texts.get, (*self.before, *asking))))
@@ -111,13 +113,13 @@ class Messages:
     def optional(self) -> tuple[str, ...]:
         return (*self.reasoning, *_FRAME)
 
-    def read(self, fields: Fields, left_out: Fields) -> Conversation:
+    def read(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
         [column] = self.required
         entries = unpacked(fields[column])
         if not isinstance(entries, list):
             raise BadRecord(f"{column!r} is not a list of messages; --converter reads any other layout")
         messages = MessageReader(column, self.reasoning, left_out).read([unpacked(entry) for entry in entries])
-        return _framed(messages, fields, self.reasoning, left_out)
+        return _framed(messages, fields, self.reasoning, left_out, origin)
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ class Text:
     alone: bool = False
     """Whether other columns may only describe it. Beside a label, a text is somebody's prompt."""
 
-    def read(self, fields: Fields, left_out: Fields) -> str:
+    def read(self, fields: Fields, left_out: Fields, origin: str) -> str:
         return as_text(joined_lines(fields[self.required[0]]), self.required[0])
 
 
@@ -158,7 +160,9 @@ def _is_reply(entry: Any) -> bool:
     return isinstance(entry, dict) and role_of(entry) == "assistant"
 
 
-def _framed(messages: list[Message], fields: Fields, reasoning: tuple[str, ...], left_out: Fields) -> Conversation:
+def _framed(
+    messages: list[Message], fields: Fields, reasoning: tuple[str, ...], left_out: Fields, origin: str
+) -> Conversation:
     """With what the record has beside its dialogue: system prompt, tools, reasoning and template arguments."""
     if fields.get("system"):
         if any(message.role == "system" for message in messages):
@@ -174,7 +178,7 @@ def _framed(messages: list[Message], fields: Fields, reasoning: tuple[str, ...],
         left_out |= {name: fields[name] for name in present if name not in used}
         if thoughts:
             _give_to_last_reply(messages, thoughts)
-    return Conversation(tuple(messages), template_kwargs=_template_kwargs(fields.get("chat_template_kwargs")))
+    return Conversation(tuple(messages), origin, template_kwargs=_template_kwargs(fields.get("chat_template_kwargs")))
 
 
 def _give_to_last_reply(messages: list[Message], reasoning: str) -> None:

@@ -21,6 +21,19 @@ class Number(str):
     """A number as it was written: a reply of 1.50 is not 1.5."""
 
 
+class Doubtful(str):
+    """A cell's text that may not be what the user saw or meant. That is said only if its column is used."""
+
+    warning: str
+    remedy: str
+
+    @classmethod
+    def of(cls, text: str, warning: str, remedy: str) -> "Doubtful":
+        made = cls(text)
+        made.warning, made.remedy = warning, remedy
+        return made
+
+
 @dataclass(frozen=True)
 class Unusable:
     """A value that spoils its record only if its column is used."""

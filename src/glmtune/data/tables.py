@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from glmtune.data.records import Reading, Record, Unusable
+from glmtune.data.records import Doubtful, Reading, Record, Unusable
 
 ROWS_SEARCHED = 50
 REPEATED_NAME = re.compile(r" \(column \d+\)$")
@@ -89,7 +89,7 @@ def _names(header: Row) -> list[str]:
 
 def _tidied(cell: Cell, origin: str, reading: Reading) -> Cell:
     """Without the differences that a spreadsheet does not show."""
-    if not isinstance(cell, str):
+    if isinstance(cell, Unusable | Doubtful):
         return cell
     is_indented = "\n" in cell and cell.startswith("  ")
     text = cell.rstrip(" ") if is_indented else cell.strip(" ")

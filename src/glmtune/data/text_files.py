@@ -1,25 +1,25 @@
 """Open a text file whatever its encoding, line ends and compression."""
 
-import codecs
 import gzip
 import io
-import re
 import zlib
-from collections import Counter
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from glmtune.core.encodings import MARKED, guess_encoding
 from glmtune.core.errors import InputError, first_line
-from glmtune.core.files import BYTE_ORDER_MARKS, did_you_mean_path
+from glmtune.core.files import did_you_mean_path
+from glmtune.core.messages import inert_line
+from glmtune.core.sizes import MIB
 from glmtune.data.records import MOST_CHARACTERS, Reading
+from glmtune.data.unpacking import check_unpacked_size
 
-_BLOCK = 2**20
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
-# No other encoding's bytes form so many three-byte characters in a row by chance.
-_SURELY_UTF8 = re.compile(r"[\u0800-\ud7ff\uff00-\uffef]{4}")
-_LAST_HANGUL_ROW = 0xC8
+_BLOCK = MIB
+_FREE_GZIP_BYTES = 256 * MIB  # Room for several records of the largest size.
+_BLANK, _MOST_BLANK_BYTES = b" \t\r\n\v\f\0,;|", 16 * MIB
 
 
 @contextmanager
@@ -43,9 +43,17 @@ def open_text(reading: Reading, path: Path | None = None) -> Iterator[IO[str]]:
         is_packed = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         raw: Any = gzip.GzipFile(fileobj=file) if is_packed else file
-        encoding = _encoding(raw, str(path), reading.options.encoding)
-        if encoding != "utf-8":
-            reading.notes.say(f"{path} is read as {encoding.upper()}.")
+        name = inert_line(str(path))
+        blocks = _blocks_within_limits(raw, file, name)
+        encoding = guess_encoding(blocks)
+        deque(blocks, maxlen=0)  # Here the limits cost milliseconds a megabyte, and line by line up to a second.
+        if encoding not in MARKED:
+            encoding = reading.options.encoding or encoding
+        if not encoding.startswith("utf-8"):
+            is_guess = not (reading.options.encoding or encoding in MARKED)
+            reading.notes.say(
+                f"{name} is read as {encoding.upper()}." + " If that is wrong, pass --encoding." * is_guess
+            )
         raw.seek(0)
         reading.follow(file)
         errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
@@ -68,71 +76,17 @@ def lines_of(text: IO[str]) -> Iterator[str | None]:
             line = text.readline(_BLOCK)
 
 
-def _encoding(raw: IO[bytes], name: str, given: str | None) -> str:
-    head = raw.read(4096)
-    for mark, encoding in [*BYTE_ORDER_MARKS, (codecs.BOM_UTF8, "utf-8")]:
-        if head.startswith(mark):
-            return encoding
-    if given:
-        return given
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(head) // 100, 3):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if all("\ufffd" not in text for text in _decoded(raw, "utf-8")) or _is_mostly_utf8(raw):
-        return "utf-8"
-    if _is_chinese(raw):
-        return "gb18030"
-    line = 1
-    for text in _decoded(raw, "utf-8"):
-        line += text.partition("\ufffd")[0].count("\n")
-        if "\ufffd" in text:
-            break
-    raise InputError(
-        f"{name}:{line}: not UTF-8 text, and it does not read as Chinese in GBK either.",
-        "Name its encoding with --encoding, such as cp1252, big5, shift_jis or gb18030, or save it as UTF-8.",
-    )
-
-
-def _decoded(raw: IO[bytes], encoding: str) -> Iterator[str]:
-    """U+FFFD stands for an error, and never for itself."""
-    raw.seek(0)
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
+def _blocks_within_limits(raw: IO[bytes], file: IO[bytes], name: str) -> Iterator[bytes]:
+    """`raw` is the content, and `file` what is on the disk."""
+    size = blank = 0
     while block := raw.read(_BLOCK):
-        yield decoder.decode(block.replace("\ufffd".encode(), b"?"))
-    yield decoder.decode(b"", final=True)
-
-
-def _is_mostly_utf8(raw: IO[bytes]) -> bool:
-    """A damaged file, or one joined to a file in another encoding. As GBK, its good lines would be garbled."""
-    good = bad = 0
-    for text in _decoded(raw, "utf-8"):
-        if _SURELY_UTF8.search(text):
-            return True
-        bad += text.count("\ufffd")
-        good += len(text) - len(text.encode("ascii", "ignore")) - text.count("\ufffd")
-    return good > 2 * bad
-
-
-def _is_chinese(raw: IO[bytes]) -> bool:
-    """Western, Japanese, Korean and Big5 text often decodes as GBK, but into characters that nobody writes."""
-    counts: Counter[str] = Counter()
-    for text in _decoded(raw, "gb18030"):
-        counts.update(_NOT_ASCII.findall(text))
-        if counts.total() > 100_000:
-            break
-    simplified = traditional = 0
-    rows = []
-    for character, count in counts.items():
-        code = character.encode("gb2312", "ignore")
-        if code and 0xB0 <= code[0] <= 0xD7:  # The common characters.
-            simplified += count
-            rows.append(code[0])
-        elif (code and code[0] < 0xB0 and code[0] not in (0xA4, 0xA5)) or character in "—·":
-            simplified += count  # Symbols, but not the kana that Big5's commonest characters turn into.
-        elif character != "\ufffd" and len(character.encode("gb18030")) == 4:
-            simplified += count  # No other encoding forms these by chance.
-        elif b"\xa4\x40" <= character.encode("big5", "ignore") <= b"\xc6\x7e":
-            traditional += count
-    is_korean = len(rows) >= 12 and max(rows) <= _LAST_HANGUL_ROW
-    total = counts.total()
-    return not is_korean and simplified >= 0.5 * total and simplified + traditional >= 0.75 * total
+        size += len(block)
+        blank = 0 if block.strip(_BLANK) else blank + len(block)
+        if blank > _MOST_BLANK_BYTES:
+            raise InputError(
+                f"{name} has nothing but white space and separators for over {_MOST_BLANK_BYTES // MIB} MiB, "
+                f"which is the limit, from about byte {size - blank:,}.",
+                "Remove that padding, or copy the file again.",
+            )
+        check_unpacked_size(name, size, file.tell(), "If it really holds records, unpack it first.", _FREE_GZIP_BYTES)
+        yield block

@@ -30,6 +30,8 @@ def as_text(value: Any, name: str) -> str:
 
 def as_written(value: Any, name: str) -> str:
     """A prompt or a reply: text as it is, and an object, a list or a boolean as JSON, with its numbers as written."""
+    if isinstance(value, str) and value.isascii():
+        return value
     return as_text(_written_json(value, name) if isinstance(value, dict | list | bool) else value, name)
 
 
