@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from glmtune import InputError
+from glmtune.cli.foreign.translate import translate
 from glmtune.core.config import read_config
 from glmtune.core.engine_files import read_accelerate_file
 from glmtune.core.files import read_json_object
@@ -120,6 +121,13 @@ def test_json_settings_past_a_limit(tmp_path, piece, times, message):
     (tmp_path / "c.json").write_text('{"a": ' + piece * times)
     with pytest.raises(InputError, match=message):
         read_json_object(tmp_path / "c.json")
+
+
+def test_a_name_that_is_too_long_for_a_file(read):
+    name = "x" * 300
+    assert translate(["train", "--dataset_path", name, "--chatglm_path", "m", "--output_dir", "o"])
+    with pytest.raises(InputError, match="xxx"):
+        read.path(name)
 
 
 @pytest.mark.parametrize("target", fuzz.TARGETS)

@@ -42,6 +42,13 @@ class Source:
 
 def find_source(name: str, splits: Sequence[str]) -> Source:
     """Of a folder or a hub data set that has splits, the first of `splits` that is there."""
+    try:
+        return _find_source(name, splits)
+    except OSError as error:
+        raise InputError(f"{name[:300]}: cannot be read ({error.strerror or error}).", "Check the path.") from error
+
+
+def _find_source(name: str, splits: Sequence[str]) -> Source:
     path = Path(name)
     if hub := _HUB.fullmatch(name):
         return Source(name, _download(name, hub[1], hub[2], hub[3], splits))

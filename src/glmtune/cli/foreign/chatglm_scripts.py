@@ -1,5 +1,6 @@
 """The flags of ChatGLM's P-tuning scripts and of ChatGLM-Tuning, both built on transformers' Trainer."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -176,7 +177,8 @@ def _saved_step(name: str | None) -> str | None:
 
 
 def _records_file(name: str | None) -> str | None:
-    if name and any(Path(name).glob("*.arrow")):
+    # Path.is_dir and glob raise for a name that is too long.
+    if name and os.path.isdir(name) and any(Path(name).glob("*.arrow")):  # noqa: PTH112
         raise InputError(
             f"--dataset_path {name} holds tokens from tokenize_dataset_rows.py, which glmtune does not read.",
             "Name the JSONL file of context and target records that they were made from.",
