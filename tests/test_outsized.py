@@ -89,13 +89,13 @@ def test_a_record_of_15_megabytes_is_cut_without_being_tokenised_whole(llama, lo
 
 
 @pytest.mark.parametrize("template", ["Qwen2.5", "Phi-3.5"])
-def test_an_endless_turn_of_calls_costs_no_more_than_its_end(template_model, template, longest_tokenised, tmp_path):
+def test_an_endless_turn_of_calls_is_skipped_at_once(template_model, template, longest_tokenised, tmp_path):
     steps = [reply("", call(0, "f", a=1)), result(0, "r")] * 5000
     data = tiny.write_jsonl(
         tmp_path / "d.jsonl", [{"messages": [user("q"), *steps, reply("a")]}, tiny.chat_record("a", "b")]
     )
     seen = glmtune.inspect(model=template_model(template), data=data, max_length=LIMIT)
-    assert seen["skipped"] + seen["truncated"] == 1 and longest_tokenised() < 10_000
+    assert seen["skipped"] == 1 and longest_tokenised() < 10_000
 
 
 @pytest.mark.parametrize("family", ["llama", "chatglm", "glm10b"])

@@ -168,7 +168,7 @@ def test_each_kind_of_reply_is_trained_as_it_will_be_asked_for(template_model, n
     by_kind = {kind: [row for row in rows if row["record"].endswith(f":{at}")] for at, kind in enumerate(CHATS, 1)}
     assert {kind for kind in CHATS if not by_kind[kind]} == facts.refused | (set() if facts.markers else REASONING)
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer, gaps = transformers.AutoTokenizer.from_pretrained(folder), set()
     for kind, messages in (each for each in CHATS.items() if by_kind[each[0]]):
         replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         for at, (prompt_ids, ids) in zip(replies, trained_replies(by_kind[kind]), strict=True):
@@ -186,6 +186,9 @@ def test_each_kind_of_reply_is_trained_as_it_will_be_asked_for(template_model, n
             assert not {facts.ends_answer, facts.ends_call} & set(tokenizer.convert_ids_to_tokens(ids[:-1])), kind
             if facts.markers:
                 check_block(facts.markers, prompt, target, message, name)
+            if "reasoning_content" in message and message["content"]:
+                gaps.add(target.partition(message["reasoning_content"])[2].partition(message["content"])[0])
+    assert len(gaps) <= 1, "What leads from reasoning to the answer must not depend on what came before."
 
 
 def check_block(markers, prompt, target, message, name):

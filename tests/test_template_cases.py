@@ -120,14 +120,51 @@ def test_think_tags_in_a_reply_become_the_models_own_notation(look, template):
     assert inline.json["rows"] == apart.json["rows"]
 
 
-def test_an_answer_that_speaks_of_the_markers_keeps_its_words(look):
-    answer = "Models write <think>first</think> and answer later."
+@pytest.mark.parametrize(
+    "answer", ["Models write <think>first</think> and answer later.", "Close it with </think> please.", "`</think>`"]
+)
+def test_an_answer_that_speaks_of_the_markers_keeps_its_words(look, answer):
     assert texts(look("Qwen3", chat(user("q"), reply(answer))), True) == [f"{answer}<|im_end|>"]
 
 
-def test_reasoning_that_never_ends_is_announced(look):
-    outcome = look("Qwen3-Thinking-2507", chat(user("q"), reply("<think>\nHmm")))
-    assert texts(outcome, True) == ["Hmm<|im_end|>"] and "never closes it" in outcome.err
+@pytest.mark.parametrize(
+    ("template", "calls", "target"),
+    [
+        ("Qwen3-Thinking-2507", [], "Hmm\n</think>\n\n<|im_end|>"),
+        ("Seed-OSS", [], "<seed:think>Hmm</seed:think><seed:eos>"),
+        ("Qwen3", [FERRY], f"<think>\nHmm\n</think>\n\n{FERRY_CALL.format('东码头')}<|im_end|>"),
+    ],
+)
+def test_reasoning_that_never_ends_is_closed_and_announced(look, template, calls, target):
+    outcome = look(template, chat(user("q"), reply("<think>\nHmm", *calls)))
+    assert texts(outcome, True) == [target] and "never closes it" in outcome.err
+
+
+def test_a_turn_without_reasoning_beside_one_with_it_is_announced(look):
+    turns = chat(user("q"), reply("a"), user("r"), reply("b", reasoning="Hmm."))
+    one_round = chat(user("q"), reply("", FERRY, reasoning="Hmm."), result(0, "r"), reply("a"))
+    assert "not to reason" in look("Qwen3", turns).err and "not to reason" not in look("Qwen3", one_round).err
+
+
+def test_a_cut_never_leaves_a_result_without_its_call(look):
+    record = chat(user("When is the boat?"), reply("", FERRY), result(0, "14:20"), reply("At 14:20."), tools=TOOLS)
+    cut = look("Phi-3.5", record, "--max-length", look("Phi-3.5", record).json["tokens"] - 1)
+    assert cut.json["truncated"] == 1 and "next_ferry" in texts(cut, True)[0]
+
+
+def test_a_reply_that_the_template_puts_outside_any_turn_is_announced(look):
+    record = chat(user("q"), reply("Wait.", FERRY), result(0, "r"), reply("a"), tools=TOOLS)
+    assert "outside any turn" in look("gemma-4-E2B", record).err and "Warning" not in look("GLM-5", record).err
+
+
+def test_a_template_may_name_calls_by_id_and_results_by_name(look, tmp_path):
+    calls = "{% for call in m.tool_calls or [] %}{{ call.id }}={{ call.function.arguments | tojson }}{% endfor %}"
+    source = "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.name }}:{{ m.content }}" + calls
+    source += "<|im_end|>{% endfor %}{{ '<|im_start|>:' if add_generation_prompt }}"
+    model = tiny.write_causal(tmp_path / "model", "llama", tiny.byte_tokenizer(source), max_position_embeddings=1024)
+    outcome = look(model, chat(user("q"), reply("", FERRY), result(0, "r"), reply("a"), tools=TOOLS))
+    assert texts(outcome, True)[0] == 'functions.next_ferry:0={"pier": "东码头"}<|im_end|>'
+    assert texts(outcome, False)[1].startswith("<|im_start|>next_ferry:r")
 
 
 def test_a_cut_reply_still_closes_its_reasoning_and_answers(look):
@@ -152,6 +189,7 @@ def test_a_cut_reply_still_closes_its_reasoning_and_answers(look):
             chat(user("q"), reply("a"), {"role": "system", "content": "Now shout."}, user("r"), reply("b")),
             "Now shout",
         ),
+        ("gpt-oss", chat(user("q"), reply("a"), tools=[{"name": "f"}]), "tool 'f' to have description and parameters"),
         ("Qwen2.5", chat(user("q"), reply("a", reasoning="Hmm.")), "--thinking on writes it"),
         (
             "Qwen3",

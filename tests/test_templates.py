@@ -135,7 +135,7 @@ def test_reasoning_that_was_cut_short_gets_no_second_block(make):
     empty = "('<think>\\n</think>' if m.role == 'assistant' and '</think>' not in m.content else '') + m.content"
     template = make(tiny.CHATML.replace("m.content", empty))
     assert learnt_text(template, conversation("a", "cat")) == "<think>\n</think>cat<|im_end|>"
-    assert learnt_text(template, conversation("a", "<think>\nwhy")) == "<think>\nwhy<|im_end|>"
+    assert learnt_text(template, conversation("a", "<think>\nwhy")) == "<think>why\n</think><|im_end|>"
 
 
 def test_a_template_that_moves_the_system_prompt_still_writes_the_reply(make):

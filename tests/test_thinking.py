@@ -75,6 +75,7 @@ def test_an_argument_that_the_template_does_not_read_is_announced(template_model
         ("Qwen3", [PLAIN], "auto", {"enable_thinking": False}),
         ("Qwen3", [PLAIN], "on", {"enable_thinking": True}),
         ("Qwen3", [PLAIN, REASONED], "auto", {}),
+        ("Seed-OSS", [REASONED | {"chat_template_kwargs": {"thinking_budget": 512}}], "auto", {"thinking_budget": 512}),
         ("gemma-4-31B", [REASONED], "auto", {"enable_thinking": True}),
         (
             "gpt-oss",
@@ -160,6 +161,14 @@ def test_hermes_tags_are_built_into_the_export(train, template, form, tmp_path):
     rows, again = check_export_gives_the_trained_prompts(
         train(model, [record], prompt_prefix="Say: "), record, tmp_path
     )
+    assert again == rows
+
+
+def test_bare_tools_are_wrapped_by_the_export_as_in_training(template_model, train, tmp_path):
+    messages = [user("q"), reply("", FERRY), result(0, "a"), reply("So.")]
+    record = {"messages": messages, "tools": [tool["function"] for tool in TOOLS]}
+    final = train(template_model("Qwen2.5"), [record, {"messages": messages}])
+    rows, again = check_export_gives_the_trained_prompts(final, record, tmp_path)
     assert again == rows
 
 

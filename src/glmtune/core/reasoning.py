@@ -1,11 +1,14 @@
 """The markers around a reply's reasoning, and reading a text that has them into its parts."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from glmtune.core.conversation import Conversation, Message
 
 ThinkingMode = Literal["auto", "on", "off"]
+
+_WITHIN_A_SENTENCE = re.compile(r"""(?:[\w,:] |[`'"“‘(])\Z""")
 
 
 class Parts(NamedTuple):
@@ -23,10 +26,16 @@ class Markers:
     """What some formats write between the closing marker and the answer, other than white space."""
 
     def split(self, text: str) -> Parts | None:
-        """None unless the text starts with reasoning. The opening marker may be missing: many prompts write it."""
+        """None unless the text starts with reasoning.
+
+        The opening marker may be missing, since many prompts write it. Reasoning that never ends has no answer.
+        """
         before, closing, after = text.partition(self.closing)
         reasoning = before.lstrip().removeprefix(self.opening) if self.opens(before) else before
-        if not closing or (self.opening in before and not self.opens(before)):
+        if not closing:
+            return Parts(reasoning, "") if self.opens(before) else None
+        is_mentioned = self.opening in before or (_WITHIN_A_SENTENCE.search(before[-2:]) and after[:1] != "\n")
+        if is_mentioned and not self.opens(before):
             return None
         return Parts(reasoning, after.removeprefix(self.answer_header))
 
@@ -41,12 +50,10 @@ THINK = Markers("<think>", "</think>")
 
 
 def split_reasoning(text: str, own: Markers | None) -> Parts:
-    """By a model's own markers or by `<think>`, whichever the text has. Reasoning that never ends has no answer."""
+    """By a model's own markers or by `<think>`, whichever the text has."""
     for markers in filter(None, (own, THINK)):
         if parts := markers.split(text):
             return Parts(parts.reasoning.strip(), parts.text.lstrip())
-        if markers.left_open(text):
-            return Parts(text.lstrip().removeprefix(markers.opening).strip(), "")
     return Parts("", text)
 
 
@@ -63,7 +70,7 @@ def _apart(message: Message, own: Markers) -> Message:
         # Beside a field of reasoning, a lone closing marker is a word of the answer.
         if parts is None or (message.reasoning and not markers.opens(message.content)):
             continue
-        if markers == own and parts.reasoning.strip() and not message.reasoning:
+        if markers == own and own.closing in message.content and parts.reasoning.strip() and not message.reasoning:
             return replace(message, reasoning=parts.reasoning, content=parts.text, inline=True)
         distinct = dict.fromkeys(filter(None, (message.reasoning.strip(), parts.reasoning.strip())))
         return replace(message, reasoning="\n\n".join(distinct), content=parts.text.lstrip())

@@ -109,6 +109,10 @@ class Template(ABC):
     def decode(self, ids: Sequence[int], show_special: bool = False) -> str:
         """Ids that the tokenizer does not have give no text."""
 
+    def oddities(self, conversation: Conversation) -> list[str]:
+        """Warnings about how the format writes a conversation that has been through `with_tools`."""
+        return []
+
     def opens_reasoning(self, prompt: Example) -> bool:
         """Whether a prompt ends inside the block of reasoning."""
         return False

@@ -76,6 +76,11 @@ def as_text(conversation: Conversation, offer_as_system: bool) -> Conversation:
     return replace(conversation, messages=tuple(messages))
 
 
+def is_question(message: Message) -> bool:
+    """Whether the user speaks. In Hermes's tags a tool's result has the user's role too."""
+    return message.role == "user" and not message.content.startswith("<tool_response>")
+
+
 def _continues(before: Message, message: Message) -> bool:
     is_one_turn = bool(message.calls) and before.role == "assistant" and not before.metadata
     return is_one_turn and (before.trained == message.trained or not before.text.strip())

@@ -18,7 +18,7 @@ class Usage(BaseModel):
     thinks: bool | None = None
     """Whether thinking was on. None if the records differed, or left it to the chat template."""
     template_kwargs: dict[str, str | bool | int | float] = {}
-    """Other than those that turn thinking on or off."""
+    """Other than the switch for thinking."""
     tools: ToolForm = "none"
 
     def applied_to(self, conversation: Conversation) -> Conversation:

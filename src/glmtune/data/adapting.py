@@ -1,7 +1,9 @@
 """Bring a record into the form that one template takes: its reasoning, its thinking mode and its tools."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 from glmtune.core.conversation import Conversation, Message
@@ -11,7 +13,7 @@ from glmtune.core.template import Template
 from glmtune.core.usage import ToolForm, Usage
 
 _NO_REASONING = (
-    "A record has no reasoning where the model is asked for some, so its block of reasoning is trained empty, "
+    "A reply has no reasoning where the model is asked for some, so its block of reasoning is trained empty, "
     "which teaches the model not to reason"
 )
 _LEFT_OPEN = "A reply opens its reasoning and never closes it, which teaches the model to stop without an answer"
@@ -35,6 +37,9 @@ def adapt(conversation: Conversation, template: Template, mode: ThinkingMode | N
     asked = template.thinking_asked(kwargs)
     thinks = {"on": True, "off": False}.get(mode or "") if asked is None else asked
 
+    replies = [message.content for message in conversation.messages if message.trained]
+    if any(markers.left_open(text) for markers in (THINK, template.markers or THINK) for text in replies):
+        warnings.append(_LEFT_OPEN)
     if template.markers:
         conversation = with_reasoning_apart(conversation, template.markers)
     reasons = any(_has_reasoning(message, template) for message in conversation.messages if message.trained)
@@ -47,25 +52,37 @@ def adapt(conversation: Conversation, template: Template, mode: ThinkingMode | N
         conversation = _with_reasoning_as_text(conversation, is_wanted=bool(thinks), warnings=warnings)
     if thinks is None and mode == "auto" and (reasons or template.has_thinking_switch):
         thinks = reasons
+    elif thinks is None and reasons and template.markers:  # The default may leave no room for it.
+        thinks = True
 
-    if not reasons and template.expects_reasoning(thinks):
+    if template.expects_reasoning(thinks) and not all(_turns_with_reasoning(conversation, template)):
         warnings.append(_NO_REASONING)
-    if any((template.markers or THINK).left_open(each.content) for each in conversation.messages if each.trained):
-        warnings.append(_LEFT_OPEN)
     simple = {
         name: value
         for name, value in kwargs.items()
-        if isinstance(value, str | int | float) and name not in idle and template.thinking_asked({name: value}) is None
+        if isinstance(value, str | int | float) and name not in idle and not _is_switch(name, value, template)
     }
     usage = Usage(thinks=thinks, template_kwargs=simple, tools=_tool_form(conversation))
     if conversation.uses_tools:
         warnings += [_HERMES] * (not template.has_tool_format)
         conversation = template.with_tools(conversation)
+        warnings += template.oddities(conversation)
     return Adapted(replace(conversation, thinks=thinks), usage, warnings)
 
 
 def _has_reasoning(reply: Message, template: Template) -> bool:
     return bool(reply.reasoning.strip() or split_reasoning(reply.content, template.markers).reasoning)
+
+
+def _turns_with_reasoning(conversation: Conversation, template: Template) -> Iterator[bool]:
+    """For each question whose replies are trained. Within a round of calls, one reply with reasoning is enough."""
+    for _, turn in groupby(conversation.messages, lambda message: message.role == "user"):
+        if replies := [message for message in turn if message.trained]:
+            yield any(_has_reasoning(reply, template) for reply in replies)
+
+
+def _is_switch(name: str, value: object, template: Template) -> bool:
+    return isinstance(value, bool) and template.thinking_asked({name: value}) is not None
 
 
 def _without_reasoning(conversation: Conversation, template: Template) -> Conversation:
@@ -103,4 +120,4 @@ def _tool_form(conversation: Conversation) -> ToolForm:
     if not conversation.uses_tools:
         return "none"
     typed = {"function" in tool for each in conversation.messages if each.tools for tool in json.loads(each.tools)}
-    return "typed" if typed == {True} else "bare" if typed == {False} else "mixed"
+    return "typed" if typed == {True} else "bare" if typed == {False} else "mixed" if typed else "unknown"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from glmtune.core.conversation import Conversation, Message
 from glmtune.core.example import Example
+from glmtune.core.tools import is_question
 
 Encode = Callable[[Conversation], Example]
 
@@ -36,7 +37,7 @@ def shorten(
 def may_start_at(messages: Sequence[Message], index: int) -> bool:
     """Whether the turns before `index` may be dropped. Not if the first question lists the tools."""
     lists_tools = messages[0].role == "user" and messages[0].uncut
-    return messages[index].role == "user" and messages[index - 1].role == "assistant" and not lists_tools
+    return is_question(messages[index]) and messages[index - 1].role == "assistant" and not lists_tools
 
 
 def _cut_texts(

@@ -12,6 +12,7 @@ from glmtune.core.errors import InputError
 from glmtune.core.example import Example, causal_example
 from glmtune.core.reasoning import ThinkingMode
 from glmtune.core.template import Template
+from glmtune.core.tools import is_question
 from glmtune.data.adapting import Adapted, adapt
 from glmtune.data.blanks import continuation
 from glmtune.data.conversations import Document
@@ -124,4 +125,4 @@ def _whole_length(length: int, share: float) -> int:
 
 def _last_turn_length(conversation: Conversation) -> int:
     """In messages. No cut removes one of those, and each takes a token at least."""
-    return sum(1 for _ in takewhile(lambda message: message.role != "user", reversed(conversation.messages)))
+    return sum(1 for _ in takewhile(lambda message: not is_question(message), reversed(conversation.messages)))

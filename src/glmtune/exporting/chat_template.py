@@ -166,6 +166,8 @@ def _tool_support(template: Template, usage: Usage) -> str:
     if isinstance(template, JinjaTemplate) and template.writer.tools.calls == "metadata":
         listing = _OFFERED.replace("TOOL", _AS_TRAINED["typed"]) + _TOOLS_ON_A_MESSAGE
         return listing * (template.writer.tools.tools == "message") + _JSON_CALL + _AS_METADATA
+    if isinstance(template, JinjaTemplate) and template.writer.tools.tools and usage.tools in ("bare", "mixed"):
+        return _OFFERED.replace("TOOL", _AS_TRAINED["typed"]) + "{%- set tools = offered.tools or tools %}\n"
     return ""
 
 

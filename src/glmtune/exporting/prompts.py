@@ -66,11 +66,11 @@ def _with_tools(messages: list[Message], usage: Usage) -> Conversation:
     return Conversation((replace(system, tools=tools), *rest))
 
 
-def _as_a_client_sends(chat: Conversation, template: Template) -> tuple[list[Entry], list[Any] | None]:
-    """OpenAI's messages and tools, with any habit of the template that stock transformers' users must follow too."""
+def _as_a_client_sends(chat: Conversation, template: Template) -> list[Entry]:
+    """OpenAI's messages, with any habit of the template that stock transformers' users must follow too."""
     if isinstance(template, JinjaTemplate) and template.writer.tools.calls in ("mapping", "string"):
-        return template.writer.arguments(chat.messages)
-    return ToolFormat("argument", "mapping", "tool").entries(chat.messages)
+        return template.writer.arguments(chat.messages)[0]
+    return ToolFormat("argument", "mapping", result_role="tool").entries(chat.messages)[0]
 
 
 def _difference(tokenizer: Any, template: Template, framing: Framing, chat: Conversation) -> str | None:
@@ -80,7 +80,7 @@ def _difference(tokenizer: Any, template: Template, framing: Framing, chat: Conv
         trained = template.prompt(framed.framed(None, framing.prompt_prefix)).input_ids.tolist()
     except BadRecord:  # Training would refuse it too.
         return None
-    entries, tools = _as_a_client_sends(chat, template)
+    entries, tools = _as_a_client_sends(chat, template), json.loads(chat.messages[0].tools or "null")
     kwargs = json.loads(chat.template_kwargs or "{}")
     try:
         stock = tokenizer.apply_chat_template(entries, tools, add_generation_prompt=True, return_dict=False, **kwargs)

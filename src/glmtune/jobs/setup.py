@@ -163,7 +163,12 @@ class Setup(ModelSetup):
         if is_training:
             self.usage = Usage(tools=self.usage.tools)
         elif given != "auto":
-            self.usage = self.usage.model_copy(update={"thinks": given == "on"})
+            wanted = given == "on"
+            kwargs = self.usage.template_kwargs.items()
+            kept = {
+                name: value for name, value in kwargs if self.template.thinking_asked({name: value}) in (None, wanted)
+            }
+            self.usage = self.usage.model_copy(update={"thinks": wanted, "template_kwargs": kept})
             if not self.template.can_stop_thinking and not (trained and trained.thinking == given):
                 log.warning("The chat template has no switch for thinking, so --thinking does not change the prompt.")
         elif self.usage.thinks is not None and self.template.can_stop_thinking:

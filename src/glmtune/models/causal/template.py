@@ -16,6 +16,10 @@ from glmtune.models.causal.jinja.renderer import QUESTION, opening_ids
 from glmtune.models.causal.jinja.thinking import SWITCHES, thinking_asked
 from glmtune.models.causal.jinja.writer import Writer
 
+_TURN_ENDS = (
+    "After text beside a call, the chat template closes the model's turn, so the next reply is trained outside any turn"
+)
+
 
 class JinjaTemplate(Template):
     position_step = (1,)
@@ -60,6 +64,10 @@ class JinjaTemplate(Template):
         if self.has_tool_format:
             return self.writer.tools.adapt(conversation)
         return as_text(conversation, self.writer.keeps_system)
+
+    def oddities(self, conversation: Conversation) -> list[str]:
+        has_both = any(message.calls and message.content.strip() for message in conversation.messages[:-1])
+        return [_TURN_ENDS] if has_both and self.writer.ends_turn_at_text_beside_a_call else []
 
     def thinking_asked(self, kwargs: Mapping[str, Any]) -> bool | None:
         return thinking_asked(kwargs)

@@ -53,7 +53,7 @@ class Notation:
     before: str
     """What precedes reasoning when the prompt has not opened the block: the opening marker, with its white space."""
     after: str
-    """What follows reasoning: the closing marker, with its white space."""
+    """What stands between reasoning and the rest of the reply, as the template writes that alone."""
     carrier: Literal["field", "parts"] | None = None
     """How a message hands its reasoning to the template. None if the template never writes any."""
     reads_inline: bool = False
@@ -129,7 +129,8 @@ class Notation:
             for marker in (self.markers.opening, self.markers.closing)
         )
         state = self.state_after(prompt)
-        return opened + (state == "open") == closed <= (state != "closed")
+        blocks_allowed = 0 if state == "closed" else 1
+        return closed == opened + (state == "open") and closed <= blocks_allowed
 
 
 def _as_written(renderer: Renderer, on: Mapping[str, Any], tools: ToolFormat) -> Notation | None:
@@ -151,6 +152,9 @@ def _as_written(renderer: Renderer, on: Mapping[str, Any], tools: ToolFormat) ->
             before = before if before.strip() else head[tags[-1].start() :]
             header = after[closing.end() :] if reply.content else ""
             markers = Markers(before.strip(), closing[0], header if header.strip() else "")
+            if markers.answer_header:  # A reply without reasoning starts with the end of it too.
+                plain = renderer.attempt([*context, REPLY], False, offered, on).removeprefix(prompt)
+                after = after.removesuffix(plain.partition(reply.content)[0])
             return Notation(markers, before, after if reply.content else after[: closing.end()], probe.carrier)
     return None
 

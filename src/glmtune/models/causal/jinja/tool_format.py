@@ -27,6 +27,8 @@ class ToolFormat:
     """Where the list goes: in the `tools` argument, or on the system message."""
     calls: Literal["mapping", "string", "metadata"] | None = None
     """OpenAI's `tool_calls` with arguments of that type, or GLM's turn for each call, named by its `metadata`."""
+    names_calls_by_id: bool = False
+    """Whether it writes a call's id in place of its name, as Kimi's does."""
     result_role: str | None = None
     reads_metadata: bool = False
     exists: bool = False
@@ -43,7 +45,8 @@ class ToolFormat:
         places = (cls(tools="argument"), cls(tools="message"))
         form = next((each for each in places if "sample_tool" in written(each, OFFER, ASKED)), cls())
         offer = [OFFER] * bool(form.tools)
-        ways = (replace(form, calls="mapping"), replace(form, calls="string"), replace(form, calls="metadata"))
+        ways = [replace(form, calls="mapping"), replace(form, calls="string"), replace(form, calls="metadata")]
+        ways += [replace(way, names_calls_by_id=True) for way in ways[:2]]
         calls = {way: written(way, *offer, ASKED, CALL, prompt=False).partition(ASKED.content)[2] for way in ways}
         working = [way for way, text in calls.items() if "Sample argument" in text and "sample_tool" in text]
         # A template that expects a string prints a mapping in Python's notation.
@@ -83,7 +86,7 @@ class ToolFormat:
         """The template's `messages` and `tools`. A reply's first entry has its reasoning, as `reasoning_content`."""
         entries: list[Entry] = []
         tools: list[Any] = []
-        called = answered = 0
+        called, unanswered = 0, iter(list[Entry]())
         for message in messages:
             entry: Entry = {"role": message.role, "content": message.content}
             entry |= {"reasoning_content": message.reasoning} if message.reasoning else {}
@@ -98,18 +101,19 @@ class ToolFormat:
                 entries += _turns(entry, message.calls)
                 continue
             if message.calls:
-                answered = called
                 entry["tool_calls"] = [self._call(call, called + at) for at, call in enumerate(message.calls)]
-                called += len(message.calls)
+                called, unanswered = called + len(message.calls), iter(entry["tool_calls"])
             elif message.role == "observation":
-                entry |= {"role": self.result_role or "tool", "tool_call_id": _call_id(answered)}
-                answered += 1
+                entry |= {"role": self.result_role or "tool", "tool_call_id": _call_id(called)}
+                if call := next(unanswered, None):
+                    entry |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
             entries.append(entry)
         return entries, tools or None
 
     def _call(self, call: Call, number: int) -> Entry:
         arguments = call.arguments if self.calls == "string" else json.loads(call.arguments)
-        return {"id": _call_id(number), "type": "function", "function": {"name": call.name, "arguments": arguments}}
+        known_as = f"functions.{call.name}:{number}" if self.names_calls_by_id else _call_id(number)
+        return {"id": known_as, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def typed_tools(tools: str) -> list[dict[str, Any]]:

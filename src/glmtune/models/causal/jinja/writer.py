@@ -21,7 +21,7 @@ from glmtune.models.causal.jinja import completeness
 from glmtune.models.causal.jinja.endings import Endings
 from glmtune.models.causal.jinja.renderer import NEXT_QUESTION, QUESTION, REPLY, Entry, Renderer
 from glmtune.models.causal.jinja.thinking import SWITCHES, Notation, find_switch, thinking_asked
-from glmtune.models.causal.jinja.tool_format import ASKED, ToolFormat
+from glmtune.models.causal.jinja.tool_format import ASKED, CALL, OFFER, RESULT, ToolFormat, typed_tools
 
 _STAND_IN = "Sample text of a message"
 _KINDS = {"system": "system prompt", "user": "question", "assistant": "earlier reply", "observation": "tool result"}
@@ -54,6 +54,13 @@ class Writer:
     def has_control_markers(self) -> bool:
         """Whether reasoning is marked by control tokens, which a text cannot hold and decoding does not show."""
         return bool(self.notation and self.encoder.control_pattern.search(self.notation.markers.closing))
+
+    @cached_property
+    def ends_turn_at_text_beside_a_call(self) -> bool:
+        """Whether it then closes the model's turn after the result, and opens none for the next reply."""
+        chats = ([*[OFFER] * bool(self.tools.tools), ASKED, replace(CALL, content=text), RESULT] for text in ("", "A"))
+        prompts = (self.renderer.attempt(entries, True, tools) for entries, tools in map(self.arguments, chats))
+        return [prompt.rstrip().endswith(self.endings.of_answer) for prompt in prompts] == [False, True]
 
     def prepared(self, conversation: Conversation) -> Conversation:
         """Ready for the other methods: its texts can give no control token, and its kwargs are complete."""
@@ -103,15 +110,13 @@ class Writer:
         reply, notation = chat.messages[-1], self.notation
         if notation and reply.reasoning and notation.state_after(prompt) == "closed":
             raise BadRecord("has reasoning, and the chat template's prompt leaves no room for it")
-        if notation and notation.markers.left_open(reply.content) and not reply.calls:
-            opened = reply.content.lstrip().removeprefix(notation.markers.opening).lstrip()
-            written = opened if notation.state_after(prompt) == "open" else reply.content
-            return written + self.endings.after(reply, following)
         lacking = None
         for written, ending in self._ways_to_write(chat, prompt):
             if not (lacking := self._missing(written, reply, prompt)):
                 return written + (ending or self.endings.after(reply, following))
-        raise BadRecord(f"the chat template cannot write {self.encoder.unhide(lacking or 'its tool call')}")
+        raise BadRecord(
+            f"the chat template cannot write {self.encoder.unhide(lacking or 'its tool call')}{_advice(chat)}"
+        )
 
     def _ways_to_write(self, chat: Conversation, prompt: str) -> Iterator[tuple[str, str]]:
         """The reply and its terminator, if the template writes one. The template's own way comes first."""
@@ -148,7 +153,9 @@ class Writer:
             block, _, rest = written.partition(reply.reasoning.strip())
             if self.notation.markers.closing in block or self.notation.markers.closing not in rest:
                 return "its reasoning"
-        if not completeness.has(written, reply.content):
+        # A template takes a text apart at any closing marker, and may change only white space in doing so.
+        mentions_marker = self.notation and self.notation.markers.closing in reply.content
+        if not (reply.content.strip() in written if mentions_marker else completeness.has(written, reply.content)):
             return "its text beside a tool call" if reply.calls else "its reply"
         if self.notation and not self.notation.is_balanced(written, reply, prompt):
             return "its reply with one closed block of reasoning"
@@ -175,9 +182,14 @@ class Writer:
 
     def _render(self, chat: Conversation, prompt: bool) -> str:
         entries, tools = self.arguments(chat.messages)
-        return self.renderer.render(entries, prompt, tools, json.loads(chat.template_kwargs or "{}"))
+        try:
+            return self.renderer.render(entries, prompt, tools, json.loads(chat.template_kwargs or "{}"))
+        except BadRecord as error:
+            raise BadRecord(f"{error}{_advice(chat)}") from error
 
     def _hidden(self, message: Message) -> Message:
+        if self.encoder.reads_control_names and message.role != "assistant":
+            return message  # The template may look for one, as GLM-4.6's does for /nothink.
         hide = self.encoder.hide
         stays_inline = message.inline and self.notation and self.notation.reads_inline and not self.has_control_markers
         if not stays_inline:
@@ -198,6 +210,17 @@ class Writer:
         markers = self.notation.markers
         content = markers.opening + message.reasoning + markers.closing + message.content
         return replace(message, content=content, reasoning="")
+
+
+def _advice(chat: Conversation) -> str:
+    """For a template's own error, which seldom says what to change."""
+    for tool in (tool for message in chat.messages if message.tools for tool in typed_tools(message.tools)):
+        schema = tool.get("function")
+        if isinstance(schema, dict) and (lacking := {"description", "parameters"} - schema.keys()):
+            return f"; it may need the tool {schema.get('name')!r} to have {' and '.join(sorted(lacking))}"
+    if any(len(message.calls) > 1 for message in chat.messages):
+        return "; it may need each call to have its result before the next call"
+    return ""
 
 
 def _control_ids(tokenizer: Any, sample_chat: str) -> list[int]:
