@@ -91,9 +91,10 @@ def test_a_template_that_knows_tools_writes_them_itself(rows, tmp_path):
     assert texts(row, True) == [f"[{HERMES.splitlines()[1]}]<|im_end|>", "warm<|im_end|>"]
 
 
-def test_results_follow_the_order_of_their_calls(rows, tmp_path):
+@pytest.mark.parametrize("key", ["tool_call_id", "name"])
+def test_results_follow_the_order_of_their_calls(rows, key, tmp_path):
     calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
-    results = [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in "ba"]
+    results = [{"role": "tool", key: name, "content": f"of {name}"} for name in "ba"]
     asked, *_, last = OPENAI["messages"]
     record = {"messages": [asked, {"role": "assistant", "tool_calls": calls}, *results, last]}
     [row] = rows(with_template(tmp_path / "model", tiny.CHATML), record)

@@ -37,6 +37,8 @@ class _Read(NamedTuple):
     message: Message
     call_ids: Sequence[Any] = ()
     answers: Any = None
+    name: Any = None
+    """Of the tool that gave a result."""
 
 
 class MessageReader:
@@ -93,7 +95,8 @@ class MessageReader:
         results = [_Read(Message("observation", text), answers=call_id) for call_id, text in content.results]
         if results and not content.text.strip():
             return results
-        return [*results, _Read(message, [call.get("id") for call in content.calls], entry.get("tool_call_id"))]
+        call_ids = [call.get("id") for call in content.calls]
+        return [*results, _Read(message, call_ids, entry.get("tool_call_id"), entry.get("name"))]
 
 
 def _says_something(message: Message) -> bool:
@@ -143,11 +146,16 @@ def _content(entry: Fields, role: Role, place: str, may_be_null: bool) -> Conten
 
 
 def _in_calling_order(read: list[_Read]) -> Iterator[_Read]:
-    """Templates pair results with calls by their order, and files by their ids."""
+    """Templates pair results with calls by their order, and files by the calls' ids or the tools' names."""
     ids: list[Any] = []
-    for are_results, group in groupby(read, lambda each: bool(each.answers)):
+    names: list[str] = []
+    for are_results, group in groupby(read, lambda each: each.message.role == "observation"):
         run = list(group)
-        if are_results and all(each.answers in ids for each in run):
+        if are_results and all(each.answers and each.answers in ids for each in run):
             run.sort(key=lambda each: ids.index(each.answers))
+        elif are_results and all(each.name in names for each in run):
+            places = {name: iter([at for at, each in enumerate(names) if each == name]) for name in set(names)}
+            run.sort(key=lambda each: next(places[each.name], len(names)))  # A tool may be called twice.
         yield from run
         ids = [call_id for each in run for call_id in each.call_ids]
+        names = [call.name for each in run for call in each.message.calls]
