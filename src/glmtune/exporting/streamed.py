@@ -10,6 +10,7 @@ from glmtune.core.batch import Batch
 from glmtune.core.example import Example
 from glmtune.core.options import MethodOptions
 from glmtune.core.plan import Plan
+from glmtune.core.sizes import MIB
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.borrowing import load_borrowing
@@ -18,8 +19,10 @@ from glmtune.methods.tuned import TunedModel
 from glmtune.models.base import Family
 from glmtune.models.lazy import LazyTensor
 from glmtune.models.unloaded import unloaded_weights
+from glmtune.ops.precision import without_tf32
 
 _POSITIONS_COMPARED = 16
+_TILES = 64 * MIB
 
 
 class StreamedModel:
@@ -34,9 +37,15 @@ class StreamedModel:
         empty = TunedModel(family, method, Plan(device, torch.float32, 1, 1))
         self.model = load_borrowing(empty, lambda name, _: LazyTensor(weights[name], device))
 
+    def working_bytes(self, prompts: int) -> int:
+        """The most that writing and checking hold at once: a whole weight, or tiles and both models' logits."""
+        sizes = [4 * torch.Size(weight.shape).numel() for weight in self.base_weights.values()]
+        logits = 4 * prompts * _POSITIONS_COMPARED * self.family.architecture.vocab_size
+        return max(*sizes, min(_TILES, sum(sizes)) + 3 * logits)
+
     def logits(self, prompts: Sequence[Example]) -> Tensor:
         """At the last positions of each. They share one pass through the files."""
         model = self.model
-        with model.evaluating():
+        with model.evaluating(), without_tf32():
             hidden = model.hidden_states(Batch.of(prompts, model.device)).split([len(prompt) for prompt in prompts])
             return model.logits(torch.cat([states[-_POSITIONS_COMPARED:] for states in hidden])).cpu()

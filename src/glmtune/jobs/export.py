@@ -89,8 +89,8 @@ def _on_the_base_of_training(options: ExportOptions) -> ExportOptions:
 def _check_memory(trained: StreamedModel, options: ExportOptions) -> None:
     """Nearly all is done by tiles, but DoRA and some models' own code read a weight whole."""
     device = trained.model.plan.device
-    largest = 4 * max(torch.Size(weight.shape).numel() for weight in trained.base_weights.values())
-    needed = (memory.resident_bytes() if device.type == "cpu" else memory.CUDA_CONTEXT) + largest
+    working = trained.working_bytes(len(_SAMPLES_RUN))
+    needed = (memory.resident_bytes() if device.type == "cpu" else memory.CUDA_CONTEXT) + working
     room = find_room(options, device)
     if room.limit and needed > room.limit:
         limit = f"{room.source} is {show_size(room.limit)}"

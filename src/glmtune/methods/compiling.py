@@ -1,5 +1,6 @@
 """`--compile`: each layer goes through `torch.compile`. Like layers share their graphs, so only a few are compiled."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from glmtune.core.example import Example
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.base import ROUNDING
 from glmtune.ops.attention import SegmentAttention
+from glmtune.ops.precision import without_tf32
 
 _REMEDY = "Leave it out: it changes only the speed."
 
@@ -31,7 +33,9 @@ def compile_layers(model: TunedModel, example: Example) -> None:
 
 def _hidden_states(model: TunedModel, batch: Batch) -> Tensor:
     torch.manual_seed(0)
-    hidden = model.hidden_states(batch).detach().float()
+    # Half precision rounds more than TF32 does, and a change of the setting would compile the layers twice.
+    with without_tf32() if model.plan.dtype == torch.float32 else nullcontext():
+        hidden = model.hidden_states(batch).detach().float()
     model.placement.release()
     return hidden
 

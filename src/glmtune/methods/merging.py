@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from glmtune.methods.token_rows import Rows
 from glmtune.models.lazy import LazyTensor, rows_and_pieces
 from glmtune.models.writing import Pending
+from glmtune.ops.precision import without_tf32
 
 _ADAPTER = "default"
 
@@ -30,7 +31,9 @@ class Update:
 
         def sums() -> Iterator[tuple[slice, Tensor]]:
             for rows, piece in rows_and_pieces(weight):
-                yield rows, (left[rows] @ right).mul_(self.scale).add_(piece)
+                with without_tf32():
+                    update = left[rows] @ right
+                yield rows, update.mul_(self.scale).add_(piece)
 
         def pieces() -> Iterator[Tensor]:
             if self.magnitude is None:

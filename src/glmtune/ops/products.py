@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from glmtune.core.errors import first_line
+from glmtune.ops.precision import without_tf32
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +98,7 @@ def _onednn_is_faster() -> bool:
 
 @cache
 @torch.no_grad()
+@without_tf32()
 def _passes_check() -> bool:
     """The operation is not a public one of torch's."""
     left, right = torch.randn(2, 70, 70, generator=torch.Generator().manual_seed(0))

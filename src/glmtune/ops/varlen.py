@@ -15,6 +15,7 @@ from torch.nn import functional
 from glmtune.core.batch import Segment, send
 from glmtune.core.errors import first_line
 from glmtune.ops.attention import KeysValues, SegmentAttention, visible_rows
+from glmtune.ops.precision import without_tf32
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +92,7 @@ def passes_check(device: torch.device, dtype: torch.dtype, head_size: int) -> bo
 
 
 @torch.enable_grad()
+@without_tf32()
 def _difference(device: torch.device, dtype: torch.dtype, head_size: int) -> float:
     segments = [Segment(37, causal=False), Segment(150, parent=0), Segment(1, parent=0), Segment(20, parent=1)]
     tokens, generator = sum(segment.length for segment in segments), torch.Generator().manual_seed(0)
