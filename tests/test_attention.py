@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from glmtune.core.batch import Segment
 from glmtune.ops import blocked
@@ -65,3 +67,29 @@ def test_a_long_example_behind_a_prefix_keeps_nothing_quadratic():
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
         SegmentAttention([Segment(600)], [tuple(torch.randn(2, 2, 16, 8))])(0, query, key, value)
     assert max(kept) < 600 * 600 / 10
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.size = max([self.size, *(each.numel() for each in tree_leaves(result) if isinstance(each, torch.Tensor))])
+        return result
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("options", [{}, {"window": 5}, {"softcap": 2.0}], ids=str)
+def test_decoding_reads_grouped_keys_without_a_copy_for_each_head(device, options):
+    torch.manual_seed(0)
+    query, (key, value) = torch.randn(6, 1, 8, device=device), torch.randn(2, 2, 40, 8, device=device)
+    attention = SegmentAttention(
+        [Segment(1)], caches={0: {0: (key[:, :-1], value[:, :-1])}}, as_on=torch.device("cuda")
+    )
+    with LargestTensor() as largest:
+        ours = attention(0, query, key[:, -1:], value[:, -1:], **options)
+    assert largest.size == key.numel()
+    keys, values = (each[:, -options.get("window", 40) :].repeat_interleave(3, dim=0) for each in (key, value))
+    scores = query @ keys.mT / 8**0.5
+    scores = 2 * torch.tanh(scores / 2) if "softcap" in options else scores
+    torch.testing.assert_close(ours, (scores.softmax(dim=-1) @ values).transpose(0, 1))

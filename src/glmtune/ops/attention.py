@@ -102,10 +102,13 @@ class SegmentAttention:
         if softcap is not None:
             mask = self._causal_mask(own, total, window, query) if causal else None
             return _soft_capped(query, key, value, mask, scale, dropout, softcap)
+        if own == 1:  # Decoding: a group's heads are rows of one query, so that the cache is read where it lies.
+            mask = None if window is None or not causal else self._causal_mask(own, total, window, query)
+            return _fused(_by_group(query, key), key, value, mask, False, scale, dropout).reshape(len(query), 1, -1)
         # On CUDA, grouped keys with a mask, in float32 or on an older card fall back to the quadratic kernel.
         if (self._as_on or query.device).type != "cpu":
             key, value = _one_per_head(key, query), _one_per_head(value, query)
-        if not causal or (own == 1 and window is None):
+        if not causal:
             return _fused(query, key, value, None, False, scale, dropout)
         if window is None and earlier <= own:
             # SDPA's own causal edge starts at the top left. Blank queries shift it for less work than a mask,
@@ -152,11 +155,18 @@ def _soft_capped(
 ) -> Tensor:
     """No fused kernel caps its scores, so this one holds them all."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = torch.tanh(query @ _one_per_head(key, query).mT * (scale / cap)) * cap
+    by_head = (*query.shape[:2], -1)
+    # Scaled first, since the unscaled scores can overflow in half precision.
+    scores = torch.tanh((_by_group(query * (scale / cap), key) @ key.mT).view(by_head)) * cap
     if mask is not None:
         scores = scores + mask
     weights = functional.dropout(scores.softmax(dim=-1, dtype=torch.float32).to(value.dtype), dropout)
-    return weights @ _one_per_head(value, query)
+    return (_by_group(weights, value) @ value).view(by_head)
+
+
+def _by_group(heads: Tensor, groups: Tensor) -> Tensor:
+    """From [heads, tokens, size] to [groups, heads in a group x tokens, size]."""
+    return heads.reshape(len(groups), -1, heads.shape[-1])
 
 
 def _one_per_head(groups: Tensor, query: Tensor) -> Tensor:
