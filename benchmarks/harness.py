@@ -11,7 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 WORK = Path(os.environ.get("GLMTUNE_BENCHMARKS", HERE.parent / "build" / "benchmarks"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 
 
 @dataclass

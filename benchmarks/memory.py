@@ -2,10 +2,13 @@
 
 import argparse
 import json
+import os
 import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
 
-from harness import GIB, WORK, logged_losses, model, records, train
+from harness import GIB, MIB, WORK, glmtune, logged_losses, model, records, train
 
 # Model, tokens in an example, batch size, and the other options.
 JOBS = [
@@ -70,6 +73,34 @@ def evaluation_size():
     yield peaks[1] <= 1.01 * peaks[0]
 
 
+def large_vocabulary():
+    """Every command, since each loads or checks the model in its own way."""
+    folder, data, limit = model("qwen2"), records(20, 128), "--memory-limit 730MiB"
+    run = train(folder, data, f"--max-length 128 --max-steps 2 {limit}")
+    _say("A vocabulary of 250,000, train", run)
+    yield run.peak_bytes <= 730 * MIB
+    others = {
+        "eval": ["--data", data, "--max-length", 128],
+        "chat": ["--prompt", "hello", "--max-new-tokens", 8],
+        "export": ["--output", WORK / "export", "--overwrite"],
+    }
+    for command, flags in others.items():
+        run = glmtune(command, "--adapter", WORK / "run" / "final", *flags, *limit.split())
+        print(f"A vocabulary of 250,000, {command}: {run.peak_bytes / GIB:.3f} GiB.", flush=True)
+        yield run.peak_bytes <= 730 * MIB
+
+
+def huge_record():
+    data = WORK / "huge.jsonl"
+    text = json.loads(records(1, 1000).read_text(encoding="utf-8"))["prompt"] + " "
+    record = {"prompt": text * (2_400_000 // len(text.encode()) + 1), "response": text[:100]}
+    data.write_text(json.dumps(record, ensure_ascii=False) + "\n", encoding="utf-8")
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GLMTUNE_CACHE=cache):
+        run = train(model("tiny"), data, "--max-length 256 --max-steps 1 --memory-limit 600MiB")
+    _say(f"One record of {data.stat().st_size / 1e6:.1f} MB", run)
+    yield run.peak_bytes <= 600 * MIB
+
+
 def full_size():
     flags = "--quantize int4 --method ptuning --prefix-length 128 --batch-size 2 --max-length 128 --max-steps 1"
     run = train(model("chatglm-6b"), records(2, 128), f"{flags} --memory-limit 5.5GiB")
@@ -83,7 +114,8 @@ def _say(what, run):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (predictions, limited, long_example, evaluation_size, full_size)}
+    every = predictions, limited, long_example, evaluation_size, large_vocabulary, huge_record, full_size
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the last writes 12 GB (default: the first)")
     parser.add_argument("--alpaca", type=Path, help="LLaMA-Factory's alpaca_en_demo.json, for `limited`")

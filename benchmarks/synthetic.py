@@ -43,6 +43,8 @@ CAUSAL = {
     "gpt2": {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "vocab_size": 50257},
     "llama": {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 16, "vocab_size": 32000}
     | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64},
+    "qwen2": {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "vocab_size": 250000}
+    | {"dtype": "bfloat16"},
 }
 _SHARD_BYTES = 1_800_000_000
 
@@ -97,6 +99,8 @@ if __name__ == "__main__":
     name, target = sys.argv[1], Path(sys.argv[2])
     if name in CAUSAL:
         tiny.write_causal(target, name, max_position_embeddings=4096, initializer_range=0.02, **CAUSAL[name])
+    elif name == "tiny":
+        tiny.write_causal(target, "llama", max_position_embeddings=4096)
     elif name in PUBLISHED_LAYOUTS:
         write_published(name, target)
     else:

@@ -2,16 +2,21 @@ import importlib
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn import functional
 
 import glmtune
 from glmtune.core.extras import bitsandbytes
-from glmtune.core.options import RecipeOptions
+from glmtune.core.options import MethodOptions, RecipeOptions
 from glmtune.engines import optimizer
 from glmtune.engines.gradients import accumulate_gradients
+from glmtune.methods.registry import make_method
+from glmtune.methods.token_rows import TokenRows
+from glmtune.methods.tuned import TunedModel
 from glmtune.models import frozen
 from glmtune.models.placement import Placement
 from glmtune.models.quantization import RowScaled, codec_named
+from glmtune.models.registry import open_family
 
 from support import build, runs
 from support.plain import assert_gradients, stock_layers
@@ -119,3 +124,50 @@ def test_qlora_and_the_8_bit_optimizer_learn_and_resume_exactly(llama, data, tmp
         glmtune.train(**job, max_steps=steps, output=tmp_path / "resumed")
     runs.assert_same_run(tmp_path / "resumed", tmp_path / "whole")
     assert runs.losses(tmp_path / "whole")[-1] < runs.losses(tmp_path / "whole")[0]
+
+
+def states_in(run):
+    """The names of the weights whose state is stored in 8 bits, and in 32."""
+    stored = load_file(max((run / "checkpoints").iterdir()) / "optimizer.safetensors")
+    names = ({name.rpartition("/")[0] for name in stored if name.endswith(key)} for key in ("state1", "exp_avg"))
+    return *names, sum(tensor.nbytes for tensor in stored.values())
+
+
+@pytest.mark.planned
+@pytest.mark.parametrize(
+    ("family", "job", "embedding"),
+    [
+        ("llama", {"method": "full"}, "embed_tokens"),
+        ("gpt2", {"method": "full"}, "wpe"),
+        ("llama", {"method": "ptuning", "prefix_length": 64}, "prefix.embedding"),
+    ],
+)
+def test_embeddings_keep_their_state_in_32_bits_as_predicted(model_folder, family, job, embedding, data, tmp_path):
+    job = job | {"model": model_folder(family), "data": data, "optimizer": "adamw-8bit", "max_steps": 1}
+    glmtune.train(**job, output=tmp_path)
+    narrow, wide, held = states_in(tmp_path)
+    assert any(embedding in name for name in wide) and not any("embed" in name or "wte" in name for name in narrow)
+    assert narrow or job["method"] == "ptuning"
+    assert glmtune.plan(**job)["phases"]["save"]["optimizer"] == held
+
+
+def test_trained_token_rows_of_the_embedding_count_as_one(llama):
+    family = open_family(str(llama))
+    options = MethodOptions(method="lora", lora_targets="q_proj")
+    model = TunedModel(family, make_method(options, family, None), build.plan())
+    rows = TokenRows(family, model.network, [3, 4], None)
+    rows.attach(model.network)
+    assert [name for name, weight in model.trainable.items() if weight in model.embeddings] == [
+        "model.model.embed_tokens.token_rows.weight"
+    ]
+
+
+def test_a_checkpoint_with_an_embeddings_state_in_8_bits_resumes_as_it_began(llama, data, tmp_path, monkeypatch):
+    job = {"model": llama, "data": data, "method": "full", "optimizer": "adamw-8bit", "schedule": "constant"}
+    with monkeypatch.context() as patch:  # As release 1 trained.
+        patch.setattr(TunedModel, "embeddings", frozenset())
+        glmtune.train(**job, max_steps=4, output=tmp_path / "whole")
+        glmtune.train(**job, max_steps=2, output=tmp_path / "resumed")
+    assert "model.model.embed_tokens.weight" in states_in(tmp_path / "resumed")[0]
+    glmtune.train(**job, max_steps=4, output=tmp_path / "resumed")
+    runs.assert_same_run(tmp_path / "resumed", tmp_path / "whole")

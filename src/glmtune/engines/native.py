@@ -17,7 +17,7 @@ class Native(Stepping):
     def __init__(self, model: TunedModel, recipe: TrainOptions, team: Team) -> None:
         super().__init__(model, recipe, team)
         self._placement = model.placement
-        self._optimizer = AdamW(self._weights, recipe, model.placement)
+        self._optimizer = AdamW(self._weights, recipe, model.placement, model.embeddings)
 
     def _add_gradients(self, packs: Packs, weight: float) -> torch.Tensor:
         weight *= self._scale_value * self._placement.gradient_factor

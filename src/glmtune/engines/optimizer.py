@@ -1,6 +1,7 @@
 """AdamW. Its state is allocated at the start, so that the first step needs what every later one does."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import cached_property
 from pathlib import Path
 
@@ -16,7 +17,10 @@ from glmtune.models.placement import Placement
 from glmtune.models.weights import find_weight_files, read_tensors
 from glmtune.models.writing import Pending
 
+log = logging.getLogger(__name__)
+
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_VALUES, _SCALES = ("state1", "state2"), ("absmax1", "absmax2")
 _BLOCK = 256
 _SMALLEST_IN_8_BITS = 4096
 # On a CPU, bitsandbytes makes five float copies of whatever it is given.
@@ -24,16 +28,26 @@ _SLICE = {"cpu": 2**19, "cuda": 2**30}
 
 
 class AdamW:
-    """Of this process's part of each weight."""
+    """AdamW over this process's part of each weight, with its state in 32 or 8 bits."""
 
-    def __init__(self, weights: Mapping[str, nn.Parameter], recipe: RecipeOptions, placement: Placement) -> None:
+    def __init__(
+        self,
+        weights: Mapping[str, nn.Parameter],
+        recipe: RecipeOptions,
+        placement: Placement,
+        embeddings: Set[Tensor] = frozenset(),
+    ) -> None:
+        """The state of `embeddings` is always in 32 bits, as bitsandbytes advises: their gradients are very uneven."""
         self._weights, self._recipe, self._placement = weights, recipe, placement
-        self.states = {name: self._new_state(placement.local(weight)) for name, weight in weights.items()}
+        self.states = {
+            name: _new_state(placement.local(weight), _in_8_bits(weight, recipe, embeddings))
+            for name, weight in weights.items()
+        }
 
     @staticmethod
-    def state_bytes(weights: Iterable[Tensor], recipe: RecipeOptions) -> int:
-        sizes = [weight.numel() for weight in weights]
-        return sum(2 * (n + 4 * -(-n // _BLOCK)) if _in_8_bits(n, recipe) else 8 * n for n in sizes) + 4 * len(sizes)
+    def state_bytes(weights: Iterable[Tensor], recipe: RecipeOptions, embeddings: Set[Tensor] = frozenset()) -> int:
+        sizes = [(weight.numel(), _in_8_bits(weight, recipe, embeddings)) for weight in weights]
+        return sum(4 + (2 * (n + 4 * -(-n // _BLOCK)) if in_8_bits else 8 * n) for n, in_8_bits in sizes)
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
@@ -59,6 +73,10 @@ class AdamW:
 
     def load(self, folder: Path) -> None:
         for name, key, tensor in stored_states(folder, self._weights, self._placement):
+            if key in (*_VALUES, *_SCALES) and key not in self.states[name] and self._recipe.optimizer == "adamw-8bit":
+                log.info("The checkpoint has the optimizer's state of %s in 8 bits, so this run keeps it so.", name)
+                step = self.states.pop(name)["step"].cpu()
+                self.states[name] = _new_state(self._placement.local(self._weights[name]), True) | {"step": step}
             own = self.states[name].get(key)
             if own is None or (key not in MOMENTS and own.shape != tensor.shape):
                 raise _mismatch(folder, name)
@@ -66,14 +84,6 @@ class AdamW:
                 self._placement.put(self._weights[name], tensor, own)
             else:
                 copy_by_tiles(own, tensor)
-
-    def _new_state(self, weight: Tensor) -> dict[str, Tensor]:
-        if not _in_8_bits(weight.numel(), self._recipe):
-            moments = {key: torch.zeros_like(weight) for key in MOMENTS}
-            return {"step": torch.zeros((), device=weight.device), **moments}
-        values = {key: weight.new_zeros(weight.numel(), dtype=torch.uint8) for key in ("state1", "state2")}
-        scales = {key: weight.new_zeros(-(-weight.numel() // _BLOCK)) for key in ("absmax1", "absmax2")}
-        return {"step": torch.zeros(()), **values, **scales}
 
     def _step_fused(self, group: list[tuple[Tensor, Tensor, dict[str, Tensor]]], rate: float, decay: float) -> None:
         recipe = self._recipe
@@ -99,7 +109,7 @@ class AdamW:
     ) -> None:
         recipe, size, step = self._recipe, _SLICE[weight.device.type], int(state["step"].add_(1))
         flat = [tensor.view(-1).split(size) for tensor in (gradient, weight, state["state1"], state["state2"])]
-        scales = [state[key].split(size // _BLOCK) for key in ("absmax1", "absmax2")]
+        scales = [state[key].split(size // _BLOCK) for key in _SCALES]
         settings = recipe.adam_beta1, recipe.adam_beta2, 0.0, 0.0, recipe.adam_epsilon, step, rate
         for *parts, absmax1, absmax2 in zip(*flat, *scales, strict=True):
             bitsandbytes().optimizer_update_8bit_blockwise(
@@ -127,5 +137,14 @@ def _mismatch(folder: Path, name: str) -> InputError:
     return InputError(f"{folder}: the optimizer's state does not match the weights, at {name}.")
 
 
-def _in_8_bits(size: int, recipe: RecipeOptions) -> bool:
-    return recipe.optimizer == "adamw-8bit" and size >= _SMALLEST_IN_8_BITS
+def _new_state(weight: Tensor, in_8_bits: bool) -> dict[str, Tensor]:
+    if not in_8_bits:
+        moments = {key: torch.zeros_like(weight) for key in MOMENTS}
+        return {"step": torch.zeros((), device=weight.device), **moments}
+    values = {key: weight.new_zeros(weight.numel(), dtype=torch.uint8) for key in _VALUES}
+    scales = {key: weight.new_zeros(-(-weight.numel() // _BLOCK)) for key in _SCALES}
+    return {"step": torch.zeros(()), **values, **scales}
+
+
+def _in_8_bits(weight: Tensor, recipe: RecipeOptions, embeddings: Set[Tensor]) -> bool:
+    return recipe.optimizer == "adamw-8bit" and weight.numel() >= _SMALLEST_IN_8_BITS and weight not in embeddings

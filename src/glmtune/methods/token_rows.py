@@ -41,7 +41,7 @@ class Rows(nn.Module):
         raise NotImplementedError
 
 
-class _EmbeddingRows(Rows):
+class EmbeddingRows(Rows):
     places: Tensor
 
     def __init__(self, ids: list[int], weight: nn.Parameter, vocabulary: int) -> None:
@@ -96,7 +96,7 @@ class TokenRows:
         for path, ids in self._ids.items():
             vocabulary, width = layers.shapes[path]
             weight = nn.Parameter(torch.empty(len(ids), width, dtype=torch.float32, device="meta"))
-            rows = _HeadRows(ids, weight) if path == layers.head else _EmbeddingRows(ids, weight, vocabulary)
+            rows = _HeadRows(ids, weight) if path == layers.head else EmbeddingRows(ids, weight, vocabulary)
             rows.attach_to(_plain_layer(network, path))
             self._rows[path] = rows
             if self._is_shared:

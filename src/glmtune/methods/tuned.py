@@ -12,6 +12,7 @@ from glmtune.core.batch import Batch
 from glmtune.core.plan import Plan
 from glmtune.core.template import Template
 from glmtune.methods.base import Method
+from glmtune.methods.token_rows import EmbeddingRows
 from glmtune.models.base import Family
 from glmtune.models.loading import fill, lay_out
 from glmtune.models.placement import Placement
@@ -111,6 +112,15 @@ class TunedModel:
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self._modules.named_parameters() if weight.requires_grad}
+
+    @property
+    def embeddings(self) -> set[Tensor]:
+        """The weights that are looked up by token or position: embeddings, trained rows of them, and LoRA's tables."""
+        tables: set[Tensor] = set()
+        for name, module in self._modules.named_modules():
+            if isinstance(module, nn.Embedding | EmbeddingRows) or name.endswith("lora_embedding_A"):
+                tables.update(module.parameters(recurse=False))
+        return tables
 
     def hidden_states(self, batch: Batch, caches: Mapping[int, Cache] | None = None) -> Tensor:
         attention = self._attention(batch, caches)

@@ -26,6 +26,11 @@ class PackedMatrix(nn.Module):
         for name, tensor in zip(("values", "scales"), codec.empty(rows, columns), strict=True):
             self.register_buffer(name, tensor)
 
+    @property
+    def tile_bytes(self) -> int:
+        """The memory that a matmul unpacks into."""
+        return min(self._tile_rows, self.shape[0]) * self.shape[1] * self.dtype.itemsize
+
     def fill(self, weight: Tensor) -> None:
         for rows in row_tiles(weight):
             self.values[rows], self.scales[rows] = self.codec.pack(weight[rows].to(self.values.device))

@@ -9,7 +9,6 @@ from glmtune.core.plan import Plan
 from glmtune.core.sizes import MIB
 from glmtune.data.packing import in_lanes, shares
 from glmtune.engines import allocator, memory
-from glmtune.engines.optimizer import AdamW
 from glmtune.planning.job import Generation, Job
 from glmtune.planning.ledger import PARTS
 from glmtune.planning.rehearsal import Rehearsal, Timeline
@@ -24,6 +23,8 @@ _MOST_SCRATCH = {torch.float32: 24 * MIB, torch.bfloat16: 40 * MIB, torch.float1
 _HOLES_IN_ACTIVATIONS, _HOLES_FOR_A_CHUNK = 0.11, 0.6
 _LARGEST_CHUNK = 64 * MIB
 _LOADING_TILES = 24 * MIB
+_PROBE = 16 * MIB
+"""A chunk of its logits with their temporaries, the columns that it keeps, and a tile of a weight in float32."""
 _CUDA_ON_THE_HOST = 1536 * MIB
 
 
@@ -122,17 +123,27 @@ class Forecaster:
             phases["generate"] = self.generating(plan, job.generation)
         if job.steps:
             phases["save"] = self._at_rest(plan)
-        tiles = min(_LOADING_TILES, rehearsal.weight_bytes)
-        reading = tiles + rehearsal.unstreamed_bytes
-        load = replace(self._at_rest(plan), optimizer=0, activations=tiles if on_gpu else reading)
-        phases = {"load": load, **phases}
+        phases = {"load": self._loading(plan), **phases}
         host = max(each.total for each in phases.values())
         if on_gpu:
+            reading = min(_LOADING_TILES, rehearsal.weight_bytes) + rehearsal.unstreamed_bytes
             host = self._resident + _CUDA_ON_THE_HOST + reading + self._share(plan).on_host
         trainable = sum(weight.numel() for weight in rehearsal.whole_trained)
         result = rehearsal.whole_weight_bytes if job.method().trains_base else 4 * trainable
-        state = AdamW.state_bytes(rehearsal.whole_trained, job.training) if job.training else 0
+        state = rehearsal.whole_optimizer_bytes
         return Forecast(plan, phases, host * job.local_processes, worst, trainable, result, result + state)
+
+    def _loading(self, plan: Plan) -> Phase:
+        """The larger of its two parts: reading the files, and the probe, which is the first pass through the model."""
+        rehearsal, rest = self.rehearsal(plan), self._at_rest(plan)
+        tiles = min(_LOADING_TILES, rehearsal.weight_bytes)
+        reading = Phase(rest.process, rest.weights, activations=tiles)
+        if plan.device.type == "cpu":  # No matmul has taken its scratch space yet.
+            process = self._resident + _FIRST_USE[plan.dtype]
+            reading = Phase(process, rest.weights, activations=tiles + rehearsal.unstreamed_bytes)
+        held = min(_PROBE, rehearsal.weight_bytes) + rehearsal.unpacked_bytes
+        probing = Phase(rest.process, rest.weights + self._share(plan).gathered, activations=held)
+        return max(reading, probing, key=lambda phase: phase.total)
 
     @cached_property
     def steps_by_lane(self) -> list[Steps]:

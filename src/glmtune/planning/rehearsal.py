@@ -18,6 +18,7 @@ from glmtune.engines.optimizer import AdamW
 from glmtune.engines.tensor_parallel import key_value_parts, split_layers
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.base import Network
+from glmtune.models.frozen import PackedMatrix
 from glmtune.models.placement import Placement
 from glmtune.planning.job import Job
 from glmtune.planning.ledger import PARTS, Ledger
@@ -42,7 +43,7 @@ class Rehearsal:
         with torch.random.fork_rng(devices=[]):
             self.model = model = TunedModel(job.family, job.method(), plan, job.quantization, dropout, _placement(plan))
         self.unstreamed_bytes = job.family.unstreamed_bytes(model.slots.keys())
-        whole = model.tensors  # Before tensor parallelism splits them.
+        whole, embeddings = model.tensors, model.embeddings  # Before tensor parallelism splits them.
         with self._mode, Ledger(0, []):
             model.allocate(torch.device("cpu"))
             model.add_prefix()
@@ -52,7 +53,13 @@ class Rehearsal:
         self.whole_weight_bytes = sum(tensor.nbytes for tensor in whole)
         self.whole_trained = [tensor for tensor in whole if tensor.requires_grad and job.training]
         self.weight_bytes = sum(tensor.nbytes for tensor in model.tensors)
-        self.optimizer_bytes = AdamW.state_bytes(self.trainable.values(), job.training) if job.training else 0
+        embeddings |= model.embeddings
+        self.optimizer_bytes, self.whole_optimizer_bytes = (
+            AdamW.state_bytes(weights, job.training, embeddings) if job.training else 0
+            for weights in (self.trainable.values(), self.whole_trained)
+        )
+        packed = (module for module in model.modules.modules() if isinstance(module, PackedMatrix))
+        self.unpacked_bytes = max((matrix.tile_bytes for matrix in packed), default=0)
         use_first_tiles_only(model)
         if self._on_gpu and plan.dtype != torch.float32:
             _widen_layer_norms(model.network.module)

@@ -6,9 +6,8 @@ import numpy as np
 
 from glmtune.core.layout import Layout
 from glmtune.planning.ledger import PARTS
+from glmtune.planning.pinned import ZERO_BUCKET_BYTES, pinned_bytes
 from glmtune.planning.rehearsal import Rehearsal, Timeline
-
-_ZERO_BUCKET = 4 * 2**24
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,13 @@ def share_of(rehearsal: Rehearsal, layout: Layout, on_gpu: bool) -> Share:
     outside = weights - sum(weight.nbytes for each in layers for weight in each)
     trained_outside, trained_layer = trained - sum(trained_by_layer), max(trained_by_layer)
     away = layout.offload and on_gpu
+    every, own_trained = rehearsal.model.tensors, list(rehearsal.trainable.values())
+    on_host = pinned_bytes(every, own_trained, layout) + optimizer // n if away else 0
     if layout.engine == "fsdp":
         return Share(
             weights=0 if away else weights // n,
             optimizer=0 if away else optimizer // n,
-            on_host=(weights + trained + optimizer) // n if away else 0,
+            on_host=on_host,
             gathered=outside + 3 * layer,
             gradient_share=0 if away else 1 / n,
             gradient_buffers=trained_outside + 2 * trained_layer,
@@ -62,9 +63,9 @@ def share_of(rehearsal: Rehearsal, layout: Layout, on_gpu: bool) -> Share:
     return Share(
         weights=weights if not is_third else 0 if away else weights // n,
         optimizer=0 if away else state,
-        on_host=state + is_third * weights // n if away else 0,
+        on_host=on_host,
         gathered=is_third * (outside + 2 * layer),
         gradient_share=1 if layout.zero_stage == 1 else 0,
-        gradient_buffers=2 * largest + 2 * min(_ZERO_BUCKET, trained),
+        gradient_buffers=2 * largest + 2 * min(ZERO_BUCKET_BYTES, trained),
         last_reduction=0 if is_third or away else trained // n,
     )
