@@ -1,7 +1,9 @@
 """What this process uses, and what it may use."""
 
+import logging
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,12 +11,16 @@ from pathlib import Path
 import psutil
 import torch
 
-from glmtune.core.sizes import MIB
+from glmtune.core.launched import launched
+from glmtune.core.sizes import MIB, show_size
+
+log = logging.getLogger(__name__)
 
 CUDA_CONTEXT = 768 * MIB
 """What the driver and the libraries take on a card, outside torch's allocator. An estimate."""
 
 _SIGN_OF_EARLIER_WORK = 16 * MIB
+_SECONDS_BETWEEN_LOOKS = 2.0
 # By version: where it is mounted, then the files of the limit and the use, and the lines of reclaimable cache.
 _CGROUP_2 = "", "memory.max", "memory.current", ("active_file", "inactive_file")
 _CGROUP_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
@@ -87,3 +93,36 @@ def gpu_limit(device: torch.device, limit: int | None) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, index)
+
+
+@contextmanager
+def warning_past(limit: int | None) -> Iterator[None]:
+    """Warn, once and soon, if resident memory passes `limit`. Unlike a GPU's allocator, nothing can refuse it."""
+    if limit is None:
+        yield
+        return
+    cpu, done, place = torch.device("cpu"), threading.Event(), launched()
+    earlier = peak_bytes(cpu)  # A peak of the program that calls us is not this job's.
+
+    def watch() -> None:
+        is_last = False
+        while not is_last:
+            is_last = done.wait(_SECONDS_BETWEEN_LOOKS)
+            peak = peak_bytes(cpu)
+            if (used := peak if peak > earlier else resident_bytes()) > limit:
+                log.log(
+                    logging.ERROR if place and place.rank else logging.WARNING,  # Other ranks show only errors.
+                    "%s has used %s, which is past the --memory-limit of %s. A lower limit gives a leaner plan.",
+                    f"Rank {place.rank}" if place else "The job",
+                    show_size(used),
+                    show_size(limit),
+                )
+                return
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()

@@ -1,8 +1,10 @@
 """The processes of a job, and the small facts that they exchange so that all take the same decisions."""
 
 import atexit
+import logging
 import os
 import signal
+import tempfile
 import threading
 import zlib
 from collections.abc import Callable
@@ -14,6 +16,8 @@ from torch import distributed
 
 from glmtune.core.errors import InputError, RunError
 from glmtune.engines.base import Poll
+
+log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
@@ -43,8 +47,8 @@ class Team:
     def connect(self, device: torch.device) -> None:
         """An engine that offloads needs a process group even in one process."""
         if not distributed.is_initialized():
-            os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it.
-            start_process_group(distributed.HashStore(), self.rank, self.size, device)
+            os.environ.update({"LOCAL_RANK": "0"} | card_settings(device))
+            start_process_group(_private_store(), self.rank, self.size, device)
 
     def numbers(self, what: str, own: float) -> list[float]:
         """Every process's, by rank."""
@@ -104,6 +108,28 @@ class DistributedTeam(Team):
 
 def start_process_group(store: distributed.Store, rank: int, size: int, device: torch.device) -> None:
     """Small facts and offloaded tensors go over gloo. The supervisor, not a timeout, decides what has stalled."""
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    has_nccl = device.type == "cuda" and distributed.is_nccl_available()
+    if device.type == "cuda" and not has_nccl and size > 1:
+        log.warning(
+            "This torch has no NCCL, so the GPUs talk through host memory, which is slow. Linux's builds have it."
+        )
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(days=7))
     atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+
+
+def card_settings(device: torch.device) -> dict[str, str]:
+    """The environment that names this process's card to DeepSpeed, which takes the local rank for a card's index."""
+    if device.type != "cuda":
+        return {}
+    names = ["LOCAL_RANK", *(os.environ.keys() & {"OMPI_COMM_WORLD_LOCAL_RANK"})]  # It insists that they agree.
+    return dict.fromkeys(names, str(torch.cuda.current_device()))
+
+
+def _private_store() -> distributed.Store:
+    """A store for a group of one process."""
+    if hasattr(distributed, "HashStore"):
+        return distributed.HashStore()
+    descriptor, path = tempfile.mkstemp(prefix="glmtune-")  # On Windows. The store deletes it.
+    os.close(descriptor)
+    return distributed.FileStore(path, 1)

@@ -2,34 +2,51 @@
 
 import logging
 import os
+import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from glmtune.core.cores import usable_cores
 from glmtune.core.errors import InputError, RunError, first_line
 from glmtune.core.options import PlanOptions
 from glmtune.core.sizes import show_size
-from glmtune.engines import allocator, memory
+from glmtune.engines import allocator, cards, memory
 from glmtune.engines.recovery import is_out_of_memory
+from glmtune.ops.precision import tf32_under_torchs_control
 from glmtune.planning.search import Room
 
 log = logging.getLogger(__name__)
 
 
 def choose_device(options: PlanOptions, may_be_absent: bool = False) -> torch.device:
-    if options.device == "cuda" and not may_be_absent and not torch.cuda.is_available():
+    """`may_be_absent` lets --device cuda name a card that is not here, for planning."""
+    if options.device == "cpu":
+        return torch.device("cpu")
+    is_only_planned = may_be_absent and options.device == "cuda"
+    if torch.cuda.is_available():
+        _use_expandable_segments()
+        if not is_only_planned:
+            cards.check_card_has_kernels()
+    elif not is_only_planned:
+        cards.check_no_card_is_unusable()
+        if options.device == "auto":
+            return torch.device("cpu")
         raise InputError(
             f"--device cuda: torch {torch.__version__} finds no CUDA device.",
             "Check the driver and that torch is a CUDA build, or use --device cpu.",
         )
-    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if sys.platform == "linux" and "PYTORCH_ALLOC_CONF" not in os.environ and torch.cuda.is_available():
-        # Micro-batches differ in size, which fragments fixed segments.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     return torch.device("cuda")
+
+
+def _use_expandable_segments() -> None:
+    """Micro-batches differ in size, which fragments fixed segments. WSL2's driver can fail to map expandable ones."""
+    is_native_linux = sys.platform == "linux" and not re.search("microsoft|wsl", platform.release(), re.IGNORECASE)
+    if is_native_linux and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
@@ -70,11 +87,32 @@ def find_room(options: PlanOptions, device: torch.device, processes: int = 1, ru
 
 @contextmanager
 def managing_memory(options: PlanOptions, remedy: str) -> Iterator[None]:
-    """Keep the allocator to what the plan assumes, and explain it if memory runs out all the same."""
+    """Set up the allocators and threads as the plan assumes, and explain it if memory runs out all the same."""
+    device, limit = choose_device(options), options.memory_limit
     try:
-        with allocator.strict(), memory.gpu_limit(choose_device(options), options.memory_limit):
+        with (
+            allocator.strict(),
+            _threads_within_the_quota(),
+            tf32_under_torchs_control(),
+            memory.gpu_limit(device, limit),
+            memory.warning_past(limit if device.type == "cpu" else None),
+        ):
             yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         raise RunError(f"Out of memory: {first_line(error)}", remedy) from error
+
+
+@contextmanager
+def _threads_within_the_quota() -> Iterator[None]:
+    """torch counts the host's cores, and in a container with fewer its threads are throttled while they spin."""
+    threads = torch.get_num_threads()
+    if os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} or threads <= usable_cores():
+        yield
+        return
+    torch.set_num_threads(usable_cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -3,18 +3,21 @@
 import itertools
 import logging
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache
 
 import torch
 from torch import distributed
 
+from glmtune.core.environment import environment
 from glmtune.core.errors import Elsewhere, InputError, RunError, first_line
 from glmtune.core.launched import OWN_LAUNCHER, Launched
-from glmtune.engines.team import DistributedTeam, Team, start_process_group
+from glmtune.engines.team import DistributedTeam, Team, card_settings, start_process_group
 from glmtune.supervision.board import Board
+from glmtune.supervision.interfaces import gloo_settings
 from glmtune.supervision.watchdog import Watchdog
 from glmtune.training.progress import Progress
 
@@ -33,10 +36,13 @@ def joined(launched: Launched, device: torch.device, stall_timeout: float, outpu
     board = Board(own if is_ours else distributed.PrefixStore(f"{name}/{next(_jobs)}", own), team.size)
     watchdog = Watchdog(board, team, device.type == "cuda", stall_timeout, output, shows=not is_ours)
     try:
-        with _quiet(not team.is_main):
+        with _quiet(not team.is_main), ExitStack() as stack:
             _take_device(launched, device)
+            stack.enter_context(environment(card_settings(device)))
             if not distributed.is_initialized():
-                start_process_group(distributed.PrefixStore(name, store), team.rank, team.size, device)
+                store = distributed.PrefixStore(name, store)
+                os.environ.update(gloo_settings(store, team.rank, team.size))  # For later groups too.
+                start_process_group(store, team.rank, team.size, device)
             yield team
             team.begin("finishing")
             team.numbers("to finish", 0)
@@ -49,6 +55,8 @@ def joined(launched: Launched, device: torch.device, stall_timeout: float, outpu
 def meeting_place(launched: Launched) -> distributed.Store:
     if distributed.is_initialized():  # By the program that calls us.
         return distributed.distributed_c10d._get_default_store()
+    if sys.platform == "win32":  # torch's builds for it lack libuv, the store's default.
+        os.environ.setdefault("USE_LIBUV", "0")
     try:
         wait = timedelta(seconds=_SECONDS_TO_MEET)
         return next(distributed.rendezvous("env://", launched.rank, launched.size, timeout=wait))[0]

@@ -16,6 +16,7 @@ import psutil
 from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
 
+from glmtune.core.cores import usable_cores
 from glmtune.core.errors import Stopped
 from glmtune.core.launched import OWN_LAUNCHER
 from glmtune.supervision.board import Board, Failure, how_it_ended
@@ -51,7 +52,8 @@ def launch(command: str, options: dict[str, Any], processes: int, stall_timeout:
 def _attempt(job: dict[str, Any], processes: int, stall_timeout: float) -> dict[str, Any] | Failure:
     listener = socket.create_server((_LOOPBACK, 0))  # The store's own socket would listen on every interface.
     port, wait = listener.getsockname()[1], timedelta(seconds=60)
-    store = TCPStore(_LOOPBACK, port, is_master=True, timeout=wait, master_listen_fd=listener.detach())
+    libuv = sys.platform != "win32"  # torch's builds for Windows lack it.
+    store = TCPStore(_LOOPBACK, port, is_master=True, timeout=wait, master_listen_fd=listener.detach(), use_libuv=libuv)
     board, workers = Board(store, processes), list[Popen[bytes]]()
     board.post("job", job | {"log_level": logging.getLogger("glmtune").getEffectiveLevel()})
     with StopSignal() as stop, tempfile.TemporaryDirectory(prefix="glmtune-", ignore_cleanup_errors=True) as scratch:
@@ -100,8 +102,7 @@ def _supervise(board: Board, workers: list[Popen[bytes]], stop: StopSignal, stal
 
 
 def _environment(rank: int, processes: int, port: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": max(cores // processes, 1), "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    defaults = {"OMP_NUM_THREADS": max(usable_cores() // processes, 1), "TORCH_CPP_LOG_LEVEL": "ERROR"}
     defaults |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     settings = {
         **{name: value for name, value in defaults.items() if name not in os.environ},
