@@ -33,6 +33,12 @@ class Watch:
                 if before is None or beat.moves != before.moves:
                     self._moved = time.monotonic()
 
+    def excuse(self, seconds: float) -> None:
+        """This process could not listen for so long, so that silence was not the others'."""
+        now = time.monotonic()
+        self._heard = {rank: min(heard + seconds, max(heard, now)) for rank, heard in self._heard.items()}
+        self._moved = min(self._moved + seconds, now)
+
     def verdict(self, timeout: float) -> Failure | None:
         if found := self.lost(timeout):
             return found
@@ -49,7 +55,7 @@ class Watch:
         for rank, process in list(self._neighbours.items()):
             if not _is_alive(process):
                 return self.blame(rank, "died")
-            if now - self._heard[rank] > 1 and self._is_computing(rank):  # A library that holds Python's lock.
+            if now - self._heard[rank] > 1 and self._is_working(rank):  # A library that holds Python's lock.
                 self._heard[rank] = self._moved = now
         silent = [rank for rank in range(self._size) if now - self._heard[rank] > timeout and rank != self._own_rank]
         # If the store has gone with its host, everyone falls silent at once. Its host is rank 0.
@@ -76,8 +82,11 @@ class Watch:
                 ):
                     process.kill()
 
-    def _is_computing(self, rank: int) -> bool:
+    def _is_working(self, rank: int) -> bool:
+        """Whether it computes, or waits for a disk."""
         with suppress(psutil.Error):
+            if self._neighbours[rank].status() == psutil.STATUS_DISK_SLEEP:
+                return True
             now, before = sum(self._neighbours[rank].cpu_times()[:2]), self._processor_seconds.get(rank)
             self._processor_seconds[rank] = now
             return before is not None and now - before > 0.05

@@ -93,7 +93,11 @@ class Watchdog:
             self._team.has_moved_on.wait(_PERIOD)
 
     def _judge(self) -> None:
+        woke = time.monotonic()
         while not self._finished.wait(_PERIOD):
+            slept, woke = time.monotonic() - woke, time.monotonic()
+            if slept > 1:  # A library held Python's lock, as some do while they read or write.
+                self._watch.excuse(slept)
             if self._launcher and os.getppid() != self._launcher:
                 self._watch.kill_stopped_neighbours()
                 os._exit(1)
