@@ -52,6 +52,8 @@ class Schedule:
         options = self.options
         assert options.learning_rate is not None
         warmup = int((options.warmup_ratio or 0) * self.total) if options.warmup_steps is None else options.warmup_steps
+        if step < warmup and options.warmup_shape == "log":
+            return options.learning_rate * math.log(step + 1, warmup)
         if step <= warmup:
             return options.learning_rate * step / warmup
         done = (step - warmup - 1) / (self.total - warmup)

@@ -53,6 +53,7 @@ class RecipeOptions(Options):
     final_rate_ratio: Share = option(0.0, "the share of the peak that the rate falls towards")
     warmup_ratio: Share | None = option(None, "share of the steps that warm up (default: 0.03)")
     warmup_steps: Index | None = option(None, "steps that warm up, instead of --warmup-ratio")
+    warmup_shape: Literal["linear", "log"] = option("linear", "how the rate rises; log is DeepSpeed's default")
     weight_decay: NotNegative = option(0.0, "AdamW's decay, on matrices only")
     optimizer: Literal["adamw", "adamw-8bit"] = option("adamw", "the second keeps its state in a quarter of the memory")
     adam_beta1: Share = option(0.9, "AdamW's memory of the gradient")
