@@ -1,6 +1,7 @@
 """What holds for every published GLM folder."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -255,3 +256,12 @@ def test_a_call_is_never_cut_or_dropped(reference, tmp_path):
     assert inspect(V3, "") == "look_up\n<|observation|>"
     with pytest.raises(glmtune.InputError, match="no content"):
         inspect(V4, "")
+
+
+def test_original_rope_false_is_announced(reference, tmp_path, caplog):
+    folder = shutil.copytree(reference / V3 / "model", tmp_path / "model", copy_function=shutil.copyfile)
+    open_family(str(folder))
+    assert "original_rope" not in caplog.text
+    tiny.edit_json(folder / "config.json", original_rope=False)
+    open_family(str(folder))
+    assert "sets original_rope to false" in caplog.text

@@ -58,6 +58,7 @@ class Causal(Family):
             )
         if config.model_type == "glm":
             self.lora_aliases = glm_names.LORA_ALIASES
+        if config.model_type.startswith("glm"):
             self.template_names += ("glm4",)  # Another name for the tokenizer's.
 
     def template(self, choice: TemplateChoice) -> Template:

@@ -104,6 +104,13 @@ class ChatGLM2Or3(ChatGLM):
 
 def open_folder(folder: ModelFolder) -> Family:
     config = parse_config(Config, folder, FIXED)
+    if not folder.config.get("original_rope", True):
+        log.warning(
+            "%s sets original_rope to false. ChatGLM's published code ignores that, and so does glmtune: it rotates "
+            "neighbouring pairs. vLLM then rotates halves instead. If the model's own code does too, this is not the "
+            "same model here; compare its replies before you train.",
+            folder.config_path,
+        )
     if config.padded_vocab_size > _MORE_IDS_THAN_CHATGLM3:
         return ChatGLM(folder, config, "GLM-4")
     return ChatGLM2Or3(folder, config)
