@@ -2,15 +2,19 @@
 
 import json
 import logging
+import math
+import os
 
 import pytest
+import torch
+import yaml
 
 import glmtune
 from glmtune.core.options import TrainOptions
 from glmtune.core.sizes import GIB
 from glmtune.jobs.engine_settings import settle_engine
 
-from support import many
+from support import many, runs
 
 FILES = {
     "chatglm_zero2": (2, False),
@@ -97,3 +101,69 @@ def test_the_plan_shards_and_offloads_only_as_far_as_it_must(shared):
         answer = glmtune.plan(**job, **engine)
         assert 4.5 * GIB < answer["phases"]["save"]["weights"] < 5.5 * GIB
         assert answer["trainable_parameters"] == lora["trainable_parameters"]
+
+
+def test_accelerates_gpu_ids_choose_the_cards_unless_a_scheduler_has(tmp_path, monkeypatch, caplog):
+    path = tmp_path / "accelerate.yaml"
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    cases = [("2,3", None, "2,3"), ("0", None, "0"), ("[1, 2]", "0,1,2", "1,2"), ("all", None, None), ("0", "5", "5")]
+    for written, before, after in cases:
+        path.write_text(f"distributed_type: MULTI_GPU\ngpu_ids: {written}\n")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", before) if before else monkeypatch.delenv(
+            "CUDA_VISIBLE_DEVICES", False
+        )
+        settled(accelerate_config=path)
+        assert os.environ.get("CUDA_VISIBLE_DEVICES") == after
+    assert "CUDA_VISIBLE_DEVICES=5 holds over" in caplog.text
+
+
+def test_full_precision_and_clipping_are_honoured(tmp_path, monkeypatch):
+    path, zero = tmp_path / "accelerate.yaml", tmp_path / "zero.json"
+    for written in ("no", "'no'"):
+        path.write_text(f"mixed_precision: {written}\n")
+        assert settled(accelerate_config=path, device="cuda").dtype == "float32"
+    assert settled(accelerate_config=path, device="cuda", dtype="bfloat16").dtype == "bfloat16"
+    for other, dtype in (
+        ({}, "float32"),
+        ({"bf16": {"enabled": "auto"}}, "auto"),
+        ({"bfloat16": {"enabled": True}}, "bfloat16"),
+    ):
+        zero.write_text(json.dumps({"fp16": {"enabled": False}} | other))
+        assert settled(deepspeed=zero, device="cuda", nproc=2).dtype == dtype
+    for name, value in {"USE_DEEPSPEED": "true", "MIXED_PRECISION": "no", "GRADIENT_CLIPPING": "0.25"}.items():
+        monkeypatch.setenv(f"ACCELERATE_{name}", value)
+    assert (settled(device="cuda").dtype, settled().max_grad_norm) == ("float32", 0.25)
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(zero))
+    assert settled(device="cuda").dtype == "bfloat16"
+
+
+def test_what_is_not_honoured_is_named(tmp_path, caplog):
+    path, zero = tmp_path / "accelerate.yaml", tmp_path / "zero.json"
+    path.write_text(
+        "distributed_type: DEEPSPEED\nmixed_precision: fp8\ndebug: false\nsame_network: true\n"
+        "dynamo_config: {dynamo_backend: INDUCTOR}\ndeepspeed_config: {gradient_accumulation_steps: 4}\n"
+    )
+    optimizer, scheduler = {"type": "Adam", "params": {"adam_w_mode": False}}, {"type": "WarmupLR"}
+    zero.write_text(json.dumps({"optimizer": optimizer, "scheduler": scheduler, "fp16": {"loss_scale": 128}}))
+    with caplog.at_level(logging.INFO):
+        settled(accelerate_config=path)
+        settled(deepspeed=zero)
+    assert "not used: dynamo_backend, gradient_accumulation_steps, mixed_precision: fp8." in caplog.text
+    for words in ("adam_w_mode is false", "without warmup_num_steps DeepSpeed would take 1000", "fp16.loss_scale"):
+        assert words in caplog.text
+
+
+def test_deepspeed_warms_up_logarithmically_and_a_run_of_release_1_stays_linear(llama, data, tmp_path):
+    settings = {"warmup_num_steps": 4, "warmup_max_lr": 0.01}
+    (path := tmp_path / "zero.json").write_text(json.dumps({"scheduler": {"type": "WarmupLR", "params": settings}}))
+    job = {"model": llama, "data": data, "batch_size": 1, "deepspeed": path, "sample_replies": 0}
+    glmtune.train(**job, max_steps=5, output=tmp_path / "log")
+    rates = [row["learning_rate"] for row in runs.logged(tmp_path / "log")]
+    assert rates == pytest.approx([0.005, 0.01 * math.log(3) / math.log(4), 0.01, 0.01, 0.01])
+
+    glmtune.train(**job, warmup_shape="linear", max_steps=1, output=(old := tmp_path / "old"))
+    record = yaml.safe_load((old / "run.yaml").read_text())
+    (old / "run.yaml").write_text(yaml.safe_dump({key: record[key] for key in record if key != "warmup_shape"}))
+    for steps in (2, 3):
+        glmtune.train(**job, max_steps=steps, output=old)
+    assert [row["learning_rate"] for row in runs.logged(old)] == pytest.approx([0.0025, 0.005, 0.0075])

@@ -133,6 +133,7 @@ def test_float16_overflows_are_redone_on_every_engine(llama, nine, tmp_path):
     glmtune.train(**job | {"max_steps": 1}, output=tmp_path / "alone")
     scale = tmp_path / "alone" / "checkpoints" / "step-000001" / "loss_scale.json"
     scale.write_text(scale.read_text().replace("65536.0", "8388608"))
+    tiny.edit_json(scale.with_name("glmtune.json"), checksums={})
     names = "fsdp", "tp", "zero0", "zero2", "zero3"
     for name in names:
         build.copy_of(tmp_path / "alone", tmp_path / name)

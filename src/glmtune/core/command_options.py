@@ -29,6 +29,12 @@ def command_options(kind: type[Chosen], config: str | os.PathLike[str] | None, g
         kind = cast("type[Chosen]", RunEvalOptions) if kind is EvalOptions else kind
         unused = TrainOptions.model_fields.keys() - kind.model_fields.keys()
         values = {name: value for name, value in values.items() if name not in unused}
+    model = given.get("model")
+    if model is not None and values.get("model") not in (
+        None,
+        os.fspath(model) if isinstance(model, os.PathLike) else model,
+    ):
+        values.pop("revision", None)  # It belongs to the file's model.
     options = merge(kind, values, places, given)
     if isinstance(options, _USE_A_RESULT):
         adapters = options.adapter if isinstance(options.adapter, list) else [options.adapter]

@@ -27,6 +27,8 @@ class Manifest(BaseModel):
     """None in what release 1 trained, which left thinking to the chat template's default."""
     usage: Usage = Usage(tools="unknown")
     base_model: str
+    base_revision: str | None = None
+    """The commit, if the base came from the hub."""
     base_shape: dict[str, str | int]
     base_fingerprint: str
     base_release: str | None = None
@@ -37,6 +39,8 @@ class Manifest(BaseModel):
     base_attention_heads: int | None = None
     files: dict[str, int] = {}
     """Size in bytes, by path within the folder."""
+    checksums: dict[str, str] = {}
+    """By the same paths, and of this file too. Release 1 wrote none."""
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -60,5 +64,5 @@ def check_format_version(stored: Mapping[str, Any], path: Path) -> None:
     if version != FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, and this glmtune reads version {FORMAT_VERSION}.",
-            "Upgrade glmtune.",
+            "Upgrade glmtune. If this one wrote the file, it is damaged: restore it from a copy.",
         )

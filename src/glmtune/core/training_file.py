@@ -12,7 +12,9 @@ from pydantic import ValidationError
 
 from glmtune.core.config import read_config
 from glmtune.core.errors import InputError
+from glmtune.core.files import read_text
 from glmtune.core.options import DataOptions, EvalOptions, ExportOptions, ModelOptions, Options, TrainOptions, flag
+from glmtune.core.recipe import recipe_has_changed
 from glmtune.core.run_results import last_checkpoint, option_that_loads
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,8 @@ class TrainingFile:
         stored = self._run / _RECORD if self._run else None
         record = read_config(stored)[0] if stored and os.path.isfile(stored) else {}  # noqa: PTH113
         self._record = record if "format_version" in record else {}
+        if stored and self._record and recipe_has_changed(read_text(stored), record):
+            log.warning("%s is damaged or edited: its recipe is not the one that the run was trained with.", stored)
 
     @classmethod
     def of(cls, path: Path, values: Mapping[str, Any], kind: type[Options]) -> "TrainingFile | None":
@@ -77,11 +81,18 @@ class TrainingFile:
             self._announce_result(result, option, values.get("model"))
         else:
             self._announce_other(self._values | values | dict(given), any(named.values()), option)
+        if is_the_runs and option == "adapter" and not given.get("tokenizer") and self._has_tokenizer_from_the_hub:
+            values["tokenizer"] = None  # The adapter names that tokenizer's files at the commit of training.
         if self._holds(given.get("model") or values.get("model") or named["model"]):
-            values |= {"tokenizer": None, "num_attention_heads": None}  # A saved model has its own.
+            values |= dict.fromkeys(["tokenizer", "num_attention_heads", "revision"])  # A saved model has its own.
         if kind is EvalOptions:
             values |= self._for_scoring(self._values | values, given, is_the_runs)
         return values
+
+    @property
+    def _has_tokenizer_from_the_hub(self) -> bool:
+        versions = self._record.get("versions")
+        return isinstance(versions, dict) and "tokenizer_commit" in versions
 
     def _for_scoring(self, run: Mapping[str, Any], given: Mapping[str, Any], is_the_runs: bool) -> dict[str, Any]:
         """The fields that `RunEvalOptions` adds."""

@@ -30,7 +30,6 @@ stored = torch.load(f"{{FOLDER}}/pytorch_model.bin", weights_only=True)
 model.transformer.prefix_encoder.load_state_dict({{"embedding.weight": stored.popitem()[1]}})"""
 _CONTENTS = {"model": "A whole model", "lora": "A LoRA adapter", "prefix": "A P-tuning v2 prefix"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_LICENCES = ("LICENSE*", "MODEL_LICENSE*", "NOTICE*")
 
 
 def write_card(trained: StreamedModel, form: Form, name: str, result: dict[str, Any], folder: Path) -> None:
@@ -58,7 +57,7 @@ def write_card(trained: StreamedModel, form: Form, name: str, result: dict[str, 
         *([f"## What differs from training\n\n{differences}"] if differences else []),
     ]
     (folder / "README.md").write_text(inert("\n\n".join(sections)) + "\n", encoding="utf-8")
-    for path in (path for pattern in _LICENCES for path in source.path.glob(pattern) if path.is_file()):
+    for path in source.licence_files:
         shutil.copyfile(path, folder / path.name)
 
 

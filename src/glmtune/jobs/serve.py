@@ -62,10 +62,10 @@ def _open_models(options: ServeOptions) -> dict[str, Setup]:
     named = [
         (name, Setup(shared.model_copy(update={"adapter": folder}))) for name, folder in map(_named, options.adapter)
     ]
-    if len(bases := dict.fromkeys(setup.family.folder.name for _, setup in named)) > 1:
+    if len(bases := dict.fromkeys(_base_of(setup) for _, setup in named)) > 1:
         raise InputError(
             f"The adapters were trained on different models: {' and '.join(bases)}.",
-            "Start a server for each, or give --model if those are copies of one.",
+            "Start a server for each, or give --model (and --revision) if those are copies of one.",
         )
     base = _without_adapter(named[0][1], shared) if named else Setup(shared)
     model = base.family.folder.name
@@ -74,6 +74,11 @@ def _open_models(options: ServeOptions) -> dict[str, Setup]:
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"Two models would be called {twice}.", "Name each adapter: --adapter NAME=FOLDER.")
     return dict(named)
+
+
+def _base_of(setup: Setup) -> str:
+    folder = setup.family.folder
+    return f"{folder.name} at commit {folder.commit}" if folder.commit else folder.name
 
 
 def _named(adapter: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """What every command opens first: the model's folder, the adapter, the template and the length limit."""
 
 import logging
+import shutil
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,10 @@ _DEFAULT_MAX_LENGTH = 2048
 class ModelSetup:
     """Reads neither the model's weights nor its tokenizer."""
 
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, commit: str | None = None, tokenizer_commit: str | None = None) -> None:
+        """The commits are those that a resumed run began with."""
         adapter = read_adapter(options.adapter) if options.adapter else None
-        self.family = family = _open_family(options, adapter)
+        self.family = family = _open_family(options, adapter, commit, tokenizer_commit)
         self.adapter = adapter.for_family(family) if adapter else None
         self.quantization = _quantization(options, family, adapter)
         architecture = family.architecture
@@ -87,6 +89,7 @@ class Setup(ModelSetup):
             thinking=self.thinking,
             usage=usage.after(self.usage) if usage else self.usage,
             base_model=folder.name,
+            base_revision=folder.commit,
             base_shape=self.family.architecture.shape,
             base_fingerprint=folder.fingerprint,
             base_release=self.family.architecture.release,
@@ -100,8 +103,10 @@ class Setup(ModelSetup):
         return self.usage.applied_to(conversation.framed(self.system, self.prompt_prefix))
 
     def save(self, model: TunedModel, folder: Path) -> None:
-        """The weights. A chat template that came with `--adapter` stays with them."""
+        """The weights, with a whole model's licence, and any chat template that came with `--adapter`."""
         model.save(self.template, folder)
+        for licence in self.family.folder.licence_files if (folder / "config.json").exists() else []:
+            shutil.copyfile(licence, folder / licence.name)
         if self._own_template:
             (folder / TEMPLATE_FILE).write_text(self._own_template, encoding="utf-8", newline="\n")
 
@@ -190,14 +195,19 @@ class Setup(ModelSetup):
             )
 
 
-def _open_family(options: ModelOptions, adapter: Adapter | None) -> Family:
+def _open_family(
+    options: ModelOptions, adapter: Adapter | None, commit: str | None, tokenizer_commit: str | None
+) -> Family:
     name = options.model or (adapter.base_model if adapter else None)
     if not name:
         raise InputError("--model is missing.", "Give a hub name or a folder, as a flag or in a YAML file.")
     tokenizer, heads = options.tokenizer, options.num_attention_heads
     if adapter and adapter.manifest and Path(name).resolve() == Path(adapter.manifest.base_model).resolve():
         tokenizer, heads = tokenizer or adapter.manifest.base_tokenizer, heads or adapter.manifest.base_attention_heads
-    return open_family(name, tokenizer, heads)
+    revision = commit or options.revision or (adapter.base_revision if adapter and name == adapter.base_model else None)
+    if options.revision and Path(name).exists():
+        log.warning("--revision is for a model on the hub, so it has no effect on the folder %s.", name)
+    return open_family(name, tokenizer, heads, revision, tokenizer_commit)
 
 
 def _quantization(options: ModelOptions, family: Family, adapter: Adapter | None) -> str | None:

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from glmtune.core.errors import InputError, RunError, first_line
-from glmtune.core.options import MethodOptions, RecipeOptions, TrainOptions
+from glmtune.core.options import TrainOptions
 from glmtune.core.plan import Plan
-from glmtune.data.dataset import Dataset
 from glmtune.engines import allocator, memory
 from glmtune.engines.registry import make_engine, make_placement
 from glmtune.engines.team import Team
@@ -21,7 +20,8 @@ from glmtune.jobs.engine_settings import zero_tuning
 from glmtune.jobs.fitting import fit
 from glmtune.jobs.hardware import managing_memory
 from glmtune.jobs.recipe import settle
-from glmtune.jobs.setup import Setup
+from glmtune.jobs.resuming import as_the_run_began, hub_versions, pinned_commits
+from glmtune.jobs.setup import ModelSetup, Setup
 from glmtune.jobs.spreading import spread
 from glmtune.jobs.trainable_tokens import settle_tokens
 from glmtune.jobs.watching import check_watching, make_watcher
@@ -35,7 +35,7 @@ from glmtune.planning.forecast import Forecast
 from glmtune.planning.search import Room
 from glmtune.planning.workload import steps_of, steps_of_scoring
 from glmtune.training.loop import Loop, State
-from glmtune.training.record import check_same_recipe, make_record
+from glmtune.training.record import check_all_agree, check_same_recipe, make_record
 from glmtune.training.run_folder import RunFolder
 from glmtune.training.schedule import Schedule
 from glmtune.training.team_folder import check_all_can_read, own_folder
@@ -70,7 +70,8 @@ def _train(options: TrainOptions, folder: RunFolder, team: Team) -> dict[str, An
     stored = None if options.overwrite else team.from_main("for the run's record", folder.read_record)
     started = stored["started"] if stored and isinstance(stored.get("started"), date) else date.today()
     started = team.from_main("for the date", lambda: started)
-    setup = Setup(options, started)
+    options = as_the_run_began(options, stored)
+    setup = Setup(options, started, ModelSetup(options, *pinned_commits(options, stored)))
     if stored and not stored.get("thinking") and options.thinking == "auto":
         setup.thinking = None  # A run that began before there was a choice goes on with the template's default.
     data, held_out = load_training_data(options, setup)
@@ -94,11 +95,15 @@ def _train(options: TrainOptions, folder: RunFolder, team: Team) -> dict[str, An
     }
     record = make_record(options, fingerprints, schedule.total, started) | _as_options(plan, schedule)
     record["thinking"] = setup.thinking
-    _check_all_agree(record, held_out, team)
+    record["revision"] = setup.family.folder.commit
+    record["versions"] |= hub_versions(options, setup.family.folder, stored)
+    check_all_agree(record, held_out.fingerprint() if held_out and team.size > 1 else None, team)
 
     checkpoint = None
     if stored:
         check_same_recipe(stored, record)
+        team.from_main("whether the record is whole", partial(folder.check_record_is_as_written, stored))
+        team.from_main("whether the best weights are whole", folder.warn_if_best_is_damaged)
         summary = team.from_main("for the summary", folder.read_summary)
         if summary and team.from_main("whether it has finished", partial(folder.has_finished, summary, stored, record)):
             return summary
@@ -153,20 +158,6 @@ def _train(options: TrainOptions, folder: RunFolder, team: Team) -> dict[str, An
     return summary
 
 
-def _check_all_agree(record: dict[str, Any], held_out: Dataset | None, team: Team) -> None:
-    """Each node reads its own copy of the model and the data."""
-    names = (*RecipeOptions.model_fields, *MethodOptions.model_fields, "total_steps", "save_steps", "eval_steps")
-    own = {name: record[name] for name in names} | record["fingerprints"]
-    own["evaluation data"] = held_out and team.size > 1 and held_out.fingerprint()
-    first, *others = team.gather("the recipe", own)
-    for rank, other in enumerate(others, start=1):
-        if different := [name for name in first if other.get(name) != first[name]]:
-            raise InputError(
-                f"Rank {rank} and rank 0 differ in {', '.join(different)}.",
-                "Give every node the same options and the same files.",
-            )
-
-
 def _is_worth_a_trial(forecast: Forecast, room: Room) -> bool:
     return forecast.plan.device.type == "cuda" or forecast.peak_bytes > _SHARE_WORTH_A_TRIAL * (room.limit or 0)
 
@@ -179,8 +170,8 @@ def _checkpoint_to_resume(
         done, total = State.read(checkpoint).step, record["total_steps"]
     if checkpoint is None and finished:
         raise InputError(
-            f"{folder.path} finished, but its checkpoints are gone, so it cannot go on.",
-            f"Start a new run from {folder.final}, or pass --overwrite to start again.",
+            f"{folder.path} finished, but its checkpoints are gone or damaged, so it cannot go on.",
+            f"Start a new run from {folder.final} if that is whole, or pass --overwrite to start again.",
         )
     if done > total:
         raise InputError(
@@ -208,7 +199,10 @@ def _load(options: TrainOptions, setup: Setup, plan: Plan, checkpoint: Path | No
             start = read_adapter(checkpoint)
     method = make_method(options, family, start)
     placement = make_placement(plan, team)
-    return TunedModel(family, method, plan, setup.quantization, options.model_dropout, placement).load(options.seed)
+    model = TunedModel(family, method, plan, setup.quantization, options.model_dropout, placement).load(options.seed)
+    for adapter in filter(None, (start, setup.adapter)):
+        adapter.close_files()  # Either may be a checkpoint, which its run will remove.
+    return model
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from glmtune.core.checksums import Damaged, check_settings, check_weights
 from glmtune.core.errors import InputError, some
 from glmtune.core.files import did_you_mean_path, read_json_object
 from glmtune.core.manifest import Manifest, read_manifest
@@ -33,12 +34,19 @@ class Adapter:
     config: dict[str, Any]
     """peft's adapter_config.json, or an official P-tuning checkpoint's config.json."""
     manifest: Manifest | None
+    damage: Damaged | None = None
+    """`check_tensors` raises it, unless an earlier check can say which setting or tensor is wrong."""
 
     @property
     def base_model(self) -> str | None:
         if self.manifest:
             return self.manifest.base_model
         return self.config.get("base_model_name_or_path") or self.config.get("_name_or_path")
+
+    @property
+    def base_revision(self) -> str | None:
+        revision = self.manifest.base_revision if self.manifest else self.config.get("revision")
+        return revision if isinstance(revision, str) else None
 
     @property
     def base_quantization(self) -> str | None:
@@ -91,6 +99,13 @@ class Adapter:
             found[path] = ids
         return found
 
+    def close_files(self) -> None:
+        """Keep only the tensors' names and shapes, once a model has its own copy of their values.
+
+        They are mapped from files, and NFS cannot remove a folder with a file that is still mapped.
+        """
+        self.tensors.update({name: torch.empty_like(tensor, device="meta") for name, tensor in self.tensors.items()})
+
     def changes_whole(self, path: str) -> bool:
         """Whether it adapts or replaces all of that layer, rather than some tokens' rows or nothing."""
         return any(name.startswith(f"{FILE_PREFIX}{path}.") and ".token_adapter." not in name for name in self.tensors)
@@ -133,12 +148,14 @@ class Adapter:
         for name, shape in expected.items():
             if self.tensors[name].shape != shape:
                 raise self.mismatch(f"{name} is {list(self.tensors[name].shape)}, and the model needs {list(shape)}")
+        if self.damage:
+            raise self.damage
 
     def mismatch(self, cause: str) -> InputError:
         base = f" ({self.base_model})" if self.base_model else ""
         return InputError(
             f"The adapter {self.folder} does not match the model: {cause}.",
-            f"Give --model the one that it was trained on{base}.",
+            str(self.damage or f"Give --model the one that it was trained on{base}."),
         )
 
 
@@ -147,6 +164,14 @@ def read_adapter(name: str | Path) -> Adapter:
     if not folder.is_dir():
         raise InputError(f"--adapter {name}: no such folder.", did_you_mean_path(folder))
     manifest = read_manifest(folder)
+    try:
+        check_settings(folder, manifest)
+        if manifest and manifest.method in ("lora", "ptuning"):
+            check_weights(folder, manifest)
+    except Damaged as damage:
+        if not (manifest and _may_be_an_edit(damage.path, manifest)):
+            raise
+        return replace(_peft(folder, manifest), damage=damage)
     if manifest and manifest.method == "ptuning":
         return _prefix(folder, _read(folder, "prefix.safetensors"), {}, manifest)
     if (folder / "adapter_config.json").is_file():
@@ -159,6 +184,13 @@ def read_adapter(name: str | Path) -> Adapter:
         return _prefix(folder, _read(folder, "model.safetensors", "pytorch_model.bin", under=_OFFICIAL_PREFIX), config)
     remedy = f"A run's result is in {folder / 'final'}." if (folder / "run.yaml").is_file() else "Check the path."
     raise InputError(f"{name} holds no adapter: it has no adapter_config.json and no prefix.", remedy)
+
+
+def _may_be_an_edit(path: Path, manifest: Manifest) -> bool:
+    """Whether a LoRA adapter's changed file is worth reading, for a more exact refusal."""
+    is_resized = path.is_file() and path.stat().st_size != manifest.files.get(path.name)
+    is_config = path.name == "adapter_config.json" and path.is_file()
+    return is_config or (path.name == "adapter_model.safetensors" and is_resized)
 
 
 def _peft(folder: Path, manifest: Manifest | None) -> Adapter:

@@ -103,6 +103,7 @@ class Lora(Method):
     def save_settings(self, folder: Path) -> None:
         config = copy.copy(self._config)
         config.inference_mode, config.base_model_name_or_path = True, self._family.folder.name
+        config.revision = self._family.folder.commit
         config.trainable_token_indices = self._rows.setting
         if isinstance(config.target_modules, set):
             config.target_modules = sorted(config.target_modules)

@@ -2,41 +2,48 @@
 
 import hashlib
 import logging
-import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from glmtune.core.errors import InputError, first_line
-from glmtune.core.files import did_you_mean_path, read_json_object
+from glmtune.core.checksums import LICENCE_FILES, check_settings, check_weights
+from glmtune.core.errors import InputError
+from glmtune.core.files import read_json_object
 from glmtune.core.manifest import read_manifest
+from glmtune.models.hub import SMALL_FILES, cached_snapshot, download
 from glmtune.models.shards import find_shard_folder, find_shards
 from glmtune.models.weights import can_be_mapped, find_weight_files, read_tensors
 
 log = logging.getLogger(__name__)
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
 
 
 class ModelFolder:
     """Weights are downloaded only when first asked for, so bad data is refused before a long wait."""
 
-    def __init__(self, name: str, tokenizer: str | None = None, attention_heads: int | None = None) -> None:
-        """The last two supply what a model-parallel checkpoint lacks."""
+    def __init__(
+        self,
+        name: str,
+        tokenizer: str | None = None,
+        attention_heads: int | None = None,
+        revision: str | None = None,
+        tokenizer_revision: str | None = None,
+    ) -> None:
+        """`tokenizer` and `attention_heads` supply what a model-parallel checkpoint lacks."""
         self._on_hub = not Path(name).exists()
-        self.path = _download("--model", name, _SMALL_FILES) if self._on_hub else Path(name)
+        self.path = download("--model", name, SMALL_FILES, revision) if self._on_hub else Path(name)
+        self.commit = self.path.name if self._on_hub else None
+        self.tokenizer_commit: str | None = None
         self.attention_heads = attention_heads
         self._outline: dict[str, torch.Tensor] | None = None
         self._tokenizer = self.path if tokenizer is None else Path(tokenizer)
         if tokenizer is not None and not self._tokenizer.exists():
-            self._tokenizer = _download("--tokenizer", tokenizer, _SMALL_FILES)
+            wanted = self.commit if tokenizer == name else tokenizer_revision
+            self._tokenizer = download("--tokenizer", tokenizer, SMALL_FILES, wanted)
+            self.tokenizer_commit = self._tokenizer.name
         self.name = name if self._on_hub else str(self.path.resolve())
         if not self.path.is_dir():
             raise InputError(f"--model {name} is a file.", "Name the folder that holds config.json.")
@@ -44,6 +51,7 @@ class ModelFolder:
         saved_as_adapter = self.manifest is not None and self.manifest.method in ("lora", "ptuning")
         if saved_as_adapter or (self.path / "adapter_config.json").is_file():
             raise InputError(f"{name} holds an adapter, not a model.", f"Use --model BASE --adapter {name}.")
+        check_settings(self.path, self.manifest)
         has_hub_weights = any(any(self.path.glob(pattern)) for pattern in _WEIGHT_FILES)
         self.shard_folder = None if has_hub_weights else find_shard_folder(self.path)
         if not self.config_path.is_file() and not self.shard_folder:
@@ -83,11 +91,22 @@ class ModelFolder:
         for pattern in _WEIGHT_FILES if self._on_hub else []:
             if not any(self.path.glob(pattern)):
                 log.info("Fetching %s of %s.", pattern, self.name)
-            # The snapshot's name is its commit: the weights must belong to the config already read.
-            _download("--model", self.name, [pattern], revision=self.path.name)
+            # The weights must belong to the config already read.
+            download("--model", self.name, [pattern], self.commit, show_bars=True)
             if any(self.path.glob(pattern)):
                 break
-        return find_weight_files(self.path)
+        paths = find_weight_files(self.path)
+        check_weights(self.path, self.manifest)
+        return paths
+
+    @property
+    def licence_files(self) -> list[Path]:
+        """Its own. A result of release 1 has none, so its base's stand in, if the base is on this machine."""
+        if (own := _licences_in(self.path)) or not self.manifest:
+            return own
+        base = Path(self.manifest.base_model)
+        found = base if base.is_dir() else cached_snapshot(self.manifest.base_model, self.manifest.base_revision)
+        return _licences_in(found) if found else []
 
     @property
     def has_weights_here(self) -> bool:
@@ -137,34 +156,6 @@ class ModelFolder:
         return digest.hexdigest()[:16]
 
 
-def _download(option: str, name: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-
-    if not _HUB_NAME.fullmatch(name):
-        raise InputError(f"{option} {name}: no such folder.", did_you_mean_path(Path(name)))
-    try:
-        with _bars(shown=revision is not None):
-            folder = snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*", revision=revision)
-    except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
-        # Offline, a cache that another library filled may lack only files that we never open.
-        if partial := getattr(error, "snapshot_path", None):
-            return Path(partial)
-        raise InputError(
-            f"{option} {name} is not a folder here, and the hub did not give it: {first_line(error)}",
-            f"{did_you_mean_path(Path(name))} Behind a firewall, set HF_ENDPOINT to a mirror, or download the folder.",
-        ) from error
-    return Path(str(folder))
-
-
-@contextmanager
-def _bars(shown: bool) -> Iterator[None]:
-    from huggingface_hub import utils
-
-    hide = not (shown and sys.stderr.isatty()) and not utils.are_progress_bars_disabled()
-    if hide:
-        utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if hide:
-            utils.enable_progress_bars()
+def _licences_in(folder: Path) -> list[Path]:
+    paths = {path for pattern in LICENCE_FILES for path in folder.glob(pattern)}
+    return sorted(path for path in paths if path.is_file() and path.suffix != ".py")

@@ -16,7 +16,13 @@ _FAMILIES: list[tuple[str, Callable[[ModelFolder], bool]]] = [
 ]
 
 
-def open_family(name: str, tokenizer: str | None = None, attention_heads: int | None = None) -> Family:
-    folder = ModelFolder(name, tokenizer, attention_heads)
+def open_family(
+    name: str,
+    tokenizer: str | None = None,
+    attention_heads: int | None = None,
+    revision: str | None = None,
+    tokenizer_revision: str | None = None,
+) -> Family:
+    folder = ModelFolder(name, tokenizer, attention_heads, revision, tokenizer_revision)
     package = next(package for package, recognises in _FAMILIES if recognises(folder))
     return import_module(f"glmtune.models.{package}.family").open_folder(folder)

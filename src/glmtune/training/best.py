@@ -52,7 +52,7 @@ class Best:
         if kept := folder.read_best():
             self._announce(folder, kept)
         else:
-            log.warning("%s is missing: it was removed, or no evaluation loss was finite.", folder.best)
+            log.warning("%s is missing or damaged: it was changed, or no evaluation loss was finite.", folder.best)
         return {"best_step": kept.get("step"), "best_eval_loss": kept.get("eval_loss"), "stopped_early": step < total}
 
     def _announce(self, folder: RunFolder, kept: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`run.yaml`, and the check that a resumed run is the same run."""
+"""`run.yaml`, and the checks that a resumed run, and each process of a job, has the same recipe."""
 
 from datetime import date
 from importlib import metadata
@@ -7,31 +7,18 @@ from typing import Any
 
 from glmtune.core.errors import InputError
 from glmtune.core.manifest import FORMAT_VERSION
-from glmtune.core.options import METHOD_OPTIONS, RecipeOptions, TrainOptions, flag
+from glmtune.core.options import TrainOptions, flag
+from glmtune.core.recipe import recipe_names
 from glmtune.core.user_code import absolute_reference
 from glmtune.core.version import VERSION
 from glmtune.data.sources import absolute_name
+from glmtune.engines.team import Team
 
-# The model, the adapter and the data are compared by content instead, so they may move.
-_RECIPE = [
-    *(
-        "method",
-        "template",
-        "mask_token",
-        "quantize",
-        "system",
-        "prompt_prefix",
-        "task",
-        "max_length",
-        "overflow",
-        "eval_fraction",
-    ),
-    *("prompt_column", "response_column", "history_column", "text_column", "text_unit"),
-    *("reasoning_column", "allow_special_tokens"),
-    *("data_weights", "split", "order", "consumed_samples", "cross_document_attention", "boundary_loss"),
-    *(name for name in RecipeOptions.model_fields if name not in ("epochs", "max_steps")),
-]
 _CONTENT = {"model": "its weights", "adapter": "its weights", "data": "its tokens"}
+# A run that left one of these to the model or its template may go on with it stated.
+_MAY_BE_UNSTATED = ("thinking", "num_attention_heads")
+# A run may change these when it resumes, but its processes take the same decisions only if they agree on them.
+_OF_THE_LOOP = ("total_steps", "dtype", "save_steps", "eval_steps", "keep_best", "patience")
 
 
 def make_record(
@@ -58,18 +45,15 @@ def make_record(
 
 def check_same_recipe(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
     differences = []
-    for name in (*_RECIPE, *(METHOD_OPTIONS[wanted["method"]] if stored.get("method") == wanted["method"] else ())):
+    for name in recipe_names(wanted["method"] if stored.get("method") == wanted["method"] else None):
         # An option that is newer than the run had its default there.
         before = stored.get(name, TrainOptions.model_fields[name].default)
-        if before != wanted[name]:
+        if before != wanted[name] and not (name in _MAY_BE_UNSTATED and None in (stored.get(name), wanted[name])):
             differences.append(f"{flag(name)} ({name} in run.yaml) was {before!r}, and is now {wanted[name]!r}")
-    if stored.get("thinking") not in (None, wanted["thinking"]):
-        differences.append(
-            f"--thinking (thinking in run.yaml) was {stored['thinking']}, and is now {wanted['thinking']}"
-        )
+    fingerprints = stored["fingerprints"] if isinstance(stored.get("fingerprints"), dict) else {}
     for name, what in _CONTENT.items():
         explained = name == "data" and differences and stored.get(name) == wanted[name]
-        if (stored.get("fingerprints") or {}).get(name) != wanted["fingerprints"][name] and not explained:
+        if fingerprints.get(name) != wanted["fingerprints"][name] and not explained:
             if name == "data" and "thinking" not in stored and not differences:
                 raise _corrected_since_release_1(stored, wanted)
             differences.append(f"{flag(name)} was {stored.get(name)}, and {what} have changed")
@@ -78,6 +62,20 @@ def check_same_recipe(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
             "\n".join([f"{wanted['output']} holds a run with another recipe:", *(f"  {line}" for line in differences)]),
             "Restore those to resume, choose another --output, or pass --overwrite to start again.",
         )
+
+
+def check_all_agree(record: dict[str, Any], evaluation_fingerprint: str | None, team: Team) -> None:
+    """Each node has its own command line, and reads its own copy of the model and the data."""
+    names = (*recipe_names(record["method"]), *_OF_THE_LOOP)
+    own = {flag(name) if name in TrainOptions.model_fields else name: record[name] for name in names}
+    own |= record["fingerprints"] | {"evaluation data": evaluation_fingerprint}
+    first, *others = team.gather("the recipe", own)
+    for rank, other in enumerate(others, start=1):
+        if different := [name for name in first if other.get(name) != first[name]]:
+            raise InputError(
+                f"Rank {rank} and rank 0 differ in {', '.join(different)}.",
+                "Give every node the same options and the same files.",
+            )
 
 
 def _corrected_since_release_1(stored: dict[str, Any], wanted: dict[str, Any]) -> InputError:

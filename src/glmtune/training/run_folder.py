@@ -11,11 +11,14 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from glmtune.core.checksums import check_checkpoint, check_file, check_result
 from glmtune.core.config import read_config
-from glmtune.core.errors import InputError, some
-from glmtune.core.files import json_text, read_json_object, sync, write_atomically
+from glmtune.core.errors import InputError, first_line, some
+from glmtune.core.files import json_text, read_json_object, read_text, write_atomically
 from glmtune.core.manifest import MANIFEST, Manifest, check_format_version
+from glmtune.core.recipe import checksum_comment, recipe_has_changed
 from glmtune.training import saved_folders
+from glmtune.training.mendable import MendableFile
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ class RunFolder:
         self._record = path / "run.yaml"
         self._metrics = path / "metrics.jsonl"
         self._summary = path / "summary.json"
+        self._metrics_file, self._summary_file = MendableFile(self._metrics), MendableFile(self._summary)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -64,6 +68,13 @@ class RunFolder:
                     self.path.rmdir()
             lock.release()
 
+    def mend_logs(self) -> None:
+        """The log decides which weights are the best and when to stop early, so it must be as it was written."""
+        if self._record.exists():
+            self._metrics_file.mend()
+            if self._summary.exists():
+                self._summary_file.mend()
+
     def read_record(self) -> dict[str, Any] | None:
         """None if no run has taken a step here."""
         if not self._record.exists() or not (self.metric_rows() or self.final.exists() or self._checkpoint_steps()):
@@ -72,13 +83,22 @@ class RunFolder:
         check_format_version(record, self._record)
         return record
 
+    def check_record_is_as_written(self, stored: dict[str, Any]) -> None:
+        """When run.yaml is also the config, nothing else can tell that the recipe in it has changed."""
+        if recipe_has_changed(read_text(self._record), stored):
+            raise InputError(
+                f"{self._record} is damaged or edited: its recipe is not the one that the run began with.",
+                "Restore it to resume, choose another --output, or pass --overwrite to start again.",
+            )
+
     def read_summary(self) -> dict[str, Any] | None:
         """It is written last, so it says that the run finished."""
         return read_json_object(self._summary) if self._summary.exists() else None
 
     def has_finished(self, summary: dict[str, Any], stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
         """Whether the run recorded as `stored` has done all that the record `wanted` asks. If so, it says so."""
-        if not saved_folders.is_whole(self.final):
+        if damage := _damage(check_result, self.final):
+            log.warning("%s So %s is made again from a checkpoint.", damage, self.final)
             return False
         steps, total = summary.get("steps", 0), wanted["total_steps"]
         if steps == total:
@@ -92,34 +112,40 @@ class RunFolder:
 
     def latest_checkpoint(self) -> Path | None:
         for step in reversed(self._checkpoint_steps()):
-            if saved_folders.is_whole(folder := self._checkpoint(step)):
+            folder = self._checkpoint(step)
+            if not (damage := _damage(check_checkpoint, folder)):
                 return folder
-            log.warning("%s is incomplete or damaged, so it is not used.", folder)
+            log.warning("%s is incomplete or damaged, so it is not used. %s", folder, damage)
         return None
+
+    def warn_if_best_is_damaged(self) -> None:
+        if (self.best / _BEST_FILE).exists() and (damage := _damage(check_result, self.best)):
+            log.warning("%s So %s cannot be used, until a lower evaluation loss replaces it.", damage, self.best)
 
     def begin(self, record: dict[str, Any], step: int, data_report: list[str]) -> None:
         """Make the folder what it was after `step`; 0 starts again."""
         for parent in (self.path, self.checkpoints):
             saved_folders.remove_scratch(parent)
-        self._summary.unlink(missing_ok=True)
+        self._summary_file.remove()
         # Before the record changes, or a crash could leave one recipe's checkpoints under another's name.
         for later in reversed([number for number in self._checkpoint_steps() if number > step]):
             saved_folders.remove(self._checkpoint(later))
         if step == 0:
             saved_folders.remove(self.final)
             saved_folders.remove(self.best)
-            for path in (self._metrics, self.report, self.samples, *self.tensorboard.glob(f"*{EVENTS_SUFFIX}")):
+            self._metrics_file.remove()
+            for path in (self.report, self.samples, *self.tensorboard.glob(f"*{EVENTS_SUFFIX}")):
                 path.unlink(missing_ok=True)
-        write_atomically(self._record, _HEADER + yaml.safe_dump(record, sort_keys=False, allow_unicode=True))
+        text = yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
+        write_atomically(self._record, _HEADER + text + checksum_comment(yaml.safe_load(text)))
         kept = [row for row in self.metric_rows() if row["step"] <= step]
-        write_atomically(self._metrics, "".join(json.dumps(row) + "\n" for row in kept))
+        self._metrics_file.write("".join(json.dumps(row) + "\n" for row in kept))
         self.data_report.unlink(missing_ok=True)
         if data_report:
             write_atomically(self.data_report, "".join(line + "\n" for line in data_report))
 
     def log_metrics(self, row: dict[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+        self._metrics_file.append(json.dumps(row) + "\n")
 
     def metric_rows(self) -> list[dict[str, Any]]:
         rows = []
@@ -133,7 +159,7 @@ class RunFolder:
         return next((row for row in reversed(self.metric_rows()) if name in row), {})
 
     def save_checkpoint(self, step: int, manifest: Manifest, write: Callable[[Path], None]) -> None:
-        sync(self._metrics)  # A checkpoint must never be ahead of the log.
+        self._metrics_file.sync()  # A checkpoint must never be ahead of the log.
         saved_folders.publish(self._checkpoint(step), manifest, write)
 
     def save_best(self, step: int, loss: float, manifest: Manifest, save_weights: Callable[[Path], None]) -> None:
@@ -147,8 +173,10 @@ class RunFolder:
         saved_folders.publish(self.best, manifest, write)
 
     def read_best(self) -> dict[str, Any]:
-        """The step and the evaluation loss of the weights in `best`. Empty if there are none."""
+        """The step and the evaluation loss of the weights in `best`. Empty if there are none, or they are damaged."""
         with suppress(InputError):
+            check_result(self.best)
+            check_file(self.best, _BEST_FILE)
             return read_json_object(self.best / _BEST_FILE)
         return {}
 
@@ -158,8 +186,8 @@ class RunFolder:
             saved_folders.remove(self._checkpoint(old))
 
     def finish(self, summary: dict[str, Any]) -> None:
-        sync(self._metrics)
-        write_atomically(self._summary, json_text(summary))
+        self._metrics_file.sync()
+        self._summary_file.write(json_text(summary))
 
     def _checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06}"
@@ -180,3 +208,12 @@ class RunFolder:
                 f"{self.path} is not a glmtune run, and has {some(taken)}, which training would replace.",
                 "Move that away, or choose another --output.",
             )
+
+
+def _damage(check: Callable[[Path], None], folder: Path) -> str | None:
+    """What `check` finds wrong with a saved folder."""
+    try:
+        check(folder)
+    except InputError as error:
+        return first_line(error)
+    return None

@@ -1,10 +1,12 @@
 """Write and remove a checkpoint or a result so that a crash leaves it whole or absent."""
 
 import shutil
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from glmtune.core.checksums import with_checksums
 from glmtune.core.errors import InputError
 from glmtune.core.files import json_text, sync
 from glmtune.core.manifest import MANIFEST, Manifest, read_manifest
@@ -20,7 +22,8 @@ def publish(target: Path, manifest: Manifest, write: Callable[[Path], None]) -> 
         write(staging)
         files = _files(staging)
         sizes = {name: (staging / name).stat().st_size for name in files}
-        (staging / MANIFEST).write_text(json_text(manifest.model_dump() | {"files": sizes}), encoding="utf-8")
+        content = with_checksums(manifest.model_dump() | {"files": sizes}, staging)
+        (staging / MANIFEST).write_text(json_text(content), encoding="utf-8")
         for name in [*files, MANIFEST]:
             shutil.copymode(staging / MANIFEST, staging / name)  # safetensors leaves its files private.
             sync(staging / name)
@@ -38,13 +41,6 @@ def publish(target: Path, manifest: Manifest, write: Callable[[Path], None]) -> 
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def is_whole(folder: Path) -> bool:
-    sizes = _listed(folder)
-    return bool(sizes) and all(
-        (folder / n).is_file() and (folder / n).stat().st_size == size for n, size in sizes.items()
-    )
-
-
 def remove(folder: Path) -> None:
     """Only the files that its manifest lists."""
     listed = _listed(folder)
@@ -52,7 +48,7 @@ def remove(folder: Path) -> None:
         return
     present = _files(folder)
     if set(present) <= {*listed, MANIFEST} and not folder.is_symlink():
-        shutil.rmtree(folder.rename(folder.with_name(f"{_SCRATCH}old")))
+        _discard(folder)
         return
     for name in [*(name for name in present if name in listed), MANIFEST]:
         (folder / name).unlink()
@@ -63,7 +59,12 @@ def remove(folder: Path) -> None:
 def remove_scratch(parent: Path) -> None:
     """What a killed process left half-written or half-removed."""
     for folder in parent.glob(f"{_SCRATCH}*"):
-        shutil.rmtree(folder)
+        _discard(folder)
+
+
+def _discard(folder: Path) -> None:
+    """On NFS, a folder cannot be removed while any process has one of its files open. The next start tries again."""
+    shutil.rmtree(folder.rename(folder.with_name(f"{_SCRATCH}old-{uuid.uuid4().hex[:8]}")), ignore_errors=True)
 
 
 def _listed(folder: Path) -> dict[str, int]:

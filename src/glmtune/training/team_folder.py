@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from glmtune.core.errors import InputError
-from glmtune.core.launched import OWN_LAUNCHER
+from glmtune.core.checksums import check_checkpoint
+from glmtune.core.errors import InputError, first_line
+from glmtune.core.launched import OWN_LAUNCHER, launched
 from glmtune.engines.team import Team
-from glmtune.training import saved_folders
 from glmtune.training.run_folder import RunFolder
 
 
@@ -21,6 +21,7 @@ def own_folder(folder: RunFolder, team: Team) -> Iterator[RunFolder]:
 
         def lock() -> dict[str, bytes]:
             stack.enter_context(folder.locked())
+            folder.mend_logs()
             (folder.path / "stacks.txt").unlink(missing_ok=True)
             logs = [folder.path / "metrics.jsonl"] if team.size > 1 else []
             return {path.name: path.read_bytes() for path in logs if path.is_file()}
@@ -38,9 +39,18 @@ def own_folder(folder: RunFolder, team: Team) -> Iterator[RunFolder]:
 
 
 def check_all_can_read(checkpoint: Path, team: Team) -> None:
-    sees = team.numbers("whether the checkpoint is there", saved_folders.is_whole(checkpoint))
-    if not all(sees):
-        raise InputError(
-            f"Rank {sees.index(0)} cannot see {checkpoint}, which the first node has.",
-            "To resume, keep --output on a shared disk, or copy that folder to the same path on every node.",
-        )
+    """Another node may have its own copy of the checkpoint, so the first process of each node checks it."""
+    place, problem = launched(), None
+    if place and not team.is_main and place.local_rank == 0:
+        try:
+            check_checkpoint(checkpoint)
+        except InputError as error:
+            problem = first_line(error)
+    elif not checkpoint.is_dir():
+        problem = "It is missing."
+    for rank, found in enumerate(team.gather("whether the checkpoint is there", problem)):
+        if found:
+            raise InputError(
+                f"Rank {rank} cannot see {checkpoint} as the first node has it. {found}",
+                "To resume, keep --output on a shared disk, or copy that folder to the same path on every node.",
+            )

@@ -24,6 +24,7 @@ class ModelOptions(Options):
     """model"""
 
     model: PathText | None = option(None, "hub name or folder (default: the base model that --adapter names)")
+    revision: Text | None = option(None, "branch, tag or commit of a hub --model (default: the commit trained on)")
     adapter: PathText | None = option(None, "folder of a LoRA adapter or a P-tuning prefix")
     template: str = option("auto", "chat format: tokenizer, plain, chatglm, chatglm2, chatglm3, glm4 or glm")
     mask_token: MaskToken | None = option(None, "GLM-10B's blank: [MASK], [gMASK], or by default [sMASK]")
