@@ -13,6 +13,7 @@ import glmtune
 from glmtune.core.options import TrainOptions
 from glmtune.core.sizes import GIB
 from glmtune.jobs.engine_settings import settle_engine
+from glmtune.jobs.resuming import as_the_run_began
 
 from support import many, runs
 
@@ -167,3 +168,10 @@ def test_deepspeed_warms_up_logarithmically_and_a_run_of_release_1_stays_linear(
     for steps in (2, 3):
         glmtune.train(**job, max_steps=steps, output=old)
     assert [row["learning_rate"] for row in runs.logged(old)] == pytest.approx([0.0025, 0.005, 0.0075])
+
+
+def test_a_run_of_release_1_keeps_its_clipping_under_accelerate_launch(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setenv("ACCELERATE_GRADIENT_CLIPPING", "0.25")
+    assert as_the_run_began(settled(), {"max_grad_norm": 1.0}).max_grad_norm == 1.0
+    assert as_the_run_began(settled(), {"max_grad_norm": 1.0, "thinking": "auto"}).max_grad_norm == 0.25
