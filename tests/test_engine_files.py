@@ -175,3 +175,20 @@ def test_a_run_of_release_1_keeps_its_clipping_under_accelerate_launch(monkeypat
     monkeypatch.setenv("ACCELERATE_GRADIENT_CLIPPING", "0.25")
     assert as_the_run_began(settled(), {"max_grad_norm": 1.0}).max_grad_norm == 1.0
     assert as_the_run_began(settled(), {"max_grad_norm": 1.0, "thinking": "auto"}).max_grad_norm == 0.25
+
+
+@pytest.mark.parametrize(
+    ("flag", "content"),
+    [
+        ("--deepspeed", '{"train_batch_size": Infinity}'),
+        (
+            "--accelerate-config",
+            f"distributed_type: DEEPSPEED\ndeepspeed_config: {{deepspeed_config_file: {'a' * 300}}}",
+        ),
+    ],
+    ids=["infinity", "long name"],
+)
+def test_an_absurd_value_is_refused_with_its_file(cli, llama, data, flag, content, tmp_path):
+    (tmp_path / "settings").write_text(content)
+    outcome = cli("plan", "--model", llama, "--data", data, flag, tmp_path / "settings")
+    assert outcome.status == 2 and str(tmp_path / "settings") in outcome.err

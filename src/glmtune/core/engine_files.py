@@ -80,7 +80,7 @@ class AccelerateSettings:
 
 
 def read_deepspeed_file(path: Path, named_by: str) -> DeepSpeedFile:
-    if not path.is_file():
+    if not _is_file(path):
         raise InputError(
             f"{named_by} {path}: no such file.", "Check the path, which is taken from the working directory."
         )
@@ -114,7 +114,7 @@ def read_deepspeed_file(path: Path, named_by: str) -> DeepSpeedFile:
 
 
 def read_accelerate_file(path: Path) -> AccelerateSettings:
-    if not path.is_file():
+    if not _is_file(path):
         raise InputError(f"--accelerate-config {path}: no such file.", "Check the path.")
     with _understanding(path):
         config = _without_auto(read_config(path)[0])
@@ -125,9 +125,9 @@ def read_accelerate_file(path: Path) -> AccelerateSettings:
             raise ValueError("it is for several machines, where `accelerate launch` must start the processes")
         zero = _without_auto(config.get("deepspeed_config") or {}) if kind == "DEEPSPEED" else {}
         named = zero.get("deepspeed_config_file")
-        if named and not Path(named).is_file():
-            named = path.parent / named if (path.parent / named).is_file() else named
-        if named and not Path(named).is_file():
+        if named and not _is_file(named):
+            named = path.parent / named if _is_file(path.parent / named) else named
+        if named and not _is_file(named):
             raise InputError(
                 f"{path}: its deepspeed_config_file, {named}, does not exist.", "Mend that path, or remove the line."
             )
@@ -260,5 +260,9 @@ def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
 def _understanding(place: object) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{place} cannot be honoured: {error}.", "Remove that from the file.") from error
+
+
+def _is_file(path: str | Path) -> bool:
+    return os.path.isfile(os.fspath(path))  # noqa: PTH113  pathlib raises for a name that is too long.
