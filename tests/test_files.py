@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+import sys
 from pathlib import Path
 
 import pyarrow
@@ -124,6 +125,11 @@ def test_gb18030_is_detected_in_little_or_unusual_text(read, text):
 def test_the_sample_may_end_within_a_character(read, encoding, start):
     text = start + "今天天气很好，我们一起出去走走。" * 99
     assert read(table([["问题", "答案"], [text, "b"]]).encode(encoding), "d.csv") == [[f"u:{text}", "a*b"]]
+
+
+def test_utf8_does_not_pay_for_chardets_tables(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    assert read(table(), "d.csv") == EXPECTED
 
 
 def test_windows_own_japanese_characters_are_read(read):

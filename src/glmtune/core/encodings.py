@@ -1,7 +1,9 @@
 """Ask chardet for a file's encoding."""
 
+import codecs
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 MARKED = ("utf-8-sig", "utf-16", "utf-32")
 """The encodings that a byte order mark announces."""
@@ -21,9 +23,13 @@ _ENOUGH_BYTES, _ENOUGH_DIFFERENT_BYTES = 64, 12
 
 def guess_encoding(blocks: Iterable[bytes]) -> str:
     """The codec of a file that is given as consecutive blocks. It stops reading when it has seen enough."""
+    sample = _first_lines_beyond_ascii(blocks)
+    # chardet would say the same of these, but its tables would take 36 MiB of every job's memory limit.
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := codecs.getincrementaldecoder("utf-8")().decode(sample)):
+            return "utf-8-sig" if text.startswith("\ufeff") else "utf-8"
     import chardet
 
-    sample = _first_lines_beyond_ascii(blocks)
     guess = chardet.detect(
         sample + b"\n",
         max_bytes=len(sample) or 1,  # A byte beyond this tells chardet that the sample may end within a character.
