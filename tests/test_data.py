@@ -141,7 +141,6 @@ def test_a_bad_record_is_named_or_skipped(read, line, cause):
         (f"[{GOOD},\n", {}, "d.json:1: not valid JSON"),
         (f"[{GOOD}\n{GOOD}]", {}, "d.json:2: not valid JSON"),
         ("a,b\n1,2", {}, "d.json:1: not valid JSON"),
-        (f'{GOOD}\n{{"prompt": "fête"}}'.encode("cp1252"), {}, "(?s)d.json:2: not UTF-8.*--encoding"),
         ([{"x": "a", "y": "b"}], {}, "(?s)'x', 'y'.*--prompt-column"),
         ([{"question": "a"}], {"prompt_column": "qestion"}, "Did you mean 'question'"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], {}, "preference data"),

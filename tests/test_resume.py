@@ -57,7 +57,6 @@ def test_kill_9_at_every_change_to_the_disk(job, options, stride, tmp_path):
         [sys.executable, script, tmp_path, json.dumps(job), str(stride)], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    glmtune.train(**job, output=tmp_path / "whole")
     victims = list(tmp_path.glob("killed-*"))
     assert len(victims) > 60 / stride
     assert any(list(folder.glob("checkpoints/.glmtune-scratch-new/*")) for folder in victims)

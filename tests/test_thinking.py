@@ -109,7 +109,7 @@ def test_the_option_wins_over_the_training_and_an_unmerged_export_says_what_to_p
 
 def test_resuming_in_another_mode_is_refused(template_model, train):
     train(template_model("Qwen3"), [PLAIN])
-    with pytest.raises(glmtune.InputError, match=r"--thinking .* was auto, and is now on"):
+    with pytest.raises(glmtune.InputError, match=r"--thinking .* was 'auto', and is now 'on'"):
         train(template_model("Qwen3"), [PLAIN], thinking="on")
 
 

@@ -1,7 +1,7 @@
 """Kill a run at each change that it makes to the disk in turn. Run as a script, with the options as JSON.
 
-Each victim is a fork of this process, so torch is imported once. Victim n gets SIGKILL at its n-th change, and
-leaves its folder as `killed-n`.
+This process first makes the unbroken run, `whole`. Each victim is a fork of it, so nothing is imported or compiled
+again. Victim n gets SIGKILL at its n-th change, and leaves its folder as `killed-n`.
 """
 
 import gc
@@ -12,14 +12,10 @@ import signal
 import sys
 from pathlib import Path
 
-import peft  # noqa: F401
 import pytest
-import torch._dynamo  # noqa: F401
 import unplanned
 
 import glmtune
-import glmtune.jobs.train
-import glmtune.models.causal.family
 
 CHANGES = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.chmod")
 
@@ -39,8 +35,10 @@ def die_at(change, folder):
 
 if __name__ == "__main__":
     unplanned.take_the_fastest_plan(pytest.MonkeyPatch())
-    gc.freeze()  # A collection in a fork would copy every page.
     root, options, stride = Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3])
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would not survive a fork.
+    glmtune.train(**options, output=root / "whole")
+    gc.freeze()  # A collection in a fork would copy every page.
     for change in itertools.count(1, stride):
         folder = root / f"killed-{change}"
         if not os.fork():
