@@ -21,7 +21,7 @@ test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
 test-engines: install
-	$(BIN)/pytest tests/test_engines.py --whole-table
+	$(BIN)/pytest tests/engines/test_engines.py --whole-table
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

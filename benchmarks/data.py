@@ -8,7 +8,7 @@ import sys
 import numpy as np
 from harness import GIB, WORK, glmtune, model, records
 
-from glmtune.data.indexed import Writer
+from glmtune.data.pretraining.indexed import Writer
 
 MIB = 2**20
 MODEL = "chatglm3"

@@ -16,17 +16,17 @@ ENGINES = {"FSDP2": {"engine": "fsdp"}, "ZeRO 3": {"zero_stage": 3}}
 def work(options):
     """The kernel's high-water mark is read and reset whenever the phase changes."""
     import glmtune
-    from glmtune.engines.team import Team
+    from glmtune.distributed.context import DistributedContext
 
-    peaks, begin = defaultdict(int), Team.begin
+    peaks, begin = defaultdict(int), DistributedContext.begin
 
-    def measuring(team, phase):
+    def measuring(world, phase):
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-        peaks[team.phase] = max(peaks[team.phase], peak)
+        peaks[world.phase] = max(peaks[world.phase], peak)
         Path("/proc/self/clear_refs").write_text("5")
-        begin(team, phase)
+        begin(world, phase)
 
-    Team.begin = measuring
+    DistributedContext.begin = measuring
     peaks["predicted"] = glmtune.train(**options)["predicted_peak_bytes"]
     (WORK / f"peaks-{os.environ['RANK']}.json").write_text(json.dumps(peaks))
 

@@ -9,7 +9,7 @@ import torch
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from glmtune.models.registry import open_family
-from glmtune.models.writing import Pending
+from glmtune.weights.writing import Pending
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support import tiny

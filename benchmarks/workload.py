@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from glmtune.core.options import TrainOptions
+from glmtune.builders.data.datasets import load_training_data
+from glmtune.builders.recipe import settle
+from glmtune.builders.setup import Setup
+from glmtune.core.config.options import TrainOptions
 from glmtune.core.plan import Plan
-from glmtune.jobs.datasets import load_training_data
-from glmtune.jobs.recipe import settle
-from glmtune.jobs.setup import Setup
 from glmtune.methods.registry import make_method
 from glmtune.methods.tuned import TunedModel
 from glmtune.training.schedule import Schedule
@@ -47,7 +47,7 @@ def main(job, for_peers):
     examples = [stored[index] for step in range(1, schedule.total + 1) for index in schedule.indices(step)]
     rows = [
         {name: getattr(example, name).tolist() for name in ("input_ids", "target_ids", "positions")}
-        | {"two_way": example.two_way}
+        | {"two_way": example.bidirectional}
         for example in examples
     ]
     (job / "examples.json").write_text(json.dumps(rows))

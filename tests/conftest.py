@@ -12,7 +12,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 from glmtune.cli.main import main
-from glmtune.core.collector import collect_less_often
+from glmtune.core.system.garbage_collection import collect_less_often
 
 from support import real_templates, tiny, unplanned
 
@@ -83,7 +83,7 @@ def shared():
 
 def _keep_glm4_tokenizers_of(unchanging):
     """Converting one takes longer than training its tiny model."""
-    from glmtune.models.chatglm import family
+    from glmtune.models.glm.chatglm import family
 
     load, kept = family.load_glm4_tokenizer, {}
 
@@ -100,7 +100,7 @@ def _keep_glm4_tokenizers_of(unchanging):
 @pytest.fixture(scope="session")
 def smollm():
     from glmtune import InputError
-    from glmtune.models.folder import ModelFolder
+    from glmtune.models.loading.folder import ModelFolder
 
     try:
         assert ModelFolder(SMOLLM).weight_files

@@ -27,15 +27,15 @@ import numpy as np
 
 from glmtune import InputError
 from glmtune.cli import parser as cli_parser
-from glmtune.cli.foreign.translate import command_line, translate
+from glmtune.cli.compat.translate import command_line, translate
 from glmtune.cli.parser import parse
-from glmtune.core.command_options import command_options
-from glmtune.core.config import DISPLAY_KEYS, resolve
-from glmtune.core.engine_files import read_accelerate_file, read_deepspeed_file
-from glmtune.core.options import COMMANDS, flag
-from glmtune.core.sizes import parse_size
-from glmtune.data.indexed import Indexed, Writer
-from glmtune.data.number_formats import NotReproducible, shown_number, shown_text
+from glmtune.core.config.command_options import command_options
+from glmtune.core.config.engine_files import read_accelerate_file, read_deepspeed_file
+from glmtune.core.config.options import COMMANDS, flag
+from glmtune.core.config.resolve import DISPLAY_KEYS, resolve
+from glmtune.core.system.sizes import parse_size
+from glmtune.data.formats.xlsx.number_formats import NotReproducible, shown_number, shown_text
+from glmtune.data.pretraining.indexed import Indexed, Writer
 
 from support.reading import Reader
 
@@ -213,9 +213,9 @@ def fuzz_sizes(rng, folder):
 @cache
 def foreign_flags():
     """Every word that is quoted in the translators, so that a new flag is fuzzed without being listed here."""
-    from glmtune.cli import foreign
+    from glmtune.cli import compat
 
-    paths = sorted(Path(foreign.__file__).parent.glob("*_scripts.py"))
+    paths = sorted(Path(compat.__file__).parent.glob("*_scripts.py"))
     quoted = " ".join(text for path in paths for text in re.findall(r'"([a-z_\d ]+)"', path.read_text("utf-8")))
     return sorted(set(quoted.split()))
 

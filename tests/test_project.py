@@ -9,7 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from glmtune.core.options import COMMANDS, flag
+from glmtune.core.config.options import COMMANDS, flag
 
 from support import runs, tiny
 

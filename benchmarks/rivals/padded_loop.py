@@ -14,8 +14,8 @@ from job import EXAMPLES, FOLDER, OPTIONS, Log
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from glmtune.methods.fused_lora import unfuse
-from glmtune.models.causal.network import CausalNetwork
+from glmtune.methods.lora.fused import unfuse
+from glmtune.models.hf.network import CausalNetwork
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from workload import opened, starting_model
@@ -41,9 +41,9 @@ def logits_of(model, examples):
     if isinstance(network, CausalNetwork):  # Padding on the right is hidden by the causal edge.
         return network.module(input_ids=ids, use_cache=False).logits.flatten(0, 1)
     positions = padded([torch.tensor(example["positions"]).T for example in examples])
-    two_way = torch.tensor([example["two_way"] for example in examples], device=ids.device)
+    bidirectional = torch.tensor([example["two_way"] for example in examples], device=ids.device)
     columns = torch.arange(-model.prefix_length, ids.shape[1], device=ids.device)
-    mask = (columns <= columns[model.prefix_length :, None]) | (columns < two_way[:, None, None, None])
+    mask = (columns <= columns[model.prefix_length :, None]) | (columns < bidirectional[:, None, None, None])
     batch = SimpleNamespace(input_ids=ids.flatten(), positions=positions.flatten(0, 1).T)
     prefix = model.modules["prefix"]() if model.prefix_length else None
     return network.logits(network.hidden_states(batch, partial(attend, mask, prefix)))

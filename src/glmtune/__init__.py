@@ -11,10 +11,10 @@ Given a training file, `evaluate`, `chat`, `export` and `serve` use the result o
 import os as _os
 from typing import Any as _Any
 
-from glmtune.core import options as _options
-from glmtune.core.command_options import command_options as _resolve
+from glmtune.core.config import options as _options
+from glmtune.core.config.command_options import command_options as _resolve
 from glmtune.core.errors import GlmtuneError, InputError, RunError, Stopped
-from glmtune.core.messages import make_log_records_inert as _make_log_records_inert
+from glmtune.core.system.messages import make_log_records_inert as _make_log_records_inert
 from glmtune.core.version import VERSION as _VERSION
 
 __version__ = _VERSION
@@ -44,7 +44,7 @@ _make_log_records_inert()
 def train(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Fine-tune into `output`, or resume the run that is there. Returns the contents of `summary.json`."""
     chosen = _resolve(_options.TrainOptions, config, options)
-    from glmtune.jobs.train import run
+    from glmtune.commands.train import run
 
     return run(chosen)
 
@@ -52,7 +52,7 @@ def train(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 def plan(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Whether and how a training job fits. Takes the options of `train`, and loads no weights."""
     chosen = _resolve(_options.PlanCommandOptions, config, options)
-    from glmtune.jobs.plan import run
+    from glmtune.commands.plan import run
 
     return run(chosen)
 
@@ -63,7 +63,7 @@ def evaluate(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     Given a training file, it scores that run's result on the data that the run held out.
     """
     chosen = _resolve(_options.EvalOptions, config, options)
-    from glmtune.jobs.evaluate import run
+    from glmtune.commands.evaluate import run
 
     return run(chosen)
 
@@ -71,7 +71,7 @@ def evaluate(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 def inspect(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Counts and rows of what the model will see. Reads no weights."""
     chosen = _resolve(_options.InspectOptions, config, options)
-    from glmtune.jobs.inspect import run
+    from glmtune.commands.inspect import run
 
     return run(chosen)
 
@@ -79,7 +79,7 @@ def inspect(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 def prepare(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Tokenise a corpus into `output`.bin and `output`.idx, in Megatron's format. Reads no weights."""
     chosen = _resolve(_options.PrepareOptions, config, options)
-    from glmtune.jobs.prepare import run
+    from glmtune.commands.prepare import run
 
     return run(chosen)
 
@@ -87,7 +87,7 @@ def prepare(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 def chat(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Answer `prompt` once. Returns `{"reply": text}`."""
     chosen = _resolve(_options.ChatOptions, config, options)
-    from glmtune.jobs.chat import run
+    from glmtune.commands.chat import run
 
     return run(chosen)
 
@@ -95,7 +95,7 @@ def chat(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 def export(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Write a stand-alone model to `output`, and check it against the trained one. Returns what the check found."""
     chosen = _resolve(_options.ExportOptions, config, options)
-    from glmtune.jobs.export import run
+    from glmtune.commands.export import run
 
     return run(chosen)
 
@@ -103,6 +103,6 @@ def export(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 def serve(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Answer OpenAI's API over HTTP until Ctrl-C or SIGTERM. Returns how much was generated."""
     chosen = _resolve(_options.ServeOptions, config, options)
-    from glmtune.jobs.serve import run
+    from glmtune.commands.serve import run
 
     return run(chosen)

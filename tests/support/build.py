@@ -8,13 +8,13 @@ from datetime import date
 import torch
 
 from glmtune.core.batch import Batch
-from glmtune.core.conversation import Conversation, Message
+from glmtune.core.chat.conversation import Conversation, Message
+from glmtune.core.config.options import MethodOptions
 from glmtune.core.example import causal_example
-from glmtune.core.options import MethodOptions
 from glmtune.core.plan import Plan
 from glmtune.methods.registry import make_method
 from glmtune.methods.tuned import TunedModel
-from glmtune.models.base import TemplateChoice
+from glmtune.models.family import TemplateChoice
 from glmtune.models.registry import open_family
 
 METHODS = {

@@ -2,8 +2,8 @@
 
 import torch
 
-from glmtune.core.options import ModelOptions
-from glmtune.jobs.setup import Setup
+from glmtune.builders.setup import Setup
+from glmtune.core.config.options import ModelOptions
 
 from support import build
 

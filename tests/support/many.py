@@ -12,12 +12,12 @@ import pytest
 import torch
 
 import glmtune
-from glmtune.jobs import train
+from glmtune.commands import train
 
 from support import onednn, runs, unplanned
 
 TESTS = Path(__file__).resolve().parents[1]
-_SLOW_IMPORTS = ["peft", "pytest", "torch._dynamo", "torch.distributed.fsdp", "glmtune.jobs.train"]
+_SLOW_IMPORTS = ["peft", "pytest", "torch._dynamo", "torch.distributed.fsdp", "glmtune.commands.train"]
 
 
 def environment(**more):

@@ -1,9 +1,9 @@
 """Tiny models are too small for oneDNN's products, and most processors do not take them."""
 
-from glmtune.ops import products
+from glmtune.ops import matmul
 
 
 def take_for_every_product(patch):
-    patch.setattr(products, "_onednn_is_faster", lambda: True)
-    patch.setattr(products, "_FEWEST_ROWS", 1)
-    patch.setattr(products, "_SMALLEST_WEIGHT", 1)
+    patch.setattr(matmul, "_onednn_is_faster", lambda: True)
+    patch.setattr(matmul, "_FEWEST_ROWS", 1)
+    patch.setattr(matmul, "_SMALLEST_WEIGHT", 1)

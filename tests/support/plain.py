@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from glmtune.core.batch import Batch
-from glmtune.methods.fused_lora import fuse, unfuse
+from glmtune.methods.lora.fused import fuse, unfuse
 
 
 def visibility(segments):

@@ -3,10 +3,10 @@
 import json
 import logging
 
-from glmtune.core.options import DataOptions
-from glmtune.data.conversations import Document, Items
-from glmtune.data.paired_files import TRAINING_SPLITS
+from glmtune.core.config.options import DataOptions
+from glmtune.data.formats.paired_files import TRAINING_SPLITS
 from glmtune.data.report import DataReport, Omission
+from glmtune.data.schemas.conversations import Document, Items
 from glmtune.data.sources import find_source
 
 

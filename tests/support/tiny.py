@@ -8,8 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from glmtune.models.chatglm6b.network import ChatGLM, Config
-from glmtune.models.glm10b import network as glm
+from glmtune.models.glm.chatglm6b.network import ChatGLM, Config
+from glmtune.models.glm.glm10b import network as glm
 
 WORDS = "the a cat dog sat ran on under mat tree red blue one two three four what is why how".split()  # noqa: SIM905
 CORPUS = [

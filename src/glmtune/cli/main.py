@@ -14,17 +14,17 @@ from importlib import import_module
 from pathlib import Path
 
 from glmtune.cli import output
-from glmtune.cli.foreign.flags import Translation
-from glmtune.cli.foreign.translate import command_line, translate
+from glmtune.cli.compat.flags import Translation
+from glmtune.cli.compat.translate import command_line, translate
 from glmtune.cli.parser import parse
 from glmtune.cli.terminal_chat import converse
-from glmtune.core.collector import collect_less_often
-from glmtune.core.command_options import command_options
-from glmtune.core.config import DISPLAY_KEYS, read_config, resolve
+from glmtune.core.config.command_options import command_options
+from glmtune.core.config.options import COMMANDS, ChatOptions, EvalOptions, Options
+from glmtune.core.config.resolve import DISPLAY_KEYS, read_config, resolve
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
-from glmtune.core.launched import launched
-from glmtune.core.messages import messages_on_stderr, say
-from glmtune.core.options import COMMANDS, ChatOptions, EvalOptions, Options
+from glmtune.core.system.garbage_collection import collect_less_often
+from glmtune.core.system.launcher_environment import launched
+from glmtune.core.system.messages import messages_on_stderr, say
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
             converse(options)
             return
         with redirect_stdout(sys.stderr):  # Libraries print; only the result belongs on standard output.
-            results.append(import_module(f"glmtune.jobs.{_JOBS[command]}").run(options))
+            results.append(import_module(f"glmtune.commands.{_JOBS[command]}").run(options))
         if is_first and not display["json"]:
             output.show(command, results[-1])
     if is_first and display["json"]:
@@ -92,7 +92,7 @@ def _translated_jobs(translation: Translation) -> list[tuple[str, Options]]:
     log.info("%s", "\n  ".join(["This amounts to:", *(command_line(*each) for each in translation.commands)]))
     jobs = [(command, resolve(COMMANDS[command], None, given)) for command, given in translation.commands]
     if later := [name for _, options in jobs[1:] if isinstance(options, EvalOptions) for name in options.data]:
-        import_module("glmtune.jobs.datasets").check_scoring_data(later, jobs[0][1])
+        import_module("glmtune.builders.data.datasets").check_scoring_data(later, jobs[0][1])
     return jobs
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from glmtune.cli.plan_text import plan_text
-from glmtune.core.messages import inert, inert_json, inert_line
+from glmtune.core.system.messages import inert, inert_json, inert_line
 
 
 def show_json(result: dict[str, Any]) -> None:

@@ -8,9 +8,9 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from glmtune.core.config import suggestion
+from glmtune.core.config.options import COMMANDS, Options, flag
+from glmtune.core.config.resolve import suggestion
 from glmtune.core.errors import InputError, nearest
-from glmtune.core.options import COMMANDS, Options, flag
 from glmtune.core.version import VERSION
 
 _FLAG = re.compile(r"--[\w-]+(?==|$)", re.ASCII)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from glmtune.core.sizes import GIB, show_size
+from glmtune.core.system.sizes import GIB, show_size
 
 
 def plan_text(answer: dict[str, Any]) -> str:

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
 
+from glmtune.core.config.options import ChatOptions
 from glmtune.core.errors import InputError
-from glmtune.core.messages import inert, say
-from glmtune.core.options import ChatOptions
+from glmtune.core.system.messages import inert, say
 
 
 def converse(options: ChatOptions) -> None:
-    from glmtune.jobs.chat import Chat
+    from glmtune.commands.chat import Chat
 
     with redirect_stdout(sys.stderr):  # Libraries print; only replies belong on standard output.
         chat = Chat(options)

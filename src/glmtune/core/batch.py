@@ -73,8 +73,8 @@ def _stretches(example: Example, start: int, later_starts: list[int]) -> Iterato
     """Of its own tokens: the first, the end, whether they are causal, and whether they see those before them."""
     forks = list(takewhile(lambda fork: fork > start, accumulate(later_starts, min)))
     offset = 0
-    for length, two_way in example.parts or [(len(example), example.two_way)]:
-        ends = sorted(end for end in {offset + two_way, offset + length, *forks} if end > max(start, offset))
+    for length, bidirectional in example.parts or [(len(example), example.bidirectional)]:
+        ends = sorted(end for end in {offset + bidirectional, offset + length, *forks} if end > max(start, offset))
         for first, end in pairwise([max(start, offset), *ends]):
-            yield first, end, end > offset + two_way, first > offset
+            yield first, end, end > offset + bidirectional, first > offset
         offset += length

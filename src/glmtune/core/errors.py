@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-from glmtune.core.messages import inert, inert_line
+from glmtune.core.system.messages import inert, inert_line
 
 
 class GlmtuneError(Exception):

@@ -16,7 +16,7 @@ class Example:
     """Aligned with the inputs: entry t is what position t must predict. Nothing shifts them again."""
     positions: NDArray[np.int32]
     """[rows, tokens]: one row for a causal model, two for GLM."""
-    two_way: int = 0
+    bidirectional: int = 0
     """How many leading tokens see each other in both directions."""
     origin: str = ""
     parts: tuple[tuple[int, int], ...] = ()
@@ -58,9 +58,9 @@ def joined(examples: Sequence[Example], origin: str) -> Example:
         np.concatenate([example.input_ids for example in examples]),
         np.concatenate([example.target_ids for example in examples]),
         np.concatenate([example.positions for example in examples], axis=1),
-        examples[0].two_way,
+        examples[0].bidirectional,
         origin,
-        tuple((len(example), example.two_way) for example in examples) if len(examples) > 1 else (),
+        tuple((len(example), example.bidirectional) for example in examples) if len(examples) > 1 else (),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from glmtune.core.layout import Layout
+from glmtune.core.parallel_layout import ParallelLayout
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Plan:
     narrow_dtype: torch.dtype | None = None
     """Frozen matrices stay in this, their stored dtype, and are widened a tile at a time as they are used."""
     replies_at_once: int = 1
-    layout: Layout = field(default_factory=Layout)
+    layout: ParallelLayout = field(default_factory=ParallelLayout)
     lanes: int = 1
     """With two, a CPU computes two micro-batches of a step side by side, each on half of its threads."""
     reuses_memory: bool = False

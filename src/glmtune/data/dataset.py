@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from glmtune.core.conversation import Conversation
+from glmtune.core.chat.conversation import Conversation
+from glmtune.core.chat.usage import Usage
 from glmtune.core.example import Example
-from glmtune.core.usage import Usage
 from glmtune.data.report import DataReport
 
 Item = TypeVar("Item")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from glmtune.core.errors import InputError, some
-from glmtune.core.messages import inert_line
+from glmtune.core.system.messages import inert_line
 
 log = logging.getLogger(__name__)
 

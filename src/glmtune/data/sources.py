@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glmtune.core.errors import InputError, first_line, some
-from glmtune.core.extras import import_extra
-from glmtune.core.files import did_you_mean_path
-from glmtune.core.messages import inert_line
-from glmtune.data.paired_files import PAIRED_SUFFIXES, SCORING_SPLITS, VALIDATION_SPLITS, has_split
-from glmtune.data.readers import DATA_SUFFIXES, suffix_of
-from glmtune.data.records import DataFile
+from glmtune.core.storage.files import did_you_mean_path
+from glmtune.core.system.extras import import_extra
+from glmtune.core.system.messages import inert_line
+from glmtune.data.formats.paired_files import PAIRED_SUFFIXES, SCORING_SPLITS, VALIDATION_SPLITS, has_split
+from glmtune.data.formats.readers import DATA_SUFFIXES, suffix_of
+from glmtune.data.formats.records import DataFile
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import torch
 
 from glmtune.core.batch import Batch
 from glmtune.core.example import NO_TARGET, Example
-from glmtune.data.packing import micro_batches
-from glmtune.engines.base import Poll
-from glmtune.engines.team import Team
+from glmtune.data.batching.packing import micro_batches
+from glmtune.distributed.context import DistributedContext
+from glmtune.engines.protocol import Poll
 from glmtune.methods.tuned import TunedModel
 from glmtune.ops.loss import Backward, backward_token_losses, plain_backward, token_losses
 
@@ -22,13 +22,15 @@ def polled(examples: Iterable[Example], budget: int, poll: Poll) -> Iterator[lis
         yield pack
 
 
-def in_lockstep(own: Iterable[Example], budget: int, poll: Poll, team: Team, like: Example) -> Iterator[list[Example]]:
+def in_lockstep(
+    own: Iterable[Example], budget: int, poll: Poll, world: DistributedContext, like: Example
+) -> Iterator[list[Example]]:
     """As many micro-batches in every process."""
     packs = micro_batches(own, budget)
     while True:
-        team.agree_to_go_on(poll)
+        world.agree_to_go_on(poll)
         pack = next(packs, None)
-        if not any(team.numbers("whether work is left", pack is not None)):
+        if not any(world.numbers("whether work is left", pack is not None)):
             return
         yield pack or [filler(like)]
 

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import torch
 
-from glmtune.core.options import TrainOptions
+from glmtune.core.config.options import TrainOptions
+from glmtune.distributed.context import DistributedContext
+from glmtune.engines.base import BaseEngine
 from glmtune.engines.gradients import Packs, add_gradients
-from glmtune.engines.optimizer import AdamW
-from glmtune.engines.stepping import Stepping
-from glmtune.engines.team import Team
+from glmtune.engines.optim.adamw import AdamW
 from glmtune.methods.tuned import TunedModel
 
 
-class Native(Stepping):
-    def __init__(self, model: TunedModel, recipe: TrainOptions, team: Team) -> None:
-        super().__init__(model, recipe, team)
+class Native(BaseEngine):
+    def __init__(self, model: TunedModel, recipe: TrainOptions, world: DistributedContext) -> None:
+        super().__init__(model, recipe, world)
         self._placement = model.placement
         self._optimizer = AdamW(self._weights, recipe, model.placement, model.embeddings)
 
@@ -30,7 +30,7 @@ class Native(Stepping):
         counted = [
             own for weight, own in gradients.items() if own.numel() and placement.counts_towards_the_norm(weight)
         ]
-        norms = self._team.numbers("the gradient's norm", float(torch.nn.utils.get_total_norm(counted)))
+        norms = self._world.numbers("the gradient's norm", float(torch.nn.utils.get_total_norm(counted)))
         if math.isfinite(norm := math.hypot(*norms) / self._scale_value):
             self._unscale_and_clip(list(gradients.values()), norm)
             self._optimizer.step(learning_rate)

@@ -3,32 +3,32 @@
 from collections.abc import Mapping
 from typing import Any
 
+from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example
-from glmtune.core.options import TrainOptions
 from glmtune.core.plan import Plan
-from glmtune.engines.fsdp import Sharded
+from glmtune.distributed.context import DistributedContext
+from glmtune.distributed.fsdp import Sharded
+from glmtune.distributed.replicated import Replicated
+from glmtune.distributed.zero3 import Partitioned
+from glmtune.engines.base import BaseEngine
 from glmtune.engines.native import Native
-from glmtune.engines.replicated import Replicated
-from glmtune.engines.stepping import Stepping
-from glmtune.engines.team import Team
 from glmtune.engines.zero import Zero
-from glmtune.engines.zero_placement import Partitioned
 from glmtune.methods.tuned import TunedModel
-from glmtune.models.placement import Placement
+from glmtune.models.loading.placement import Placement
 
 
-def make_placement(plan: Plan, team: Team) -> Placement:
-    if plan.layout.engine == "ddp" and team.size == 1:
+def make_placement(plan: Plan, world: DistributedContext) -> Placement:
+    if plan.layout.engine == "ddp" and world.size == 1:
         return Placement()
-    team.connect(plan.device)
+    world.connect(plan.device)
     if not plan.layout.shards_weights:
-        return Replicated(team, plan)
-    return (Sharded if plan.layout.engine == "fsdp" else Partitioned)(team, plan)
+        return Replicated(world, plan)
+    return (Sharded if plan.layout.engine == "fsdp" else Partitioned)(world, plan)
 
 
 def make_engine(
-    model: TunedModel, recipe: TrainOptions, team: Team, zero_tuning: Mapping[str, Any], like: Example
-) -> Stepping:
+    model: TunedModel, recipe: TrainOptions, world: DistributedContext, zero_tuning: Mapping[str, Any], like: Example
+) -> BaseEngine:
     if model.plan.layout.engine != "deepspeed":
-        return Native(model, recipe, team)
-    return Zero(model, recipe, team, zero_tuning, like)
+        return Native(model, recipe, world)
+    return Zero(model, recipe, world, zero_tuning, like)

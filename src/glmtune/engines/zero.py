@@ -9,28 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example
-from glmtune.core.options import TrainOptions
-from glmtune.engines.fsdp import Root
+from glmtune.distributed.context import DistributedContext
+from glmtune.distributed.fsdp import Root
+from glmtune.distributed.zero3 import Partitioned, deepspeed
+from glmtune.engines.base import BaseEngine
 from glmtune.engines.gradients import Packs, batch_and_chunks
-from glmtune.engines.optimizer import MOMENTS, stored_states
-from glmtune.engines.stepping import Stepping
-from glmtune.engines.team import Team
-from glmtune.engines.zero_placement import Partitioned, deepspeed
+from glmtune.engines.optim.adamw import MOMENTS, stored_states
 from glmtune.methods.tuned import TunedModel
-from glmtune.models.writing import Pending
 from glmtune.ops.loss import recomputed_token_losses
+from glmtune.weights.writing import Pending
 
 BUCKET_ELEMENTS = 2**24
 _SIZES = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
 
 
-class Zero(Stepping):
+class Zero(BaseEngine):
     def __init__(
-        self, model: TunedModel, recipe: TrainOptions, team: Team, tuning: Mapping[str, Any], like: Example
+        self,
+        model: TunedModel,
+        recipe: TrainOptions,
+        world: DistributedContext,
+        tuning: Mapping[str, Any],
+        like: Example,
     ) -> None:
         """`tuning` is from the user's `zero_optimization`. `like` is any example."""
-        super().__init__(model, recipe, team)
+        super().__init__(model, recipe, world)
         self._stage, self._placement = model.plan.layout.zero_stage, model.placement
         self._library = deepspeed(model.plan.device.type)
         self._steps = 0

@@ -7,11 +7,11 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from glmtune.core.messages import inert, inert_line
+from glmtune.core.system.messages import inert, inert_line
 from glmtune.core.version import VERSION
+from glmtune.exporting.checks.streamed import StreamedModel
 from glmtune.exporting.form import Form
-from glmtune.exporting.streamed import StreamedModel
-from glmtune.models.published import PublishedFamily
+from glmtune.models.glm.published import PublishedFamily
 
 _STOCK_USE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer

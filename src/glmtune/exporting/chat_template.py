@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from glmtune.core.conversation import Conversation
-from glmtune.core.template import Template
-from glmtune.core.tools import HERMES_OFFER
-from glmtune.core.usage import Usage
-from glmtune.models.causal.jinja.renderer import source_of
-from glmtune.models.causal.template import JinjaTemplate
-from glmtune.models.chatglm.templates import ChatGLM3Template
+from glmtune.core.chat.conversation import Conversation
+from glmtune.core.chat.template import Template
+from glmtune.core.chat.tools import HERMES_OFFER
+from glmtune.core.chat.usage import Usage
+from glmtune.models.glm.chatglm.templates import ChatGLM3Template
+from glmtune.tokenization.jinja.renderer import source_of
+from glmtune.tokenization.jinja.template import JinjaTemplate
 
 # The line feed at the end of each piece is removed when it is rendered. These two do as `Conversation.framed`.
 _PROMPT_PREFIX = """\

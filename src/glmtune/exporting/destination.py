@@ -8,9 +8,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from glmtune.core.errors import InputError, RunError, some
-from glmtune.core.manifest import MANIFEST, Manifest, read_manifest
-from glmtune.core.sizes import show_size
-from glmtune.training.saved_folders import publish, remove
+from glmtune.core.storage.manifest import MANIFEST, Manifest, read_manifest
+from glmtune.core.system.sizes import show_size
+from glmtune.training.checkpoint.saved_folders import publish, remove
 
 RESULT_FILE = "export.json"
 """It also tells an export from a run's result, which must never be replaced."""

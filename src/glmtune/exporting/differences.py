@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
-from glmtune.core.files import read_json_object
-from glmtune.core.manifest import Manifest
-from glmtune.core.template import Template
+from glmtune.core.chat.template import Template
+from glmtune.core.storage.files import read_json_object
+from glmtune.core.storage.manifest import Manifest
 from glmtune.exporting.chat_template import trained_kwargs, writes_tools_as_text
 from glmtune.exporting.form import Form
-from glmtune.exporting.settings import GENERATION_FILE
-from glmtune.models.base import Family
+from glmtune.exporting.formats.settings import GENERATION_FILE
+from glmtune.models.family import Family
 
 _FORMATS = {
     "chatglm": "No chat template can express ChatGLM-6B's format: the prompt is two-way, and has two rows of "

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from glmtune.core.config.options import ExportOptions
 from glmtune.core.errors import InputError
-from glmtune.core.options import ExportOptions
 from glmtune.methods.adapter import Adapter
-from glmtune.models.base import Family
-from glmtune.models.causal.family import Causal
-from glmtune.models.chatglm.family import ChatGLM
-from glmtune.models.chatglm6b.family import ChatGLM6B
-from glmtune.models.published import PublishedFamily
+from glmtune.models.family import Family
+from glmtune.models.glm.chatglm.family import ChatGLM
+from glmtune.models.glm.chatglm6b.family import ChatGLM6B
+from glmtune.models.glm.published import PublishedFamily
+from glmtune.models.hf.family import Causal
 
 
 @dataclass(frozen=True)

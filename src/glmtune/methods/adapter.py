@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import torch
 
-from glmtune.core.checksums import Damaged, check_settings, check_weights
 from glmtune.core.errors import InputError, some
-from glmtune.core.files import did_you_mean_path, read_json_object
-from glmtune.core.manifest import Manifest, read_manifest
-from glmtune.models.base import Family, release_named
-from glmtune.models.mapped import row_tiles
-from glmtune.models.weights import find_weight_files, read_tensors
+from glmtune.core.storage.checksums import Damaged, check_settings, check_weights
+from glmtune.core.storage.files import did_you_mean_path, read_json_object
+from glmtune.core.storage.manifest import Manifest, read_manifest
+from glmtune.models.family import Family, release_named
+from glmtune.weights.files import find_weight_files, read_tensors
+from glmtune.weights.mapped import row_tiles
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from glmtune.models.base import Network
-from glmtune.models.placement import Placement
+from glmtune.models.loading.placement import Placement
+from glmtune.models.network import Network
 
 
 class Method:

@@ -3,7 +3,7 @@
 from torch import nn
 
 from glmtune.methods.base import Method
-from glmtune.models.base import Network
+from glmtune.models.network import Network
 
 
 class Full(Method):

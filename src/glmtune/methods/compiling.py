@@ -10,8 +10,8 @@ from glmtune.core.batch import Batch
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.example import Example
 from glmtune.methods.tuned import TunedModel
-from glmtune.models.base import ROUNDING
-from glmtune.ops.attention import SegmentAttention
+from glmtune.models.network import ROUNDING
+from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.precision import without_tf32
 
 _REMEDY = "Leave it out: it changes only the speed."

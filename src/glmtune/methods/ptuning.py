@@ -3,12 +3,12 @@
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
-from glmtune.core.options import MethodOptions
+from glmtune.core.config.options import MethodOptions
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
-from glmtune.models.base import Network
-from glmtune.models.mapped import copy_by_tiles
-from glmtune.ops.attention import KeysValues
+from glmtune.models.network import Network
+from glmtune.ops.attention.segments import KeysValues
+from glmtune.weights.mapped import copy_by_tiles
 
 
 class PrefixEncoder(nn.Module):

@@ -1,12 +1,12 @@
 """From options to a method."""
 
-from glmtune.core.options import MethodOptions
+from glmtune.core.config.options import MethodOptions
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.base_weights import Freeze, Full
-from glmtune.methods.lora import Lora
+from glmtune.methods.lora.method import Lora
 from glmtune.methods.ptuning import PTuning
-from glmtune.models.base import Family
+from glmtune.models.family import Family
 
 
 def make_method(options: MethodOptions, family: Family, start: Adapter | None) -> Method:

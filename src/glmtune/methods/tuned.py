@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from glmtune.core.batch import Batch
+from glmtune.core.chat.template import Template
 from glmtune.core.plan import Plan
-from glmtune.core.template import Template
 from glmtune.methods.base import Method
-from glmtune.methods.token_rows import EmbeddingRows
-from glmtune.models.base import Family
-from glmtune.models.loading import fill, lay_out
-from glmtune.models.placement import Placement
-from glmtune.models.writing import Pending
-from glmtune.ops import products, varlen
-from glmtune.ops.attention import Cache, KeysValues, SegmentAttention
-from glmtune.ops.blocked import BlockedAttention
+from glmtune.methods.lora.token_rows import EmbeddingRows
+from glmtune.models.family import Family
+from glmtune.models.loading.loader import fill, lay_out
+from glmtune.models.loading.placement import Placement
+from glmtune.ops import matmul
+from glmtune.ops.attention import varlen
+from glmtune.ops.attention.blocked import BlockedAttention
+from glmtune.ops.attention.segments import Cache, KeysValues, SegmentAttention
+from glmtune.weights.writing import Pending
 
 
 class TunedModel:
@@ -45,7 +46,7 @@ class TunedModel:
         method.adapt(network)
         network.module.eval()
         network.take_over_layers()
-        products.take_over_linear_layers(network.module)
+        matmul.take_over_linear_layers(network.module)
         self._modules = nn.ModuleDict({"model": network.module})
         self._prefix_encoder: nn.Module | None = None
         self._fixed_prefix: Sequence[KeysValues] | None = None

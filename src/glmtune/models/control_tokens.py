@@ -7,15 +7,16 @@ from difflib import SequenceMatcher
 import torch
 from torch import Tensor, nn
 
+from glmtune.core.chat.template import Template
 from glmtune.core.errors import InputError
-from glmtune.core.template import Template
-from glmtune.models.base import Family, Network
-from glmtune.models.causal.network import CausalNetwork
-from glmtune.models.frozen import PackedEmbedding, PackedLinear
-from glmtune.models.mapped import row_tiles
-from glmtune.models.pieces import PieceTemplate
-from glmtune.models.published import PublishedFamily
-from glmtune.models.weights import read_tensors
+from glmtune.models.family import Family
+from glmtune.models.glm.published import PublishedFamily
+from glmtune.models.hf.network import CausalNetwork
+from glmtune.models.network import Network
+from glmtune.tokenization.sentence_piece import PieceTemplate
+from glmtune.weights.files import read_tensors
+from glmtune.weights.mapped import row_tiles
+from glmtune.weights.quantization.layers import PackedEmbedding, PackedLinear
 
 # A share of an ordinary row's distance from the mean row. docs/methods.md gives the distances in real models.
 _INDISTINGUISHABLE = 0.1

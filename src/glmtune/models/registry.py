@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from importlib import import_module
 
-from glmtune.models.base import Family
-from glmtune.models.folder import ModelFolder
+from glmtune.models.family import Family
+from glmtune.models.loading.folder import ModelFolder
 
 # The first whose test passes. A family's code is imported only when it is needed.
 _FAMILIES: list[tuple[str, Callable[[ModelFolder], bool]]] = [
     # Its model_type, "glm", is also transformers' name for GLM-4.
-    ("glm10b", lambda folder: bool(folder.shard_folder) or "block_position_encoding" in folder.config),
-    ("chatglm6b", lambda folder: folder.config.get("model_type") == "chatglm" and "inner_hidden_size" in folder.config),
-    ("chatglm", lambda folder: folder.config.get("model_type") == "chatglm"),
-    ("causal", lambda folder: True),
+    ("glm.glm10b", lambda folder: bool(folder.shard_folder) or "block_position_encoding" in folder.config),
+    (
+        "glm.chatglm6b",
+        lambda folder: folder.config.get("model_type") == "chatglm" and "inner_hidden_size" in folder.config,
+    ),
+    ("glm.chatglm", lambda folder: folder.config.get("model_type") == "chatglm"),
+    ("hf", lambda folder: True),
 ]
 
 

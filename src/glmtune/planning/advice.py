@@ -7,11 +7,11 @@ from importlib.util import find_spec
 
 import torch
 
+from glmtune.core.config.options import PlanOptions
 from glmtune.core.errors import InputError
-from glmtune.core.options import PlanOptions
 from glmtune.core.plan import Plan
-from glmtune.core.sizes import MIB, show_size
-from glmtune.planning.forecast import Forecast, Forecaster
+from glmtune.core.system.sizes import MIB, show_size
+from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
 from glmtune.planning.search import Room, explain_margin, fastest_plans, leanest_plan, limit_for
 from glmtune.planning.workload import Steps, longest
@@ -35,10 +35,10 @@ class Advice:
         return "\n".join(["Each of these would fit, with this peak:", *lines])
 
 
-def advise(forecaster: Forecaster, leanest: Forecast, options: PlanOptions, room: Room) -> Advice:
-    job, plan = forecaster.job, leanest.plan
+def advise(estimator: MemoryEstimator, leanest: MemoryEstimate, options: PlanOptions, room: Room) -> Advice:
+    job, plan = estimator.job, leanest.plan
     remedies: list[Remedy] = []
-    shorter = _shorter(forecaster, plan, room)
+    shorter = _shorter(estimator, plan, room)
     fixed = ("micro_batch_tokens", "loss_chunk_tokens", "recompute")
     free = options.model_copy(update={name: None for name in fixed if hasattr(options, name)})
     for flags, changed, dtype in _changes(job, plan, options):
@@ -47,7 +47,7 @@ def advise(forecaster: Forecaster, leanest: Forecast, options: PlanOptions, room
         if changed.training:
             changed = replace(changed, training=changed.training.model_copy(update={"recompute": None}))
         with suppress(InputError):  # This model cannot have that change.
-            other = forecaster if changed == job and dtype == plan.dtype else Forecaster(changed)
+            other = estimator if changed == job and dtype == plan.dtype else MemoryEstimator(changed)
             plans = (leanest_plan(changed, free, each) for each in fastest_plans(changed, free, plan.device, dtype))
             if fitting := next(filter(room.holds, map(other, plans)), None):
                 cost = ", with offloading, which is slow" * fitting.plan.layout.offload
@@ -60,16 +60,16 @@ def advise(forecaster: Forecaster, leanest: Forecast, options: PlanOptions, room
     return Advice(_cause(job, leanest, room, blames_length=shorter is not None), remedies)
 
 
-def _cause(job: Job, forecast: Forecast, room: Room, blames_length: bool) -> str:
-    if room.limit is None or limit_for(forecast) <= room.limit:
-        return f"It needs {show_size(forecast.host_bytes)} of host memory, and {show_size(room.host or 0)} is free."
-    parts = asdict(forecast.phases[forecast.peak_phase])
+def _cause(job: Job, estimate: MemoryEstimate, room: Room, blames_length: bool) -> str:
+    if room.limit is None or limit_for(estimate) <= room.limit:
+        return f"It needs {show_size(estimate.host_bytes)} of host memory, and {show_size(room.host or 0)} is free."
+    parts = asdict(estimate.phases[estimate.peak_phase])
     largest, *others = sorted((name for name in parts if parts[name] >= MIB), key=lambda name: -parts[name])
     listed = ", ".join(f"{name} {show_size(parts[name])}" for name in others)
     lines = [
         f"It does not fit in {show_size(room.limit)} ({room.source}). The leanest plan peaks at "
-        f"{show_size(forecast.peak_bytes)}, in the {forecast.peak_phase} phase.",
-        explain_margin(room.limit, forecast.plan.device),
+        f"{show_size(estimate.peak_bytes)}, in the {estimate.peak_phase} phase.",
+        explain_margin(room.limit, estimate.plan.device),
         f"The largest part is {largest}, {show_size(parts[largest])}; then {listed}.",
     ]
     record = longest(job.steps + job.scoring) if job.steps or job.scoring else None
@@ -78,25 +78,25 @@ def _cause(job: Job, forecast: Forecast, room: Room, blames_length: bool) -> str
     return "\n".join(lines)
 
 
-def _shorter(forecaster: Forecaster, plan: Plan, room: Room) -> Remedy | None:
+def _shorter(estimator: MemoryEstimator, plan: Plan, room: Room) -> Remedy | None:
     """The largest power of two that fits."""
-    job = forecaster.job
+    job = estimator.job
     prompts = [[job.generation.prompt]] if job.generation else []
     length = 2 ** (longest(job.steps + job.scoring + prompts).tokens - 1).bit_length() // 2
 
     def cut(steps: Steps, tokens: int) -> Steps:
         return [[shape.cut_to(tokens) for shape in step] for step in steps]
 
-    def at(tokens: int) -> Forecast:
+    def at(tokens: int) -> MemoryEstimate:
         generation = job.generation and replace(job.generation, prompt=job.generation.prompt.cut_to(tokens))
         shorter = replace(job, steps=cut(job.steps, tokens), scoring=cut(job.scoring, tokens), generation=generation)
-        return forecaster.on_other_data(shorter)(plan)
+        return estimator.on_other_data(shorter)(plan)
 
     if length < _SHORTEST_SUGGESTED or not room.holds(at(_SHORTEST_SUGGESTED)):
         return None
-    while not room.holds(forecast := at(length)):
+    while not room.holds(estimate := at(length)):
         length //= 2
-    return Remedy(f"--max-length {length}", forecast.peak_bytes)
+    return Remedy(f"--max-length {length}", estimate.peak_bytes)
 
 
 def _changes(job: Job, plan: Plan, options: PlanOptions) -> Iterator[tuple[str, Job, torch.dtype]]:

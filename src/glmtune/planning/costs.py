@@ -2,33 +2,33 @@
 
 from dataclasses import replace
 
-from glmtune.core.options import PlanOptions
+from glmtune.core.config.options import PlanOptions
 from glmtune.core.plan import Plan
-from glmtune.core.sizes import show_size
+from glmtune.core.system.sizes import show_size
 from glmtune.planning.advice import Remedy, advise
-from glmtune.planning.forecast import Forecast, Forecaster
+from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
 from glmtune.planning.search import Room, leanest_plan
 
 
-def offload_cost(forecast: Forecast, fastest: Plan) -> str | None:
+def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
     """`fastest` is the plan that the options would give with memory to spare."""
-    layout = forecast.plan.layout
-    if not layout.offload or forecast.plan.device.type != "cuda":
+    layout = estimate.plan.layout
+    if not layout.offload or estimate.plan.device.type != "cuda":
         return None
     opening = "Offloading keeps" if fastest.layout.offload else "It fits only by offloading, which keeps"
     kept, copied = ("weights and ", "weights and gradients") if layout.shards_weights else ("", "gradients and updates")
     return (
-        f"{opening} the {kept}optimizer state in host memory: the machine needs {show_size(forecast.host_bytes)} of "
+        f"{opening} the {kept}optimizer state in host memory: the machine needs {show_size(estimate.host_bytes)} of "
         f"RAM. Every step copies {copied} between the host and the GPU, and the CPU updates the weights. "
         "Expect much slower steps; how much slower depends on the machine, and has not been measured."
     )
 
 
-def time_costs(job: Job, forecast: Forecast, fastest: Plan) -> list[str]:
+def time_costs(job: Job, estimate: MemoryEstimate, fastest: Plan) -> list[str]:
     """A sentence for offloading, and for each other saving that the limit forces, the dearest first."""
-    plan, layers = forecast.plan, job.family.architecture.layers
-    costs = [cost] if (cost := offload_cost(forecast, fastest)) else []
+    plan, layers = estimate.plan, job.family.architecture.layers
+    costs = [cost] if (cost := offload_cost(estimate, fastest)) else []
     if plan.layout.shards_weights and not fastest.layout.shards_weights and plan.layout.replicas > 1:
         costs.append("The weights are sharded, so every micro-batch waits to gather each layer from the other devices.")
     if plan.recomputed_layers > fastest.recomputed_layers:
@@ -46,12 +46,12 @@ def time_costs(job: Job, forecast: Forecast, fastest: Plan) -> list[str]:
     return costs
 
 
-def without_offload(forecaster: Forecaster, options: PlanOptions, plans: list[Plan], room: Room) -> list[Remedy]:
+def without_offload(estimator: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: Room) -> list[Remedy]:
     """The changes that would let a job fit on the device alone. Empty if the options ask for offloading."""
-    job, on_device = forecaster.job, [plan for plan in plans if not plan.layout.offload]
+    job, on_device = estimator.job, [plan for plan in plans if not plan.layout.offload]
     if not on_device or not job.training:
         return []
     job = replace(job, training=job.training.model_copy(update={"offload": False}))
-    leanest = forecaster(leanest_plan(job, options, on_device[-1]))
-    remedies = advise(forecaster.on_other_data(job), leanest, options, room).remedies
+    leanest = estimator(leanest_plan(job, options, on_device[-1]))
+    remedies = advise(estimator.on_other_data(job), leanest, options, room).remedies
     return [remedy for remedy in remedies if "--no-offload" not in remedy.flags]

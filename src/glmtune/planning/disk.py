@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 
 from glmtune.core.errors import InputError
-from glmtune.core.sizes import show_size
-from glmtune.planning.forecast import Forecast
+from glmtune.core.system.sizes import show_size
+from glmtune.planning.estimator.estimate import MemoryEstimate
 from glmtune.training.schedule import Schedule
 
 
-def check_disk(forecast: Forecast, schedule: Schedule, output: Path) -> None:
-    needed, free = disk_bytes(forecast, schedule), free_disk_bytes(output)
+def check_disk(estimate: MemoryEstimate, schedule: Schedule, output: Path) -> None:
+    needed, free = disk_bytes(estimate, schedule), free_disk_bytes(output)
     if needed > free:
         raise InputError(
             f"--output {output}: the checkpoints and the result need {show_size(needed)}, "
@@ -19,9 +19,9 @@ def check_disk(forecast: Forecast, schedule: Schedule, output: Path) -> None:
         )
 
 
-def disk_bytes(forecast: Forecast, schedule: Schedule) -> int:
+def disk_bytes(estimate: MemoryEstimate, schedule: Schedule) -> int:
     """A new checkpoint is written before an old one goes, and the result after the last."""
-    options, result, checkpoint = schedule.options, forecast.result_bytes, forecast.checkpoint_bytes
+    options, result, checkpoint = schedule.options, estimate.result_bytes, estimate.checkpoint_bytes
     saves = -(-schedule.total // (options.save_steps or schedule.default_interval))
     kept = min(options.keep_checkpoints or saves, saves)
     return kept * checkpoint + (checkpoint if saves > kept else result) + options.keeps_best * result

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from glmtune.core.options import MethodOptions, TrainOptions
+from glmtune.core.config.options import MethodOptions, TrainOptions
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.registry import make_method
-from glmtune.models.base import Family
+from glmtune.models.family import Family
 from glmtune.planning.workload import Shape, Steps
 
 

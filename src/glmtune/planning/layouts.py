@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
+from glmtune.core.config.options import EngineOptions, Options, TrainOptions
 from glmtune.core.errors import InputError
-from glmtune.core.layout import Layout
-from glmtune.core.options import EngineOptions, Options, TrainOptions
+from glmtune.core.parallel_layout import ParallelLayout
 
 
-def layouts_for(options: Options, quantization: str | None, on_gpu: bool) -> list[Layout]:
+def layouts_for(options: Options, quantization: str | None, on_gpu: bool) -> list[ParallelLayout]:
     """The fastest first."""
     if not isinstance(options, EngineOptions):
-        return [Layout()]
+        return [ParallelLayout()]
     wanted = list(_wanted(options, on_gpu))
     obstacles = [_obstacle(layout, quantization, options) for layout in wanted]
     if all(obstacles):
@@ -23,7 +23,7 @@ def check_engine_options(options: EngineOptions, quantization: str | None) -> No
     layouts_for(options, quantization, on_gpu=False)
 
 
-def _wanted(options: EngineOptions, on_gpu: bool) -> Iterator[Layout]:
+def _wanted(options: EngineOptions, on_gpu: bool) -> Iterator[ParallelLayout]:
     processes, ways, engine = options.nproc or 1, options.tensor_parallel, options.engine
     if options.zero_stage is not None and engine in ("ddp", "fsdp"):
         raise InputError(f"--zero-stage is for DeepSpeed, and the engine is {engine}.", "Give one of them.")
@@ -34,15 +34,15 @@ def _wanted(options: EngineOptions, on_gpu: bool) -> Iterator[Layout]:
     # On a CPU, host memory is the only memory.
     offloads = [False, True][: 1 + on_gpu] if options.offload is None else [options.offload]
     if engine == "deepspeed":
-        yield from (Layout(processes, "deepspeed", ways, stage, offload) for offload in offloads)
+        yield from (ParallelLayout(processes, "deepspeed", ways, stage, offload) for offload in offloads)
     if engine == "ddp" or (engine == "auto" and not options.offload):
-        yield Layout(processes, "ddp", ways, offload=bool(options.offload))
+        yield ParallelLayout(processes, "ddp", ways, offload=bool(options.offload))
     for offload in offloads if engine in ("auto", "fsdp") else ():
         if engine == "fsdp" or offload or processes > ways:
-            yield Layout(processes, "fsdp", ways, offload=offload)
+            yield ParallelLayout(processes, "fsdp", ways, offload=offload)
 
 
-def _obstacle(layout: Layout, quantization: str | None, options: EngineOptions) -> str | None:
+def _obstacle(layout: ParallelLayout, quantization: str | None, options: EngineOptions) -> str | None:
     if layout.engine == "deepspeed" and layout.tensor_parallel > 1:
         return "the two cannot be combined.\nUse --engine fsdp with --tensor-parallel."
     if layout.offload and layout.engine != "fsdp" and not layout.zero_stage:

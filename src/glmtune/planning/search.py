@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from glmtune.core.layout import Layout
-from glmtune.core.options import PlanOptions
+from glmtune.core.config.options import PlanOptions
+from glmtune.core.parallel_layout import ParallelLayout
 from glmtune.core.plan import Plan
-from glmtune.core.sizes import show_size
-from glmtune.data.packing import computed_tokens, micro_batches
-from glmtune.planning.forecast import Forecast, Forecaster
+from glmtune.core.system.sizes import show_size
+from glmtune.data.batching.packing import computed_tokens, micro_batches
+from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
 from glmtune.planning.layouts import layouts_for
 
@@ -40,14 +40,14 @@ class Room:
     host: int | None = None
     """For all the processes together, where `limit` is the GPU's."""
 
-    def holds(self, forecast: Forecast) -> bool:
-        on_host = self.host is None or forecast.host_bytes <= self.host
-        return on_host and (self.limit is None or limit_for(forecast) <= self.limit)
+    def holds(self, estimate: MemoryEstimate) -> bool:
+        on_host = self.host is None or estimate.host_bytes <= self.host
+        return on_host and (self.limit is None or limit_for(estimate) <= self.limit)
 
 
-def limit_for(forecast: Forecast) -> int:
+def limit_for(estimate: MemoryEstimate) -> int:
     """The lowest that it is held to fit in."""
-    return int(forecast.peak_bytes / _USABLE[forecast.plan.device.type])
+    return int(estimate.peak_bytes / _USABLE[estimate.plan.device.type])
 
 
 def usable_bytes(limit: int, device: torch.device) -> int:
@@ -98,24 +98,24 @@ def leanest_plan(job: Job, options: PlanOptions, fastest: Plan) -> Plan:
     )
 
 
-def choose(forecast: Forecaster, options: PlanOptions, plans: list[Plan], room: Room) -> Forecast:
+def choose(estimate: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: Room) -> MemoryEstimate:
     """If no plan fits, the one that comes nearest."""
 
     def is_roomy(plan: Plan) -> bool:
-        return plan.device.type == "cpu" and _ROOM_TO_REUSE_MEMORY * forecast(plan).peak_bytes <= (room.limit or 0)
+        return plan.device.type == "cpu" and _ROOM_TO_REUSE_MEMORY * estimate(plan).peak_bytes <= (room.limit or 0)
 
-    if (in_lanes := _in_lanes(forecast, options, plans[0])) and is_roomy(in_lanes):
-        return forecast(in_lanes)
-    found = _fastest_that_fits(forecast, options, plans, room)
-    return forecast(replace(found.plan, reuses_memory=True)) if is_roomy(found.plan) else found
+    if (in_lanes := _in_lanes(estimate, options, plans[0])) and is_roomy(in_lanes):
+        return estimate(in_lanes)
+    found = _fastest_that_fits(estimate, options, plans, room)
+    return estimate(replace(found.plan, reuses_memory=True)) if is_roomy(found.plan) else found
 
 
-def _in_lanes(forecast: Forecaster, options: PlanOptions, plan: Plan) -> Plan | None:
-    training = forecast.job.training
-    is_one_cpu_process = plan.device.type == "cpu" and plan.layout == Layout() and torch.get_num_threads() > 1
-    if not (is_one_cpu_process and training and training.allows_lanes and forecast.steps_by_lane[1]):
+def _in_lanes(estimate: MemoryEstimator, options: PlanOptions, plan: Plan) -> Plan | None:
+    training = estimate.job.training
+    is_one_cpu_process = plan.device.type == "cpu" and plan.layout == ParallelLayout() and torch.get_num_threads() > 1
+    if not (is_one_cpu_process and training and training.allows_lanes and estimate.steps_by_lane[1]):
         return None
-    steps = [step for lane in forecast.steps_by_lane for step in lane[:_STEPS_COMPARED]]
+    steps = [step for lane in estimate.steps_by_lane for step in lane[:_STEPS_COMPARED]]
 
     def work(budget: int) -> int:
         return sum(computed_tokens(pack) for step in steps for pack in micro_batches(step, budget))
@@ -125,35 +125,39 @@ def _in_lanes(forecast: Forecaster, options: PlanOptions, plan: Plan) -> Plan | 
     return replace(plan, micro_batch_tokens=tokens, lanes=2, reuses_memory=True)
 
 
-def _fastest_that_fits(forecast: Forecaster, options: PlanOptions, plans: list[Plan], room: Room) -> Forecast:
+def _fastest_that_fits(
+    estimate: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: Room
+) -> MemoryEstimate:
     """In the first layout that can be made to."""
 
     def fits(plan: Plan) -> bool:
-        return room.holds(forecast(plan))
+        return room.holds(estimate(plan))
 
     misses = []
     for fastest in plans:
         if fits(fastest):
-            return forecast(fastest)
-        if fits(leanest := leanest_plan(forecast.job, options, fastest)):
+            return estimate(fastest)
+        if fits(leanest := leanest_plan(estimate.job, options, fastest)):
             break
-        misses.append(forecast(leanest))
+        misses.append(estimate(leanest))
     else:
         return min(misses, key=lambda miss: (miss.host_bytes > (room.host or miss.host_bytes), miss.peak_bytes))
     savings = list(dict.fromkeys([fastest, *_savings(options, fastest, leanest)]))
     if fits(savings[-1]):
-        return forecast(savings[bisect_left(savings, True, lo=1, hi=len(savings) - 1, key=fits)])
+        return estimate(savings[bisect_left(savings, True, lo=1, hi=len(savings) - 1, key=fits)])
     if not fits(recomputed := replace(savings[-1], recomputed_layers=leanest.recomputed_layers)):
-        return forecast(leanest)
-    return _fewest_recomputed(forecast, forecast(savings[-1]), forecast(recomputed), room)
+        return estimate(leanest)
+    return _fewest_recomputed(estimate, estimate(savings[-1]), estimate(recomputed), room)
 
 
-def _fewest_recomputed(forecast: Forecaster, too_few: Forecast, enough: Forecast, room: Room) -> Forecast:
+def _fewest_recomputed(
+    estimate: MemoryEstimator, too_few: MemoryEstimate, enough: MemoryEstimate, room: Room
+) -> MemoryEstimate:
     """Each layer saves about as much as the last, so interpolating finds it in two or three rehearsals."""
     while (span := enough.plan.recomputed_layers - too_few.plan.recomputed_layers) > 1:
         excess, saved = limit_for(too_few) - (room.limit or 0), limit_for(too_few) - limit_for(enough)
         more = min(max(math.ceil(span * excess / max(saved, 1)), 1), span - 1)
-        guess = forecast(replace(too_few.plan, recomputed_layers=too_few.plan.recomputed_layers + more))
+        guess = estimate(replace(too_few.plan, recomputed_layers=too_few.plan.recomputed_layers + more))
         too_few, enough = (too_few, guess) if room.holds(guess) else (guess, enough)
     return enough
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from glmtune.core.example import NO_TARGET, Example
+from glmtune.data.batching.packing import computed_tokens, micro_batches
+from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.data.dataset import Examples, Samples
-from glmtune.data.packing import computed_tokens, micro_batches
-from glmtune.data.starts import with_shared_starts
 from glmtune.training.schedule import Schedule
 
 _COPY_OF_A_START = 0.15
@@ -20,38 +20,40 @@ _MOST_SAMPLES_WALKED, _MOST_SAMPLE_TOKENS_WALKED = 2048, 2**19
 class Shape:
     tokens: int
     targets: int
-    two_way: int = 0
+    bidirectional: int = 0
     origin: str = ""
     parts: tuple[tuple[int, int], ...] = ()
     shared: int = 0
 
     @classmethod
     def of(cls, example: Example) -> "Shape":
-        return cls(len(example), example.target_count, example.two_way, example.origin, example.parts, example.shared)
+        return cls(
+            len(example), example.target_count, example.bidirectional, example.origin, example.parts, example.shared
+        )
 
     def __len__(self) -> int:
         return self.tokens
 
     @property
     def segments(self) -> int:
-        return sum(1 + bool(two_way) for _, two_way in self.parts or [(self.tokens, self.two_way)])
+        return sum(1 + bool(bidirectional) for _, bidirectional in self.parts or [(self.tokens, self.bidirectional)])
 
     def cut_to(self, tokens: int) -> "Shape":
         share = min(tokens / self.tokens, 1)
-        targets, two_way = max(int(self.targets * share), 1), int(self.two_way * share)
+        targets, bidirectional = max(int(self.targets * share), 1), int(self.bidirectional * share)
         parts, room = [], tokens
         for length, seeing in self.parts:
             if room > 0:
                 parts.append((min(length, room), min(seeing, room)))
             room -= length
-        return Shape(min(tokens, self.tokens), targets, two_way, self.origin, tuple(parts))
+        return Shape(min(tokens, self.tokens), targets, bidirectional, self.origin, tuple(parts))
 
     def blank_example(self) -> Example:
         targets = np.full(self.tokens, NO_TARGET, dtype=np.int32)
         targets[self.tokens - self.targets :] = 0
-        positions = np.zeros((2 if self.two_way else 1, self.tokens), dtype=np.int32)
+        positions = np.zeros((2 if self.bidirectional else 1, self.tokens), dtype=np.int32)
         ids = np.zeros(self.tokens, dtype=np.int32)
-        return Example(ids, targets, positions, self.two_way, self.origin, self.parts, self.shared)
+        return Example(ids, targets, positions, self.bidirectional, self.origin, self.parts, self.shared)
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def steps_of(examples: Sequence[Example], schedule: Schedule) -> Steps:
     if isinstance(examples, Samples):
         return _steps_of_samples(examples, schedule.indices(1)[0], schedule.total * size, size)
     walked = min(schedule.total, max(_MOST_EXAMPLES_WALKED // size, 1))
-    arrange = with_shared_starts if schedule.options.shares_starts else list
+    arrange = with_shared_prefixes if schedule.options.shares_prefixes else list
     in_steps = ([examples[index] for index in schedule.indices(step)] for step in range(1, walked + 1))
     steps = [list(map(Shape.of, arrange(step))) for step in in_steps]
     if walked < schedule.total:
@@ -109,9 +111,11 @@ def steps_of_scoring(examples: Sequence[Example]) -> Steps:
     return [*steps, [Shape.of(_longest(examples, 1)[0])]] if examples else []
 
 
-def assumed_steps(max_length: int, batch_size: int, two_way: bool) -> Steps:
+def assumed_steps(max_length: int, batch_size: int, bidirectional: bool) -> Steps:
     """Every example as long as it may be, and as much of it as can be a target."""
-    shape = Shape(max_length, max(max_length // 2, 1), max_length // 2) if two_way else Shape(max_length, max_length)
+    shape = (
+        Shape(max_length, max(max_length // 2, 1), max_length // 2) if bidirectional else Shape(max_length, max_length)
+    )
     return [[shape] * batch_size]
 
 
@@ -135,8 +139,8 @@ def _steps_of_samples(samples: Samples, first: int, count: int, batch_size: int)
     walked = min(count, _MOST_SAMPLES_WALKED, _MOST_SAMPLE_TOKENS_WALKED // tokens + 1)
     shapes = [Shape.of(samples[index]) for index in range(first, first + walked) if samples.has(index)]
     # Just past the middle, a two-way part makes its child need the largest mask.
-    two_way = tokens // 2 + 1 if any(shape.two_way for shape in shapes) else 0
-    whole = Shape(tokens, max(tokens - bool(two_way), 1), min(two_way, tokens - 1), shapes[0].origin)
+    bidirectional = tokens // 2 + 1 if any(shape.bidirectional for shape in shapes) else 0
+    whole = Shape(tokens, max(tokens - bool(bidirectional), 1), min(bidirectional, tokens - 1), shapes[0].origin)
     # No micro-batch is larger than this, so more copies would tell nothing.
     copies = min(batch_size, _MOST_SAMPLE_TOKENS_WALKED // tokens + 2)
     return [[whole] * copies, [max(shapes, key=lambda shape: shape.segments)] * copies]

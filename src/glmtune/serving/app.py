@@ -13,8 +13,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from glmtune.core.config.options import ServeOptions
 from glmtune.core.errors import first_line
-from glmtune.core.options import ServeOptions
 from glmtune.serving.errors import ApiError
 from glmtune.serving.requests import ChatRequest, CompletionRequest, GenerationRequest
 from glmtune.serving.responses import Completion, Json
@@ -47,7 +47,7 @@ class _Routes:
         self._models, self._worker, self._options = models, worker, options
         self._started = int(time.time())
         self._tokenising = asyncio.Lock()
-        self._watchers: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
+        self._callbacks: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
 
     async def check_key(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -89,9 +89,9 @@ class _Routes:
 
         task = Task(name, served.model, stream, tell)
         self._worker.submit(task)
-        watcher = asyncio.create_task(self._abandon_when_gone(request, task))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
+        callback = asyncio.create_task(self._abandon_when_gone(request, task))
+        self._callbacks.add(callback)
+        callback.add_done_callback(self._callbacks.discard)
 
         completion = Completion(name, stream, kind is ChatRequest)
         if asked.stream:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from glmtune.core.conversation import Conversation, Message
+from glmtune.core.chat.conversation import Conversation, Message
+from glmtune.core.config.options import DecodingOptions
 from glmtune.core.errors import nearest
-from glmtune.core.options import DecodingOptions
 from glmtune.serving.errors import ApiError
 
 _ORIGIN = "The request"

@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any
 
-from glmtune.inference.streaming import Stream
+from glmtune.generation.streaming import Stream
 
 Json = dict[str, Any]
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from glmtune.core.conversation import Conversation
+from glmtune.core.chat.conversation import Conversation
+from glmtune.core.chat.template import Template
+from glmtune.core.config.options import DecodingOptions
 from glmtune.core.errors import BadRecord, InputError
 from glmtune.core.example import Example
-from glmtune.core.options import DecodingOptions
-from glmtune.core.template import Template
-from glmtune.data.outsized import Clipper
-from glmtune.inference.streaming import Stream
-from glmtune.inference.wording import ContinuedWording, Wording
+from glmtune.data.preprocessing.long_records import Clipper
+from glmtune.generation.detokenizer import ContinuationDetokenizer, IncrementalDetokenizer
+from glmtune.generation.streaming import Stream
 from glmtune.methods.tuned import TunedModel
-from glmtune.models.plain_text import PlainText
 from glmtune.serving.errors import ApiError
 from glmtune.serving.requests import ChatRequest, CompletionRequest, GenerationRequest
+from glmtune.tokenization.plain_text import PlainText
 
 
 class Served:
@@ -28,7 +28,7 @@ class Served:
     ) -> None:
         self.model = model
         self._template, self._frame, self._check_examples = template, frame, check_examples
-        self._wording, self._plain = Wording(template), PlainText(template)
+        self._detokenizer, self._plain = IncrementalDetokenizer(template), PlainText(template)
         self._max_length, self._position_limit = max_length, position_limit
         # A reply that counts on in the prompt's positions needs one of them at least.
         self._longest_prompt = min(max_length, position_limit - 1) if position_limit else max_length
@@ -37,7 +37,7 @@ class Served:
     def start(self, request: GenerationRequest, defaults: DecodingOptions) -> Stream:
         """Nothing is computed yet. An over-long prompt is refused, because a client would not see it being cut."""
         try:
-            prompt, wording, number, is_whole = self._prompt(request)
+            prompt, detokenizer, number, is_whole = self._prompt(request)
             if len(prompt) > self._longest_prompt:
                 raise ApiError(
                     400,
@@ -52,9 +52,9 @@ class Served:
             raise ApiError(400, f"{request.prompt_field}: {error}", "invalid_value", request.prompt_field) from error
         # Memory was planned for the longest prompt with a reply of the default length.
         options = request.decoding(defaults, self._max_length + defaults.max_new_tokens - len(prompt))
-        return Stream(wording, prompt, options, self._position_limit, number, request.stop or ())
+        return Stream(detokenizer, prompt, options, self._position_limit, number, request.stop or ())
 
-    def _prompt(self, request: GenerationRequest) -> tuple[Example, Wording, int, bool]:
+    def _prompt(self, request: GenerationRequest) -> tuple[Example, IncrementalDetokenizer, int, bool]:
         """With the number of its sampling's generator, which is the one that `chat` has at that turn.
 
         The last value is false if the request was far over the limit, so that only part of it was tokenised.
@@ -63,12 +63,12 @@ class Served:
             conversation = request.conversation()
             earlier = sum(message.role != "system" for message in conversation.messages[:-1])
             clipped = self._clipper.conversation(framed := self._frame(conversation))
-            return self._template.prompt(clipped), self._wording, earlier, clipped == framed
+            return self._template.prompt(clipped), self._detokenizer, earlier, clipped == framed
         assert isinstance(request, CompletionRequest)
         text = self._clipper.text(request.prompt)
         prompt, is_whole = self._plain.prompt(text, "The request"), text == request.prompt
         if not len(prompt):
             raise BadRecord("it has no tokens")
         if not self._plain.is_continued:
-            return prompt, self._wording, 0, is_whole
-        return prompt, ContinuedWording(self._template, prompt.input_ids.tolist()), 0, is_whole
+            return prompt, self._detokenizer, 0, is_whole
+        return prompt, ContinuationDetokenizer(self._template, prompt.input_ids.tolist()), 0, is_whole

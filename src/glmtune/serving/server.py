@@ -11,8 +11,8 @@ from types import FrameType
 
 import uvicorn
 
+from glmtune.core.config.options import ServeOptions
 from glmtune.core.errors import InputError
-from glmtune.core.options import ServeOptions
 from glmtune.serving.app import make_app
 from glmtune.serving.served import Served
 from glmtune.serving.worker import Worker

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from glmtune.core.errors import first_line
-from glmtune.inference.streaming import Stream, advance
+from glmtune.generation.streaming import Stream, advance
 from glmtune.methods.tuned import TunedModel
 from glmtune.serving.errors import ApiError
 

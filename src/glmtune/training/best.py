@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example
-from glmtune.core.options import TrainOptions
-from glmtune.core.run_results import compare_with_best
-from glmtune.training.run_folder import RunFolder
+from glmtune.core.storage.run_results import compare_with_best
+from glmtune.training.checkpoint.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glmtune.core.options import TrainOptions
-from glmtune.data.order import step_indices, steps_per_epoch
+from glmtune.core.config.options import TrainOptions
+from glmtune.data.batching.order import step_indices, steps_per_epoch
 
 DEFAULT_EPOCHS = 3.0
 DEFAULT_WARMUP_RATIO = 0.03

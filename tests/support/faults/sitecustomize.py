@@ -7,8 +7,8 @@ import time
 if os.environ.get("RANK") == "1" and (fault := os.environ.get("FAULT")):
     import torch
 
+    from glmtune.distributed.replicated import Replicated
     from glmtune.engines.native import Native
-    from glmtune.engines.replicated import Replicated
 
     def run_out_of_memory(engine):
         if engine._model.plan.loss_chunk_tokens == 16:
@@ -26,7 +26,7 @@ if os.environ.get("RANK") == "1" and (fault := os.environ.get("FAULT")):
     add_gradients, put = Native._add_gradients, Replicated.put
 
     def faulty(engine, *arguments):
-        if engine._team.step == 3:
+        if engine._world.step == 3:
             FAULTS[fault](engine)
         return add_gradients(engine, *arguments)
 

@@ -1,0 +1,188 @@
+"""Whatever observes a run: the report, its sample replies, and the trackers."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any
+
+from glmtune.builders.sample_replies import Sampler
+from glmtune.builders.setup import Setup
+from glmtune.core.config.options import TrainOptions
+from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
+from glmtune.core.storage.files import json_text, read_json_object, write_atomically
+from glmtune.data.dataset import Dataset
+from glmtune.methods.tuned import TunedModel
+from glmtune.planning.estimator.estimate import MemoryEstimate
+from glmtune.reporting import page, trackers
+from glmtune.reporting.facts import DataFacts, RunFacts, SampleReply
+from glmtune.reporting.findings import find_problems
+from glmtune.training.best import EVAL_SET
+from glmtune.training.callback import Callback
+from glmtune.training.checkpoint.run_folder import EVENTS_SUFFIX, RunFolder
+from glmtune.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_PAGES = 5.0
+_TRAINING_PER_PAGE = 200
+"""The run goes on for at least this many times as long as a page took to write."""
+_LENGTHS_CHARTED = 2000
+_RECORDS_LISTED = 20
+
+
+def check_callbacks(options: TrainOptions, held_out: Dataset | None) -> None:
+    """Before the plan is made: a tracker may be missing, and the plan must count its memory."""
+    if (options.keep_best or options.patience) and not held_out:
+        raise InputError(
+            f"{'--patience' if options.patience else '--keep-best'} goes by the evaluation loss, and there is none.",
+            "Give --eval-data or --eval-fraction.",
+        )
+    if options.tensorboard:
+        trackers.import_tensorboard()
+    if options.wandb:
+        trackers.import_wandb()
+
+
+def make_callback(
+    setup: Setup,
+    model: TunedModel,
+    schedule: Schedule,
+    data: Dataset,
+    held_out: Dataset | None,
+    folder: RunFolder,
+    estimate: MemoryEstimate | None,
+    is_main: bool,
+) -> Callback:
+    """Every process generates the sample replies. Only the main one writes the report and talks to trackers."""
+    options, plan = schedule.options, model.plan.as_json()
+    sampler = Sampler(setup, model, schedule, (held_out or data).conversations, estimate)
+    if not is_main:
+        return _Sampling(sampler)
+    settings = {
+        "Model": setup.family.folder.name,
+        "Method": options.method + (f" on {setup.quantization}" if setup.quantization else ""),
+        "Batch size": str(options.batch_size),
+        "Peak learning rate": f"{options.learning_rate:g}",
+        "Computed on": f"{plan['device']}, in {plan['dtype']}",
+    }
+    predicted = {name: phase.total for name, phase in estimate.phases.items()} if estimate else {}
+    facts = RunFacts(folder.path.resolve().name, settings, schedule.total, setup.max_length, predicted)
+    facts.keeps_best = options.keeps_best
+    datasets = {"Training data": data} | ({"Evaluation data": held_out} if held_out else {})
+    return _Reporting(sampler, facts, datasets, folder, options)
+
+
+class _Sampling(Callback):
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+
+    def sample_if_due(self, step: int, is_last: bool) -> None:
+        self._sampler.sample_if_due(step, is_last)
+
+
+class _Reporting(Callback):
+    def __init__(
+        self, sampler: Sampler, facts: RunFacts, datasets: dict[str, Dataset], folder: RunFolder, options: TrainOptions
+    ) -> None:
+        self._sampler, self._facts, self._datasets = sampler, facts, datasets
+        self._folder, self._options = folder, options
+        self._trackers: dict[str, trackers.Tracker] = {}
+        self._failed: set[str] = set()
+        self._next_page = 0.0
+
+    @contextmanager
+    def watching(self, step: int, rows: Sequence[dict[str, Any]]) -> Iterator[None]:
+        facts = self._facts
+        for row in rows:
+            facts.history.add(row)
+        del rows  # A long run has many.
+        if step:
+            self._recall_first_replies()
+        self._open_trackers(step)
+        try:
+            yield
+        except BaseException as error:
+            facts.state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
+            facts.error = str(error) if isinstance(error, GlmtuneError) else first_line(error)
+            self._write_page()
+            raise
+        finally:
+            for name, tracker in self._trackers.items():
+                with self._surviving(name):
+                    tracker.close(facts.state == "finished")
+
+    def logged(self, row: dict[str, Any], peak_bytes: int) -> None:
+        self._facts.history.add(row)
+        self._facts.peak_bytes = peak_bytes
+        values = {name: value for name, value in row.items() if name not in ("step", EVAL_SET) and value is not None}
+        for name, tracker in self._trackers.items():
+            if name not in self._failed:
+                with self._surviving(name):
+                    tracker.log(row["step"], values)
+        if time.monotonic() >= self._next_page:
+            self._write_page()
+
+    def sample_if_due(self, step: int, is_last: bool) -> None:
+        if self._sampler.sample_if_due(step, is_last):
+            samples = [asdict(sample) for sample in self._sampler.samples]
+            with self._surviving(str(self._folder.samples)):
+                write_atomically(self._folder.samples, json_text({"step": self._sampler.step, "samples": samples}))
+
+    def finished(self, summary: dict[str, Any]) -> None:
+        facts = self._facts
+        facts.state, facts.summary, facts.peak_bytes = "finished", summary, summary["peak_bytes"]
+        if self._write_page():
+            titles = "; ".join(finding.title.lower() for finding in find_problems(facts))
+            log.info("The report is %s.%s", self._folder.report, f" It warns: {titles}." if titles else "")
+
+    def _write_page(self) -> bool:
+        facts, sampler, started, written = self._facts, self._sampler, time.monotonic(), False
+        with self._surviving(str(self._folder.report)):
+            if is_first := not facts.data:  # Only now, so that the first step did not wait for it.
+                facts.data = [_data_facts(name, dataset) for name, dataset in self._datasets.items()]
+            facts.samples, facts.sampled_step, facts.samples_note = sampler.samples, sampler.step, sampler.note
+            write_atomically(self._folder.report, page.render(facts))
+            written = True
+        now = time.monotonic()
+        self._next_page = now + max(_SECONDS_BETWEEN_PAGES, 0 if is_first else _TRAINING_PER_PAGE * (now - started))
+        return written
+
+    def _recall_first_replies(self) -> None:
+        """The weights that gave them may be gone. Without the file, the page says that they were not sampled."""
+        with suppress(InputError, KeyError, TypeError):
+            stored = {each["prompt"]: each["before"] for each in read_json_object(self._folder.samples)["samples"]}
+            for sample in self._sampler.samples:
+                if before := stored.get(sample.prompt):
+                    sample.before = SampleReply(**before)
+
+    def _open_trackers(self, step: int) -> None:
+        options, folder = self._options, self._folder
+        openers: dict[str, Callable[[], trackers.Tracker]] = {}
+        if options.tensorboard:
+            openers["TensorBoard"] = lambda: trackers.TensorBoard(folder.tensorboard, EVENTS_SUFFIX, step)
+        if project := options.wandb:
+            config = options.model_dump()
+            openers["Weights & Biases"] = lambda: trackers.WeightsAndBiases(folder.path, project, config, step)
+        for name, opener in openers.items():
+            with self._surviving(name):
+                self._trackers[name] = opener()
+
+    @contextmanager
+    def _surviving(self, place: str) -> Iterator[None]:
+        """Nothing that only observes a run is worth losing it for."""
+        try:
+            yield
+        except Exception as error:
+            if place not in self._failed:
+                log.warning("Could not write to %s: %s. The run goes on.", place, first_line(error).rstrip("."))
+            self._failed.add(place)
+
+
+def _data_facts(name: str, dataset: Dataset) -> DataFacts:
+    total, report = len(dataset.examples), dataset.report
+    charted = min(total, _LENGTHS_CHARTED)
+    lengths = [len(dataset.examples[number * total // charted]) for number in range(charted)]
+    lines = report.lines()[:_RECORDS_LISTED]
+    return DataFacts(name, total, lengths, len(report.truncated), report.cut_replies, report.skipped_count, lines)

@@ -1,0 +1,130 @@
+"""The data sets of `--task pretrain` and `--task infill`."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from glmtune.builders.data.tokenization import meter, naming_bad_records
+from glmtune.builders.setup import Setup
+from glmtune.core.config.options import DataOptions, TrainOptions
+from glmtune.core.errors import InputError
+from glmtune.core.example import Example
+from glmtune.data.dataset import Dataset
+from glmtune.data.pretraining.corpus import Corpus, CorpusReader
+from glmtune.data.pretraining.datasets import Part, in_megatron_order, in_one_pass, shuffled, split_parts
+from glmtune.data.pretraining.sample_builders import Continuation, Infilling, NextToken, Objective
+from glmtune.data.report import DataReport
+from glmtune.data.sources import Source
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_WITH_BLANKS = 8
+_SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
+
+
+def load_scored(
+    sources: Sequence[Source], splits: Sequence[str], options: DataOptions, setup: Setup, purpose: str
+) -> Dataset:
+    """`--split` divides `--data` only, so not the `--eval-data` of a training job."""
+    objective = _objective(options, setup)
+    groups, report = _open(sources, options, setup)
+    split = None if isinstance(options, TrainOptions) else options.split
+    divided = [split_parts(corpus, split) for group in groups for corpus in group]
+    chosen = next(name for name in (*splits, "train") if name in divided[0])
+    if split:
+        log.info("Scoring the %s share of --split %s.", _SPLIT_NAMES[chosen], split)
+    return _evaluation([_filled(parts, chosen) for parts in divided], objective, report, purpose)
+
+
+def load_share(
+    sources: Sequence[Source], share: str, options: DataOptions, setup: Setup, fraction: float | None = None
+) -> Dataset:
+    """The "val" or "test" share of a training corpus, as `--split` or a held-out `fraction` divides it."""
+    objective = _objective(options, setup)
+    groups, _ = _open(sources, options, setup)
+    parts = [_filled(split_parts(corpus, options.split, fraction), share) for group in groups for corpus in group]
+    return _evaluation(parts, objective, DataReport())
+
+
+def load_training(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
+    objective = _objective(options, setup)
+    groups, report = _open(sources, options, setup)
+    divided = [[split_parts(corpus, options.split, options.eval_fraction) for corpus in group] for group in groups]
+    trained = [[_filled(parts, "train") for parts in group] for group in divided]
+    held = [_filled(parts, "val") for group in divided for parts in group if "val" in parts]
+    if options.order == "shuffled":
+        data = shuffled(trained, objective, options, report)
+    elif isinstance(objective, NextToken):
+        data = in_megatron_order(trained, objective, options, report)
+    else:
+        raise InputError(
+            f"--order megatron gives a causal model's samples, and {setup.family.folder.name} reads both ways.",
+            "Leave --order out.",
+        )
+    _announce("Training", [part for group in trained for part in group], data)
+    if held and options.eval_data:
+        log.info("The validation share of --split is not used, because there is --eval-data.")
+    return data, _evaluation(held, objective, DataReport()) if held and not options.eval_data else None
+
+
+def _open(sources: Sequence[Source], options: DataOptions, setup: Setup) -> tuple[list[list[Corpus]], DataReport]:
+    reader = CorpusReader(setup.template, setup.family.architecture.vocab_size, options, meter)
+    with naming_bad_records(sources, options):
+        groups = [reader.open(source) for source in sources]
+    report = DataReport.of(omission for group in groups for corpus in group for omission in corpus.omissions)
+    if not options.skip_bad_records:
+        report.refuse_bad_records()
+    return groups, report
+
+
+def _objective(options: DataOptions, setup: Setup) -> Objective:
+    length, form, model = setup.max_length, setup.template.text_format, setup.family.folder.name
+    blank = np.zeros(1, dtype=np.int32)
+    setup.check_examples([Example(np.broadcast_to(blank, length), blank, blank[None] + length - 1, 0, "A sample")])
+    if setup.system or setup.prompt_prefix:
+        log.warning("--system and --prompt-prefix are not put in front of the documents of --task %s.", options.task)
+    if options.task == "infill" and not (form.blanks and form.blanks.token_mask is not None):
+        raise InputError(f"--task infill is for GLM-10B, and {model} does not fill blanks.", "Use --task pretrain.")
+    if form.blanks is None:
+        is_megatron = isinstance(options, TrainOptions) and options.order == "megatron"
+        across = options.cross_document_attention
+        return NextToken(
+            length, across, across or is_megatron if options.boundary_loss is None else options.boundary_loss
+        )
+    if length < _SHORTEST_WITH_BLANKS:
+        raise InputError(f"--max-length {length} leaves no room for a blank.", f"Use {_SHORTEST_WITH_BLANKS} or more.")
+    if options.boundary_loss is not None:
+        log.warning("--boundary-loss is for causal models, so it has no effect here.")
+    if options.task == "infill":
+        return Infilling(length, setup.template)
+    return Continuation(length, options.cross_document_attention, form)
+
+
+def _filled(parts: dict[str, Part], split: str) -> Part:
+    if split not in parts:
+        raise InputError("--split gives training no share.", "Its first number is that share, as in 98,2,0.")
+    part = parts[split]
+    if part.documents.tokens > 1:
+        return part
+    name, count = part.documents.name, len(part.corpus.indexed.lengths)
+    if len(part.sequences) == count:
+        skipped = DataReport.of(part.corpus.omissions).skip_summaries()
+        raise InputError("\n".join([f"{name} has no text to learn.", *skipped]), "Check that it was saved whole.")
+    raise InputError(
+        f"{name}: of its {count} sequences, the {_SPLIT_NAMES[split]} share gets none with text.",
+        "Raise that share in --split or --eval-fraction, or add documents.",
+    )
+
+
+def _evaluation(parts: list[Part], objective: Objective, report: DataReport, purpose: str = "Evaluation") -> Dataset:
+    data = in_one_pass(parts, objective, report)
+    _announce(purpose, parts, data)
+    return data
+
+
+def _announce(purpose: str, parts: list[Part], data: Dataset) -> None:
+    documents, tokens = sum(len(part.documents.lengths) for part in parts), sum(part.documents.tokens for part in parts)
+    log.info("%s data: %d documents, %d tokens, %d samples.", purpose, documents, tokens, len(data.examples))
+    for summary in data.report.skip_summaries():
+        log.warning("%s", summary)

@@ -1,0 +1,117 @@
+"""The data sets of a job, from its options."""
+
+import logging
+from collections.abc import Sequence
+
+from glmtune.builders.data import corpora
+from glmtune.builders.data.tokenization import meter, naming_bad_records
+from glmtune.builders.setup import Setup
+from glmtune.core.config.options import DataOptions, RunEvalOptions, TrainOptions
+from glmtune.core.errors import InputError
+from glmtune.data.dataset import Dataset
+from glmtune.data.formats.paired_files import SCORING_SPLITS, TRAINING_SPLITS, VALIDATION_SPLITS
+from glmtune.data.preprocessing.record_tokenizer import RecordTokenizer
+from glmtune.data.report import DataReport
+from glmtune.data.sources import Source, find_source, has_validation
+from glmtune.data.store.building import announce, check_records
+from glmtune.data.store.selection import Selection
+from glmtune.data.store.token_store import Store
+
+log = logging.getLogger(__name__)
+
+
+def load_dataset(
+    names: Sequence[str], splits: Sequence[str], options: DataOptions, setup: Setup, purpose: str = "Evaluation"
+) -> Dataset:
+    sources = [find_source(name, splits) for name in names]
+    if options.task == "sft":
+        data = _dataset(_select(sources, options, setup), purpose, sources, options, setup)
+    else:
+        data = corpora.load_scored(sources, splits, options, setup, purpose)
+    return data
+
+
+def load_fraction(sources: Sequence[Source], options: RunEvalOptions, setup: Setup) -> tuple[Dataset, Dataset]:
+    """The records that a run's `--eval-fraction` held out, and those that it trained on."""
+    assert options.eval_fraction
+    kept, held = _select(sources, options, setup).divide(options.eval_fraction, options.training_seed)
+    weights, report = options.data_weights, DataReport()
+    training = kept.mixed(report, weights, options.training_seed) if weights else kept.dataset(report)
+    return _dataset(held, "Evaluation", sources, options, setup), training
+
+
+def check_scoring_data(names: Sequence[str], options: DataOptions) -> None:
+    """Refuse now what an evaluation after training would refuse."""
+    for name in names:
+        if not check_records([find_source(name, SCORING_SPLITS)], options):
+            raise InputError(f"{name}: the evaluation data has no targets.", "It needs a record with a reply.")
+
+
+def load_training_data(options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
+    """What to train on, and what to evaluate on."""
+    sources = [find_source(name, TRAINING_SPLITS) for name in options.data]
+    load = _load_replies if options.task == "sft" else corpora.load_training
+    training, held_out = load(sources, options, setup)
+    validation = options.eval_data
+    if not validation and options.eval_fraction is None and not options.split:
+        validation = list(filter(has_validation, options.data))
+    return training, load_dataset(validation, VALIDATION_SPLITS, options, setup) if validation else held_out
+
+
+def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
+    kept, held = _select(sources, options, setup), None
+    if options.eval_fraction and kept.records:
+        kept, held = kept.divide(options.eval_fraction, options.seed)
+    training = _dataset(kept, "Training", sources, options, setup)
+    if options.data_weights:
+        if 0 in kept.sizes:
+            raise InputError(
+                f"{sources[kept.sizes.index(0)].name} has a weight, and no example to train on.", "Leave it out."
+            )
+        training = kept.mixed(training.report, options.data_weights, options.seed)
+        for source, size, weight in zip(sources, kept.sizes, options.data_weights, strict=True):
+            share = weight / sum(options.data_weights)
+            passes = share * len(training.examples) / size
+            log.info("%s gives %.3g%% of the examples: %.3g passes over it an epoch.", source.name, 100 * share, passes)
+    return training, _dataset(held, "Evaluation", sources, options, setup) if held else None
+
+
+def _tokeniser(options: DataOptions, setup: Setup) -> RecordTokenizer:
+    return RecordTokenizer(
+        setup.template, setup.max_length, options.overflow, setup.system, setup.prompt_prefix, setup.thinking
+    )
+
+
+def _select(sources: Sequence[Source], options: DataOptions, setup: Setup) -> Selection:
+    for prefix in (prefix for source in sources for prefix in source.prefixes):
+        raise InputError(f"{prefix} is a tokenised corpus, with no prompts or replies.", "Use --task pretrain.")
+    with naming_bad_records(sources, options):
+        stores = [Store(source, _tokeniser(options, setup), options, meter) for source in sources]
+    announce(note for store in stores for note in store.notes)
+    if not options.skip_bad_records:
+        DataReport.of(each for store in stores for _, each in store.omissions() if each.is_bad).refuse_bad_records()
+    return Selection.of(stores)
+
+
+def _dataset(chosen: Selection, purpose: str, sources: Sequence[Source], options: DataOptions, setup: Setup) -> Dataset:
+    report = chosen.report(_tokeniser(options, setup))
+    dataset = chosen.dataset(report)
+    if not dataset.examples:
+        names = ", ".join(source.name for source in sources)
+        raise InputError(
+            "\n".join([f"{names}: the {purpose.lower()} data has no targets.", *report.skip_summaries()]),
+            "It needs a record with a reply that fits in --max-length.",
+        )
+    setup.check_examples(chosen.extremes())
+    log.info(
+        "%s data: %d examples, %d tokens, %d targets; %d cut, %d skipped. Template: %s.",
+        purpose,
+        len(dataset.examples),
+        dataset.tokens,
+        dataset.target_tokens,
+        len(report.truncated),
+        report.skipped_count,
+        setup.template.name,
+    )
+    report.announce(len(dataset.examples), setup.max_length)
+    return dataset

@@ -1,0 +1,114 @@
+"""Find the data that a training run held out, for `eval` with a training file."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from glmtune.builders.data import corpora
+from glmtune.builders.data.datasets import load_dataset, load_fraction
+from glmtune.builders.setup import Setup
+from glmtune.core.config.options import RunEvalOptions
+from glmtune.core.config.options.data import split_shares
+from glmtune.core.errors import some
+from glmtune.data.dataset import Dataset
+from glmtune.data.formats.paired_files import TRAINING_SPLITS, VALIDATION_SPLITS
+from glmtune.data.sources import Source, find_source, has_validation
+
+log = logging.getLogger(__name__)
+
+_UNSEEN_FIRST = ("val", "test", "train")
+_RECORDS_NAMED = 10
+
+
+@dataclass(frozen=True)
+class RunData:
+    data: Dataset
+    description: str
+    is_held_out: bool | None = True
+    """None where the data has changed since training, so that there is no telling."""
+    records: list[str] | None = None
+    """Their places, where they were picked from among the training records."""
+
+    def as_json(self) -> dict[str, Any]:
+        listed = {"records": self.records} if self.records else {}
+        return {"scored": self.description, "held_out": self.is_held_out, **listed}
+
+
+def load_held_out(options: RunEvalOptions, setup: Setup) -> RunData:
+    """What training evaluated on; or else a test split; or else, with a warning, the training data."""
+    found = _find(options, setup)
+    if found.is_held_out:
+        log.info("Scoring the run's held-out data: %s.", found.description)
+    elif found.is_held_out is None:
+        log.warning(
+            "The data or its tokens have changed since training, so the run may have learnt what is scored: %s. "
+            "Restore the data, or give --data.",
+            found.description,
+        )
+    else:
+        log.warning(
+            "Nothing was held out, so this scores %s. That does not show how the model does on new records: "
+            "give --data, or train with --eval-data or --eval-fraction.",
+            found.description,
+        )
+    return found
+
+
+def _find(options: RunEvalOptions, setup: Setup) -> RunData:
+    names = ", ".join(options.data)
+    if options.eval_data:
+        whole = options.model_copy(update={"split": None})
+        trained = {Path(name).resolve() for name in options.data}
+        if all(Path(name).is_file() and Path(name).resolve() in trained for name in options.eval_data):
+            return _training_data(options.eval_data, whole, setup)
+        return RunData(load_dataset(options.eval_data, VALIDATION_SPLITS, whole, setup), ", ".join(options.eval_data))
+    if options.eval_fraction and options.task == "sft":
+        return _fraction(options, setup)
+    if options.eval_fraction:
+        data = corpora.load_share(_training_sources(options), "val", options, setup, options.eval_fraction)
+        return RunData(data, f"the last {100 * options.eval_fraction:g}% of the documents of {names}")
+    if options.split and any((shares := split_shares(options.split))[1:]):
+        share, word = ("val", "validation") if shares[1] else ("test", "test")
+        data = corpora.load_share(_training_sources(options), share, options, setup)
+        return RunData(data, f"the {word} share of {names}, by --split {options.split}")
+    unseen = list(filter(has_validation, options.data)) or list(filter(_has_other_split, options.data))
+    if not unseen:
+        return _training_data(options.data, options, setup)
+    files = [each for name in unseen for each in _quietly(name, _UNSEEN_FIRST)]
+    return RunData(load_dataset(unseen, _UNSEEN_FIRST, options.model_copy(update={"split": None}), setup), some(files))
+
+
+def _fraction(options: RunEvalOptions, setup: Setup) -> RunData:
+    data, training = load_fraction(_training_sources(options), options, setup)
+    records = [conversation.origin for conversation in data.conversations]
+    description = (
+        f"the {len(records)} record{'s' * (len(records) != 1)} that --eval-fraction {options.eval_fraction:g} "
+        f"picks with seed {options.training_seed} ({some(records, _RECORDS_NAMED)})"
+    )
+    is_same = not options.training_fingerprint or options.training_fingerprint == training.fingerprint()
+    return RunData(data, description, is_same or None, records)
+
+
+def _training_data(names: list[str], options: RunEvalOptions, setup: Setup) -> RunData:
+    data = load_dataset(names, TRAINING_SPLITS, options, setup, "Training")
+    return RunData(data, f"the training data, {', '.join(names)}", is_held_out=False)
+
+
+def _training_sources(options: RunEvalOptions) -> list[Source]:
+    return [find_source(name, TRAINING_SPLITS) for name in options.data]
+
+
+def _has_other_split(name: str) -> bool:
+    return _quietly(name, _UNSEEN_FIRST) != _quietly(name, TRAINING_SPLITS)
+
+
+def _quietly(name: str, splits: tuple[str, ...]) -> list[str]:
+    """The names of the files for those splits, without the message that they are being read."""
+    logger = logging.getLogger(find_source.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        source = find_source(name, splits)
+    finally:
+        logger.disabled = was_disabled
+    return [*(file.name for file in source.files), *source.prefixes]

@@ -1,0 +1,118 @@
+"""The device, the dtype and the memory that a job has here."""
+
+import logging
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from glmtune.core.config.options import PlanOptions
+from glmtune.core.errors import InputError, RunError, first_line
+from glmtune.core.system.cores import usable_cores
+from glmtune.core.system.sizes import show_size
+from glmtune.devices import allocator, cuda_checks, memory
+from glmtune.devices.out_of_memory import is_out_of_memory
+from glmtune.ops.precision import tf32_under_torchs_control
+from glmtune.planning.search import Room
+
+log = logging.getLogger(__name__)
+
+
+def choose_device(options: PlanOptions, may_be_absent: bool = False) -> torch.device:
+    """`may_be_absent` lets --device cuda name a card that is not here, for planning."""
+    if options.device == "cpu":
+        return torch.device("cpu")
+    is_only_planned = may_be_absent and options.device == "cuda"
+    if torch.cuda.is_available():
+        _use_expandable_segments()
+        if not is_only_planned:
+            cuda_checks.check_card_has_kernels()
+    elif not is_only_planned:
+        cuda_checks.check_no_card_is_unusable()
+        if options.device == "auto":
+            return torch.device("cpu")
+        raise InputError(
+            f"--device cuda: torch {torch.__version__} finds no CUDA device.",
+            "Check the driver and that torch is a CUDA build, or use --device cpu.",
+        )
+    return torch.device("cuda")
+
+
+def _use_expandable_segments() -> None:
+    """Micro-batches differ in size, which fragments fixed segments. WSL2's driver can fail to map expandable ones."""
+    is_native_linux = sys.platform == "linux" and not re.search("microsoft|wsl", platform.release(), re.IGNORECASE)
+    if is_native_linux and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    if device.type == "cpu":
+        # oneDNN compiles a kernel for each shape, and would keep 1024 of them, at up to 1 MiB each.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "32")
+        return torch.float32 if wanted == "auto" else getattr(torch, wanted)
+    has_bfloat16 = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    if wanted == "bfloat16" and not has_bfloat16:
+        raise InputError("--dtype bfloat16: this GPU has no bfloat16 units.", "Use --dtype float16 or float32.")
+    if wanted != "auto":
+        return getattr(torch, wanted)
+    # bfloat16 would round away three bits of weights that were published in float16.
+    return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
+
+
+def find_room(options: PlanOptions, device: torch.device, processes: int = 1, runs_here: bool = True) -> Room:
+    """For one of `processes` on this machine.
+
+    A job that is only being planned may be meant for a larger machine, so there --memory-limit holds as given.
+    """
+    stated = Room(options.memory_limit, "--memory-limit")
+    if (options.memory_limit and not runs_here) or (device.type == "cuda" and not torch.cuda.is_available()):
+        return stated
+    host = memory.resident_bytes() * (processes if runs_here else 1) + memory.host_room()
+    if device.type == "cuda":
+        free = Room(memory.gpu_room(device), "the GPU's free memory", host)
+    else:
+        free = Room(host // processes, "this machine's free memory" + ", for each process" * (processes > 1))
+    assert free.limit is not None
+    if options.memory_limit and options.memory_limit <= free.limit:
+        return Room(options.memory_limit, stated.source, free.host)
+    if options.memory_limit:
+        log.info("Only %s is free, so the plan is for that, not for --memory-limit.", show_size(free.limit))
+    return free
+
+
+@contextmanager
+def managing_memory(options: PlanOptions, remedy: str) -> Iterator[None]:
+    """Set up the allocators and threads as the plan assumes, and explain it if memory runs out all the same."""
+    device, limit = choose_device(options), options.memory_limit
+    try:
+        with (
+            allocator.strict(),
+            _threads_within_the_quota(),
+            tf32_under_torchs_control(),
+            memory.gpu_limit(device, limit),
+            memory.warning_past(limit if device.type == "cpu" else None),
+        ):
+            yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"Out of memory: {first_line(error)}", remedy) from error
+
+
+@contextmanager
+def _threads_within_the_quota() -> Iterator[None]:
+    """torch counts the host's cores, and in a container with fewer its threads are throttled while they spin."""
+    threads = torch.get_num_threads()
+    if os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} or threads <= usable_cores():
+        yield
+        return
+    torch.set_num_threads(usable_cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

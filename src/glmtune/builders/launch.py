@@ -1,0 +1,36 @@
+"""Run a job in this process, in new ones, or as one of those that a launcher started."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from glmtune.builders.engine_settings import Chosen, settle_engine
+from glmtune.builders.hardware import choose_device
+from glmtune.core.errors import InputError
+from glmtune.core.system.launcher_environment import launched
+from glmtune.distributed.context import DistributedContext
+from glmtune.planning.layouts import check_engine_options
+
+
+def launch_job(
+    command: str, options: Chosen, work: Callable[[Chosen, DistributedContext], dict[str, Any]]
+) -> dict[str, Any]:
+    settled: Any = settle_engine(options)
+    check_engine_options(settled, settled.quantize)
+    device = choose_device(settled)
+    if place := launched():
+        from glmtune.launch.rendezvous import joined
+
+        with joined(place, device, settled.stall_timeout, getattr(settled, "output", None)) as world:
+            return work(settled, world)
+    if settled.nproc == 1:
+        return work(settled, DistributedContext())
+    if device.type == "cuda" and settled.nproc > torch.cuda.device_count():
+        raise InputError(
+            f"--nproc {settled.nproc}: only {torch.cuda.device_count()} GPUs are visible.",
+            "Lower it, or check CUDA_VISIBLE_DEVICES.",
+        )
+    from glmtune.launch.launcher import launch
+
+    return launch(command, settled.model_dump(exclude_unset=True), settled.nproc, settled.stall_timeout)

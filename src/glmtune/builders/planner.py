@@ -1,0 +1,88 @@
+"""Fit a job to the memory here before anything is loaded, or refuse it."""
+
+import logging
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+from glmtune.builders.hardware import choose_device, choose_dtype, find_room
+from glmtune.core.config.options import PlanOptions
+from glmtune.core.errors import GlmtuneError, InputError, first_line
+from glmtune.core.plan import Plan
+from glmtune.core.system.launcher_environment import launched
+from glmtune.core.system.sizes import show_size
+from glmtune.devices import allocator
+from glmtune.distributed.context import DistributedContext
+from glmtune.distributed.zero3 import deepspeed
+from glmtune.planning.advice import advise
+from glmtune.planning.costs import offload_cost
+from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.job import Job
+from glmtune.planning.search import Room, choose, fastest_plans, leanest_plan
+
+log = logging.getLogger(__name__)
+
+_MOST_OF_THE_PREDICTION = 1.015
+"""Past it, free memory is given back. Touching that again can cost a fifth of a step."""
+_MOST_WITH_A_CHUNK = 1.04
+"""A loss chunk is touched all at once, before anything can be given back."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    plan: Plan
+    room: Room
+    estimate: MemoryEstimate | None
+    """None for a model that cannot be rehearsed."""
+    offload_cost: str | None = None
+
+    def fastest_allocator(self) -> AbstractContextManager[None]:
+        """For after the weights are loaded."""
+        if self.estimate and self.plan.reuses_memory:
+            peak = self.estimate.phases[self.estimate.peak_phase]
+            before_a_chunk = _MOST_WITH_A_CHUNK * peak.total - peak.chunk(self.plan)
+            return allocator.reusing(int(min(_MOST_OF_THE_PREDICTION * peak.total, before_a_chunk)))
+        return nullcontext()
+
+
+def fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext | None = None) -> Fit:
+    """A model on the hub is planned from its config, so that a refusal needs no download, and again from its files."""
+    world, place, folder = world or DistributedContext(), launched(), job.family.folder
+    world.begin("planning")
+    job = replace(job, local_processes=place.local_size if place and world.size > 1 else 1)
+    if not all(world.numbers("whether the weights are here", folder.has_weights_here)):
+        _fit(job, options, dtype, world)
+    assert folder.weight_files
+    found = _fit(job, options, dtype, world)
+    if found.estimate and found.room.limit:
+        peak, limit = show_size(found.estimate.peak_bytes), show_size(found.room.limit)
+        log.info("Plan: %s. Predicted peak %s, of %s.", found.plan.summary(), peak, limit)
+    if found.offload_cost:
+        log.warning("%s", found.offload_cost)
+    return found
+
+
+def _fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext) -> Fit:
+    """One plan for all the processes, which fits the one that has least."""
+    device = choose_device(options)
+    plans = fastest_plans(job, options, device, choose_dtype(dtype, device, job.family.architecture.stored_dtype))
+    if plans[0].layout.engine == "deepspeed":  # Now: it may be missing, and the plan must count its memory.
+        world.connect(device)
+        deepspeed(device.type)
+    rooms = world.gather("the free memory", find_room(options, device, job.local_processes))
+    room = min(rooms, key=lambda each: each.limit or 0)
+    return world.from_main("the plan", lambda: _choose(job, options, plans, room))
+
+
+def _choose(job: Job, options: PlanOptions, plans: list[Plan], room: Room) -> Fit:
+    estimator = MemoryEstimator(job)
+    try:
+        estimate = choose(estimator, options, plans, room)
+    except GlmtuneError:
+        raise
+    except Exception as error:  # A model's own code may need real values. The probe will judge whether it can run.
+        log.warning("This model's memory cannot be predicted (%s), so it gets the leanest plan.", first_line(error))
+        return Fit(leanest_plan(job, options, plans[0]), room, None)
+    if not room.holds(estimate):
+        advice = advise(estimator, estimate, options, room)
+        raise InputError(advice.cause, advice.remedy_text())
+    return Fit(estimate.plan, room, estimate, offload_cost(estimate, plans[0]))

@@ -1,0 +1,88 @@
+"""Settle every training option that was left to a default, the model or the adapter."""
+
+import logging
+from typing import Any
+
+from glmtune.builders.setup import ModelSetup, Setup
+from glmtune.builders.trainable_tokens import given_tokens
+from glmtune.core.config.options import METHOD_OPTIONS, TrainOptions, flag
+from glmtune.core.errors import InputError
+from glmtune.core.system.extras import bitsandbytes
+from glmtune.methods.adapter import Adapter
+from glmtune.methods.registry import default_learning_rate
+from glmtune.training.schedule import DEFAULT_WARMUP_RATIO, default_epochs
+
+log = logging.getLogger(__name__)
+
+
+def settle(options: TrainOptions, setup: Setup) -> TrainOptions:
+    framing = {
+        "template": setup.template.name,
+        "system": setup.system,
+        "prompt_prefix": setup.prompt_prefix,
+        "mask_token": setup.template.mask_token,
+    }
+    if options.optimizer == "adamw-8bit":
+        bitsandbytes()  # Now: it may be missing, and the plan must count its memory.
+    return settle_method(options, setup).model_copy(update=framing)
+
+
+def settle_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
+    """Those that need no tokenizer."""
+    if setup.adapter:
+        options = options.model_copy(update=_from_adapter(options, setup, setup.adapter))
+    _warn_of_idle_options(options)
+    if setup.quantization and options.method in ("full", "freeze"):
+        raise InputError(
+            f"--method {options.method} trains the model's weights, and these are quantised to {setup.quantization}.",
+            "Use --method lora or ptuning, or a full-precision model without --quantize.",
+        )
+    if setup.family.architecture.has_dropout and not options.model_dropout:
+        log.info("The dropout in the model's config is off. --model-dropout turns it on.")
+    settled: dict[str, Any] = {
+        "model": setup.family.folder.name,
+        "quantize": setup.quantization,
+        "max_length": setup.max_length,
+        "lora_targets": _network_names(options.lora_targets, setup),
+        "trainable_tokens": given_tokens(options, setup),
+    }
+    if options.learning_rate is None:
+        settled["learning_rate"] = default_learning_rate(options)
+    if options.epochs is None and options.max_steps is None:
+        settled["epochs"] = default_epochs(options)
+    if options.warmup_ratio is None and options.warmup_steps is None:
+        settled["warmup_ratio"] = DEFAULT_WARMUP_RATIO
+    if options.method == "freeze":
+        settled["freeze_layers"] = _frozen_layers(options.freeze_layers, setup.family.architecture.layers)
+    return options.model_copy(update=settled)
+
+
+def _network_names(targets: list[str], setup: ModelSetup) -> list[str]:
+    return sorted({name for target in targets for name in setup.family.lora_aliases.get(target, (target,))})
+
+
+def _from_adapter(options: TrainOptions, setup: ModelSetup, adapter: Adapter) -> dict[str, Any]:
+    for name, stored in adapter.options.items():
+        given = getattr(options, name)
+        if (
+            name in options.model_fields_set
+            and (_network_names(given, setup) if isinstance(given, list) else given) != stored
+        ):
+            raise InputError(
+                f"{flag(name)} is {given}, but the adapter {adapter.folder} has {stored}.",
+                f"Leave {flag(name)} out to go on training it, or leave --adapter out to start a new one.",
+            )
+    return adapter.options
+
+
+def _frozen_layers(wanted: int | None, layers: int) -> int:
+    if wanted is not None and wanted >= layers:
+        raise InputError(f"--freeze-layers {wanted} leaves none of the {layers} layers to train.", "Lower it.")
+    return layers * 3 // 4 if wanted is None else wanted
+
+
+def _warn_of_idle_options(options: TrainOptions) -> None:
+    for method, names in METHOD_OPTIONS.items():
+        for name in names:
+            if method != options.method and getattr(options, name) != TrainOptions.model_fields[name].default:
+                log.warning("%s is for --method %s, so it has no effect on %s.", flag(name), method, options.method)

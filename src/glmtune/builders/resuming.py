@@ -1,0 +1,55 @@
+"""What a resumed run keeps from its record, although the same command would now get something else."""
+
+import logging
+import re
+from typing import Any
+
+from glmtune.core.config.engine_files import accelerate_environment
+from glmtune.core.config.options import TrainOptions, flag
+from glmtune.models.loading.folder import ModelFolder
+
+log = logging.getLogger(__name__)
+
+Record = dict[str, Any]
+
+
+def pinned_commits(options: TrainOptions, stored: Record | None) -> tuple[str | None, str | None]:
+    """The commits of the model and the tokenizer that the run began with, where the command still names those."""
+    if not stored:
+        return None, None
+    versions = _versions(stored)
+    same_model = options.model in (None, stored.get("model")) and options.revision in (None, versions.get("revision"))
+    tokenizer = versions.get("tokenizer_commit") if options.tokenizer == stored.get("tokenizer") else None
+    return _commit(stored.get("revision")) if same_model else None, _commit(tokenizer)
+
+
+def hub_versions(options: TrainOptions, folder: ModelFolder, stored: Record | None) -> dict[str, str]:
+    """For run.yaml: the branch or tag that led to the model's commit, and the commit of a `--tokenizer`."""
+    asked = None if _commit(options.revision) else options.revision
+    asked = asked or _versions(stored or {}).get("revision")
+    versions = {"revision": folder.commit and asked, "tokenizer_commit": folder.tokenizer_commit}
+    return {name: value for name, value in versions.items() if value}
+
+
+def as_the_run_began(options: TrainOptions, stored: Record | None) -> TrainOptions:
+    """Release 1 did not read two settings of other tools. A run that it began goes on without them."""
+    if not stored:
+        return options
+    kept: dict[str, Any] = {}
+    if options.deepspeed and options.warmup_shape == "log" and stored.get("warmup_shape", "linear") == "linear":
+        kept["warmup_shape"] = "linear"
+    began_in_release_1, clipping = not stored.get("thinking"), stored.get("max_grad_norm")
+    from_launcher = accelerate_environment().options.get("max_grad_norm") == options.max_grad_norm
+    if began_in_release_1 and from_launcher and isinstance(clipping, float) and clipping != options.max_grad_norm:
+        kept["max_grad_norm"] = clipping
+    for name, value in kept.items():
+        log.warning("The run began with %s %s, and keeps that, not %s.", flag(name), value, getattr(options, name))
+    return options.model_copy(update=kept)
+
+
+def _versions(stored: Record) -> Record:
+    return stored["versions"] if isinstance(stored.get("versions"), dict) else {}
+
+
+def _commit(value: Any) -> str | None:
+    return value if isinstance(value, str) and re.fullmatch(r"[0-9a-f]{40}", value) else None

@@ -1,0 +1,231 @@
+"""What every command opens first: the model's folder, the adapter, the template and the length limit."""
+
+import logging
+import shutil
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from glmtune.builders.adapter_template import TEMPLATE_FILE, adapter_template
+from glmtune.core.chat.conversation import Conversation, Message
+from glmtune.core.chat.reasoning import ThinkingMode
+from glmtune.core.chat.usage import Usage
+from glmtune.core.config.options import MethodName, ModelOptions, TrainOptions, flag
+from glmtune.core.errors import BadRecord, InputError, nearest
+from glmtune.core.example import Example
+from glmtune.core.plan import Plan
+from glmtune.core.storage.manifest import Manifest
+from glmtune.data.preprocessing.long_records import Clipper
+from glmtune.data.preprocessing.truncation import shorten
+from glmtune.methods.adapter import Adapter, read_adapter
+from glmtune.methods.tuned import TunedModel
+from glmtune.models.family import Family, TemplateChoice
+from glmtune.models.loading.placement import Placement
+from glmtune.models.registry import open_family
+from glmtune.planning.job import Job
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_MAX_LENGTH = 2048
+
+
+class ModelSetup:
+    """Reads neither the model's weights nor its tokenizer."""
+
+    def __init__(self, options: ModelOptions, commit: str | None = None, tokenizer_commit: str | None = None) -> None:
+        """The commits are those that a resumed run began with."""
+        adapter = read_adapter(options.adapter) if options.adapter else None
+        self.family = family = _open_family(options, adapter, commit, tokenizer_commit)
+        self.adapter = adapter.for_family(family) if adapter else None
+        self.quantization = _quantization(options, family, adapter)
+        architecture = family.architecture
+        self.position_limit = architecture.limit.tokens if architecture.limit else None
+        defaults = (_DEFAULT_MAX_LENGTH, architecture.trained_length, self.position_limit)
+        self.max_length = options.max_length or min(length for length in defaults if length and length > 0)
+
+    def job(self, **work: Any) -> Job:
+        return Job(self.family, self.adapter, self.quantization, **work)
+
+
+class Setup(ModelSetup):
+    """Reads none of the model's weights."""
+
+    def __init__(self, options: ModelOptions, today: date | None = None, model: ModelSetup | None = None) -> None:
+        """`model` is for a caller that has opened it already."""
+        vars(self).update(vars(model or ModelSetup(options)))
+        family, adapter = self.family, self.adapter
+
+        # A result is used with the framing that it was trained with.
+        trained = (adapter.manifest if adapter else None) or family.folder.manifest
+        template = trained.template if trained and options.template == "auto" else options.template
+        self._own_template = adapter_template(adapter.folder, family, options.template) if adapter else None
+        template = "tokenizer" if self._own_template else template
+        self._check_template_name(template)
+        mask_token = options.mask_token or (trained.mask_token if trained else None)
+        self.template = family.template(TemplateChoice(template, today or date.today(), mask_token, self._own_template))
+        if options.allow_special_tokens:
+            self.template.allow_special_tokens()
+        self._settle_thinking(options, trained)
+        if options.mask_token and not self.template.mask_token:
+            log.warning("--mask-token is for GLM-10B, so it has no effect here.")
+        self.system = _or_trained(options.system, "system", trained)
+        self.prompt_prefix = _or_trained(options.prompt_prefix, "prompt_prefix", trained)
+        if self.system:
+            self._check_takes_system()
+        for name, now in (("template", self.template.name), ("mask_token", self.template.mask_token)):
+            if trained and getattr(trained, name) != now:
+                log.warning("It was trained with %s %s, and now gets %s.", flag(name), getattr(trained, name), now)
+
+    def manifest(self, method: MethodName, usage: Usage | None = None) -> Manifest:
+        """What a result must remember. `usage` is that of the data that it is being trained on."""
+        folder = self.family.folder
+        tokenizer = self.family.tokenizer_path
+        return Manifest(
+            method=method,
+            template=self.template.name,
+            system=self.system,
+            prompt_prefix=self.prompt_prefix,
+            mask_token=self.template.mask_token,
+            thinking=self.thinking,
+            usage=usage.after(self.usage) if usage else self.usage,
+            base_model=folder.name,
+            base_revision=folder.commit,
+            base_shape=self.family.architecture.shape,
+            base_fingerprint=folder.fingerprint,
+            base_release=self.family.architecture.release,
+            base_quantization=self.quantization,
+            base_tokenizer=None if tokenizer.parent == folder.path else str(tokenizer.absolute()),
+            base_attention_heads=folder.attention_heads,
+        )
+
+    def frame(self, conversation: Conversation) -> Conversation:
+        """For generating: with all that the prompts of training had."""
+        return self.usage.applied_to(conversation.framed(self.system, self.prompt_prefix))
+
+    def save(self, model: TunedModel, folder: Path) -> None:
+        """The weights, with a whole model's licence, and any chat template that came with `--adapter`."""
+        model.save(self.template, folder)
+        for licence in self.family.folder.licence_files if (folder / "config.json").exists() else []:
+            shutil.copyfile(licence, folder / licence.name)
+        if self._own_template:
+            (folder / TEMPLATE_FILE).write_text(self._own_template, encoding="utf-8", newline="\n")
+
+    def load(self, plan: Plan, placement: Placement | None = None) -> TunedModel:
+        """The model with its adapter, to evaluate or generate with."""
+        if self.adapter:
+            self.adapter.warn_of_other_weights(self.family)
+        return TunedModel(self.family, self.job().method(), plan, self.quantization, placement=placement).load()
+
+    def prompt(self, conversation: Conversation, max_new_tokens: int) -> tuple[Example, bool]:
+        """Ready for generation, and whether it had to be shortened."""
+        limit = self.max_length
+        if self.position_limit and self.template.position_step[0]:  # The reply counts on in the prompt's positions.
+            limit = min(limit, self.position_limit - min(max_new_tokens, self.position_limit // 2))
+        conversation = Clipper(self.template, limit).conversation(self.frame(conversation))
+        try:
+            example = self.template.prompt(conversation)
+        except BadRecord as error:
+            raise InputError(f"{conversation.origin}: {error}.", "Change it, or try another --template.") from error
+        is_long = len(example) > limit
+        if is_long:
+            fitted = shorten(conversation, self.template.prompt, self.template.split_text, limit)
+            if fitted is None:
+                raise InputError(
+                    f"{conversation.origin}: the template alone is over {limit} tokens.", "Raise --max-length."
+                )
+            example = fitted.example
+        self.check_examples([example])
+        return example, is_long
+
+    def check_examples(self, examples: list[Example]) -> None:
+        architecture, model = self.family.architecture, self.family.folder.name
+        longest = max(examples, key=lambda example: example.positions_needed)
+        if architecture.limit and longest.positions_needed > architecture.limit.tokens:
+            raise InputError(
+                f"{longest.origin} needs {longest.positions_needed} positions, and {model} has "
+                f"{architecture.limit.tokens}: {architecture.limit.reason}.",
+                f"Use --max-length {architecture.limit.tokens} or less.",
+            )
+        if architecture.trained_length and len(longest) > architecture.trained_length > 0:
+            made_for = architecture.trained_length
+            log.warning("%s has %d tokens; %s was made for %d.", longest.origin, len(longest), model, made_for)
+        for example in examples:
+            if (highest := int(example.input_ids.max())) >= architecture.vocab_size:
+                raise InputError(
+                    f"{self.family.tokenizer_path} gives {example.origin} the id {highest}, "
+                    f"and {model} has only {architecture.vocab_size} ids.",
+                    "Use the tokenizer that belongs to these weights.",
+                )
+
+    def _settle_thinking(self, options: ModelOptions, trained: Manifest | None) -> None:
+        """Training goes by its records, and everything else by the training."""
+        is_training, given = isinstance(options, TrainOptions), options.thinking
+        self.thinking: ThinkingMode | None = (
+            trained.thinking if trained and not is_training and given == "auto" else given
+        )
+        """How records are read. None leaves thinking to the template."""
+        self.usage = trained.usage if trained else Usage()
+        if is_training:
+            self.usage = Usage(tools=self.usage.tools)
+        elif given != "auto":
+            wanted = given == "on"
+            kwargs = self.usage.template_kwargs.items()
+            kept = {
+                name: value for name, value in kwargs if self.template.thinking_asked({name: value}) in (None, wanted)
+            }
+            self.usage = self.usage.model_copy(update={"thinks": wanted, "template_kwargs": kept})
+            if not self.template.can_stop_thinking and not (trained and trained.thinking == given):
+                log.warning("The chat template has no switch for thinking, so --thinking does not change the prompt.")
+        elif self.usage.thinks is not None and self.template.can_stop_thinking:
+            log.info("Thinking is %s, as it was in training. See --thinking.", "on" if self.usage.thinks else "off")
+
+    def _check_takes_system(self) -> None:
+        try:
+            self.template.prompt(self.frame(Conversation((Message("user", "?"),))))
+        except BadRecord as error:
+            raise InputError(f"--system: {error}.", "Leave it out, or use --prompt-prefix.") from error
+
+    def _check_template_name(self, name: str) -> None:
+        names = self.family.template_names
+        if name != "auto" and name not in names:
+            match = nearest(name, names)
+            raise InputError(
+                f"--template {name} does not go with {self.family.folder.name}, which takes {' or '.join(names)}.",
+                f"Did you mean {match}?" if match else "Leave it out, or choose one of those.",
+            )
+
+
+def _open_family(
+    options: ModelOptions, adapter: Adapter | None, commit: str | None, tokenizer_commit: str | None
+) -> Family:
+    name = options.model or (adapter.base_model if adapter else None)
+    if not name:
+        raise InputError("--model is missing.", "Give a hub name or a folder, as a flag or in a YAML file.")
+    tokenizer, heads = options.tokenizer, options.num_attention_heads
+    if adapter and adapter.manifest and Path(name).resolve() == Path(adapter.manifest.base_model).resolve():
+        tokenizer, heads = tokenizer or adapter.manifest.base_tokenizer, heads or adapter.manifest.base_attention_heads
+    revision = commit or options.revision or (adapter.base_revision if adapter and name == adapter.base_model else None)
+    if options.revision and Path(name).exists():
+        log.warning("--revision is for a model on the hub, so it has no effect on the folder %s.", name)
+    return open_family(name, tokenizer, heads, revision, tokenizer_commit)
+
+
+def _quantization(options: ModelOptions, family: Family, adapter: Adapter | None) -> str | None:
+    stored = family.architecture.stored_quantization
+    wanted = options.quantize or stored
+    if stored and wanted != stored:
+        raise InputError(
+            f"--quantize {wanted}: {family.folder.name} is already stored as {stored}.",
+            "Leave it out, or start from the full-precision model.",
+        )
+    if adapter and (adapter.manifest or adapter.base_quantization) and adapter.base_quantization != wanted:
+        before, now = (each or "full precision" for each in (adapter.base_quantization, wanted))
+        log.warning("The adapter was trained on a base in %s, and this one is in %s. See --quantize.", before, now)
+    return wanted
+
+
+def _or_trained(given: str | None, name: str, trained: Manifest | None) -> str | None:
+    if given is None and trained and (remembered := getattr(trained, name)):
+        log.info("Using the %s that it was trained with. %s '' leaves it out.", flag(name), flag(name))
+        return remembered
+    return given or None

@@ -1,0 +1,107 @@
+"""`glmtune plan`."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from glmtune.builders.data.datasets import load_training_data
+from glmtune.builders.engine_settings import settle_engine
+from glmtune.builders.hardware import choose_device, choose_dtype, find_room
+from glmtune.builders.recipe import settle, settle_method
+from glmtune.builders.setup import ModelSetup, Setup
+from glmtune.builders.trainable_tokens import settle_tokens
+from glmtune.core.config.options import DecodingOptions, PlanCommandOptions, TrainOptions
+from glmtune.core.errors import GlmtuneError, InputError, first_line
+from glmtune.devices import allocator
+from glmtune.planning.advice import advise
+from glmtune.planning.costs import time_costs, without_offload
+from glmtune.planning.disk import disk_bytes, free_disk_bytes
+from glmtune.planning.estimator.estimate import MemoryEstimator
+from glmtune.planning.job import Generation, Job
+from glmtune.planning.search import choose, explain_margin, fastest_plans, usable_bytes
+from glmtune.planning.workload import assumed_steps, longest, steps_of, steps_of_scoring
+from glmtune.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+_ASSUMED_STEPS = 1000
+
+
+def run(options: PlanCommandOptions) -> dict[str, Any]:
+    notes: list[str] = []
+    options = settle_engine(options)
+    with allocator.strict():
+        job, schedule = _job(options, notes)
+        try:
+            return _answer(job, schedule, options, notes)
+        except GlmtuneError:
+            raise
+        except Exception as error:  # A model's own code may need real values.
+            raise InputError(
+                f"{job.family.folder.name}: its memory cannot be predicted ({first_line(error)}).",
+                "`glmtune train` gives it the leanest plan, if it can run the model at all.",
+            ) from error
+
+
+def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule]:
+    model = ModelSetup(options)
+    if options.data and model.family.has_tokenizer:
+        setup = Setup(options, model=model)
+        data, held_out = load_training_data(options, setup)
+        options = settle(options, setup)
+        if model.family.folder.has_weights_here:
+            options = settle_tokens(options, setup, data)
+        schedule = Schedule(options, len(data.examples))
+        steps, scoring = steps_of(data.examples, schedule), steps_of_scoring(held_out.examples if held_out else [])
+    else:
+        why = f"{model.family.tokenizer_path} is missing" if options.data else "There is no --data"
+        notes.append(f"{why}, so every example is assumed to have --max-length {model.max_length} tokens.")
+        options = settle_method(options, model)
+        schedule = Schedule(options, _ASSUMED_STEPS * options.batch_size)
+        steps = assumed_steps(model.max_length, options.batch_size, model.family.architecture.has_bidirectional_prompt)
+        scoring = []
+    return model.job(training=options, steps=steps, scoring=scoring or steps, local_processes=options.nproc), schedule
+
+
+def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: list[str]) -> dict[str, Any]:
+    device = choose_device(options, may_be_absent=True)
+    fastest = fastest_plans(
+        job, options, device, choose_dtype(options.dtype, device, job.family.architecture.stored_dtype)
+    )
+    room, estimator = find_room(options, device, job.local_processes, runs_here=False), MemoryEstimator(job)
+    estimate = choose(estimator, options, fastest, room)
+    plan, fits = estimate.plan, room.holds(estimate)
+    advice = None if fits else advise(estimator, estimate, options, room)
+    on_device = without_offload(estimator, options, fastest, room) if fits and plan.layout.offload else []
+
+    prompt = longest(job.steps)
+    new_tokens = min(DecodingOptions().max_new_tokens, prompt.targets)
+    reply = estimator.generating(plan, Generation(prompt.cut_to(max(prompt.tokens - new_tokens, 2)), new_tokens))
+    phases = {name: phase for name, phase in estimate.phases.items() if name != "save"}
+    phases |= {"generate": reply, "save": estimate.phases["save"]}
+    disk = disk_bytes(estimate, schedule)
+    if options.output and disk > free_disk_bytes(Path(options.output)):
+        notes.append(f"The disk under {options.output} is too full for the checkpoints, so `train` would refuse.")
+    if device.type == "cuda":
+        notes.append("GPU figures are estimates: they have never been checked on a GPU.")
+    if room.limit is None:
+        notes.append("There is no GPU here to tell the limit, so this is the fastest plan. Give --memory-limit.")
+    return {
+        "fits": None if room.limit is None else fits,
+        "peak_bytes": estimate.peak_bytes,
+        "limit_bytes": room.limit,
+        "usable_bytes": room.limit and usable_bytes(room.limit, device),
+        "margin": explain_margin(room.limit, device) if room.limit else None,
+        "phases": {name: phase.as_json() for name, phase in phases.items()},
+        "host_bytes": estimate.host_bytes,
+        "disk_bytes": disk,
+        "trainable_parameters": estimate.trainable_parameters,
+        "plan": plan.as_json() | {"summary": plan.summary()},
+        "estimate": device.type == "cuda",
+        "cause": advice.cause if advice else None,
+        "remedies": [asdict(remedy) for remedy in advice.remedies] if advice else [],
+        "costs": time_costs(job, estimate, fastest[0]) if fits else [],
+        "without_offload": [asdict(remedy) for remedy in on_device],
+        "notes": notes,
+    }

@@ -1,0 +1,129 @@
+"""`glmtune serve`."""
+
+import copy
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from glmtune.builders.hardware import managing_memory
+from glmtune.builders.planner import fit
+from glmtune.builders.setup import Setup
+from glmtune.commands.chat import prompt_shape
+from glmtune.core.config.options import ModelOptions, ServeOptions
+from glmtune.core.errors import InputError
+from glmtune.core.plan import Plan
+from glmtune.core.system.extras import import_extra
+from glmtune.core.system.sizes import show_size
+from glmtune.methods.shared_base import load_with_shared_base
+from glmtune.methods.tuned import TunedModel
+from glmtune.planning.job import Generation
+from glmtune.serving.served import Served
+
+if TYPE_CHECKING:
+    from glmtune.serving.server import Server
+
+_KEY_VARIABLE = "GLMTUNE_API_KEY"
+_LESS_MEMORY = "Lower --batch-size or --max-length, or serve fewer adapters."
+
+
+def run(options: ServeOptions) -> dict[str, Any]:
+    with opened(options) as server:
+        server.serve_until_stopped()
+    return {"url": server.url, "replies": server.worker.replies, "tokens": server.worker.tokens}
+
+
+@contextmanager
+def opened(options: ServeOptions) -> Iterator["Server"]:
+    """With its models loaded and its port reserved."""
+    for library in ("fastapi", "uvicorn"):
+        import_extra(library, "serve", "glmtune serve")
+    from glmtune.serving.server import Server, reserve
+
+    options = options.model_copy(update={"api_key": options.api_key or os.environ.get(_KEY_VARIABLE)})
+    with reserve(options) as reserved, managing_memory(options, _LESS_MEMORY):
+        setups = _open_models(options)
+        *tuned, base = setups.values()
+        plan = _plan(tuned, base, options)
+        loaded = base.load(plan)
+        models = [*(_on_base(loaded, setup) for setup in tuned), loaded]
+        served = {
+            name: Served(model, each.template, each.frame, each.check_examples, each.max_length, each.position_limit)
+            for (name, each), model in zip(setups.items(), models, strict=True)
+        }
+        yield Server(reserved, served, plan.replies_at_once, options)
+
+
+def _open_models(options: ServeOptions) -> dict[str, Setup]:
+    """By the names that clients use: the adapters, then their base."""
+    shared = ModelOptions(**options.model_dump(include=set(ModelOptions.model_fields) - {"adapter"}))
+    named = [
+        (name, Setup(shared.model_copy(update={"adapter": folder}))) for name, folder in map(_named, options.adapter)
+    ]
+    if len(bases := dict.fromkeys(_base_of(setup) for _, setup in named)) > 1:
+        raise InputError(
+            f"The adapters were trained on different models: {' and '.join(bases)}.",
+            "Start a server for each, or give --model (and --revision) if those are copies of one.",
+        )
+    base = _without_adapter(named[0][1], shared) if named else Setup(shared)
+    model = base.family.folder.name
+    named.append((_folder_name(model) if Path(model).exists() else model, base))
+    names = [name for name, _ in named]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"Two models would be called {twice}.", "Name each adapter: --adapter NAME=FOLDER.")
+    return dict(named)
+
+
+def _base_of(setup: Setup) -> str:
+    folder = setup.family.folder
+    return f"{folder.name} at commit {folder.commit}" if folder.commit else folder.name
+
+
+def _named(adapter: str) -> tuple[str, str]:
+    match = re.fullmatch(r"([\w.:-]+)=(.+)", adapter)
+    if match and not Path(adapter).exists():
+        return match[1], os.path.expanduser(match[2])  # noqa: PTH111
+    return _folder_name(adapter), adapter
+
+
+def _folder_name(folder: str) -> str:
+    """Every run's result is called `final`, so it gets the run's name."""
+    path = Path(folder).resolve()
+    return path.parent.name if path.name == "final" else path.name
+
+
+def _without_adapter(tuned: Setup, options: ModelOptions) -> Setup:
+    """The adapter may be all that tells which template the base takes."""
+    model = copy.copy(tuned)
+    model.adapter = None
+    is_known = options.template != "auto" or model.family.architecture.release
+    told = not is_known and tuned.template.name.startswith("chatglm")
+    return Setup(options.model_copy(update={"template": tuned.template.name}) if told else options, model=model)
+
+
+def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> Plan:
+    """Made for the most demanding adapter, with the others' weights added."""
+
+    def size(setup: Setup) -> int:
+        return 4 * sum(tensor.numel() for tensor in setup.adapter.tensors.values()) if setup.adapter else 0
+
+    planned = max(tuned, key=lambda each: (not each.job().method().allows_narrow_weights, size(each)), default=base)
+    longest = prompt_shape(base, base.max_length)
+    at_once = 1 if options.num_beams > 1 else options.batch_size
+    generation = Generation(longest, options.max_new_tokens, options.num_beams, at_once)
+    fitted = fit(planned.job(generation=generation), options, options.dtype)
+    if fitted.estimate and fitted.room.limit:
+        needed = fitted.estimate.peak_bytes + sum(map(size, tuned)) - size(planned)
+        if needed > fitted.room.limit:
+            limit = f"{fitted.room.source} is {show_size(fitted.room.limit)}"
+            raise InputError(f"With all its adapters the server needs {show_size(needed)}, and {limit}.", _LESS_MEMORY)
+    return fitted.plan
+
+
+def _on_base(base: TunedModel, setup: Setup) -> TunedModel:
+    assert setup.adapter
+    setup.adapter.warn_of_other_weights(setup.family)
+    model = TunedModel(setup.family, setup.job().method(), base.plan, setup.quantization)
+    return load_with_shared_base(model, lambda name, attribute: getattr(base.slots[name].owner, attribute))

@@ -1,0 +1,239 @@
+"""`glmtune train`."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from glmtune.builders.callbacks import check_callbacks, make_callback
+from glmtune.builders.data.datasets import load_training_data
+from glmtune.builders.engine_settings import zero_tuning
+from glmtune.builders.hardware import managing_memory
+from glmtune.builders.launch import launch_job
+from glmtune.builders.planner import fit
+from glmtune.builders.recipe import settle
+from glmtune.builders.resuming import as_the_run_began, hub_versions, pinned_commits
+from glmtune.builders.setup import ModelSetup, Setup
+from glmtune.builders.trainable_tokens import settle_tokens
+from glmtune.core.config.options import TrainOptions
+from glmtune.core.errors import InputError, RunError, first_line
+from glmtune.core.plan import Plan
+from glmtune.devices import allocator, memory
+from glmtune.distributed.context import DistributedContext
+from glmtune.engines.registry import make_engine, make_placement
+from glmtune.methods.adapter import read_adapter
+from glmtune.methods.registry import make_method
+from glmtune.methods.tuned import TunedModel
+from glmtune.models.registry import open_family
+from glmtune.planning.disk import check_disk
+from glmtune.planning.estimator.estimate import MemoryEstimate
+from glmtune.planning.search import Room
+from glmtune.planning.workload import steps_of, steps_of_scoring
+from glmtune.training.checkpoint.record import check_all_agree, check_same_recipe, make_record
+from glmtune.training.checkpoint.run_folder import RunFolder
+from glmtune.training.checkpoint.shared_folder import check_all_can_read, own_folder
+from glmtune.training.loop import Loop, State
+from glmtune.training.schedule import Schedule
+from glmtune.weights.files import find_weight_files
+
+log = logging.getLogger(__name__)
+
+_LESS_MEMORY = (
+    "Something else may be using it. Free that, or give a lower --memory-limit to be told what would fit. "
+    "The same --output resumes."
+)
+# On a CPU the trial costs as much as part of a step, which is wasted where the limit is far away.
+_SHARE_WORTH_A_TRIAL = 1 / 3
+
+
+def run(options: TrainOptions) -> dict[str, Any]:
+    if options.output is None:
+        raise InputError("--output is missing.", "Name a folder for the run, as a flag or in a YAML file.")
+    _check_inputs_are_elsewhere(options, RunFolder(Path(options.output)))
+    return launch_job("train", options, _run_as_one_of)
+
+
+def _run_as_one_of(options: TrainOptions, world: DistributedContext) -> dict[str, Any]:
+    assert options.output
+    memory.forget_earlier_peaks()
+    with own_folder(RunFolder(Path(options.output)), world) as folder, managing_memory(options, _LESS_MEMORY):
+        return _train(options, folder, world)
+
+
+def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) -> dict[str, Any]:
+    """Everything that can be refused comes before the first change to the folder."""
+    world.begin("reading the data")
+    stored = None if options.overwrite else world.from_main("for the run's record", folder.read_record)
+    started = stored["started"] if stored and isinstance(stored.get("started"), date) else date.today()
+    started = world.from_main("for the date", lambda: started)
+    options = as_the_run_began(options, stored)
+    setup = Setup(options, started, ModelSetup(options, *pinned_commits(options, stored)))
+    if stored and not stored.get("thinking") and options.thinking == "auto":
+        setup.thinking = None  # A run that began before there was a choice goes on with the template's default.
+    data, held_out = load_training_data(options, setup)
+    options = settle(options, setup)
+    if options.eval_steps and not held_out:
+        log.warning("--eval-steps has no effect without --eval-data or --eval-fraction.")
+    check_callbacks(options, held_out)
+    schedule = Schedule(options, len(data.examples))
+    scored = held_out.examples if held_out else []
+    steps, scoring = steps_of(data.examples, schedule), steps_of_scoring(scored)
+    job = partial(setup.job, steps=steps, scoring=scoring)
+    if not world.from_main("whether the weights are here", lambda: setup.family.folder.has_weights_here):
+        fit(job(training=options), options, options.dtype, world)  # What cannot fit is refused before the download.
+    options = settle_tokens(options, setup, data, stored)
+    fitted = fit(job(training=options), options, options.dtype, world)
+    plan, estimate = fitted.plan, fitted.estimate
+    fingerprints = {
+        "model": setup.family.folder.fingerprint,
+        "adapter": setup.adapter.fingerprint if setup.adapter else None,
+        "data": data.fingerprint(),
+    }
+    record = make_record(options, fingerprints, schedule.total, started) | _as_options(plan, schedule)
+    record["thinking"] = setup.thinking
+    record["revision"] = setup.family.folder.commit
+    record["versions"] |= hub_versions(options, setup.family.folder, stored)
+    check_all_agree(record, held_out.fingerprint() if held_out and world.size > 1 else None, world)
+
+    checkpoint = None
+    if stored:
+        check_same_recipe(stored, record)
+        world.from_main("whether the record is whole", partial(folder.check_record_is_as_written, stored))
+        world.from_main("whether the best weights are whole", folder.warn_if_best_is_damaged)
+        summary = world.from_main("for the summary", folder.read_summary)
+        if summary and world.from_main(
+            "whether it has finished", partial(folder.has_finished, summary, stored, record)
+        ):
+            return summary
+        find = partial(_checkpoint_to_resume, folder, stored, record, finished=summary is not None)
+        if checkpoint := world.from_main("for the checkpoint", find):
+            check_all_can_read(checkpoint, world)
+
+    if estimate:
+        world.from_main("for disk space", partial(check_disk, estimate, schedule, folder.path))
+    world.begin("loading")
+    with allocator.reusing_small_blocks():
+        model = _load(options, setup, plan, checkpoint, world)
+    if options.compile:
+        from glmtune.methods.compiling import compile_layers  # It imports the compiler.
+
+        compile_layers(model, data.examples[0])
+    engine = make_engine(model, options, world, zero_tuning(options), data.examples[0])
+    if estimate and estimate.worst_batch and schedule.total > 1 and _is_worth_a_trial(estimate, fitted.room):
+        log.info("Trying the largest micro-batch first: %d tokens.", estimate.worst_batch.tokens)
+        engine.try_out(estimate.worst_batch.blank_examples(), estimate.worst_batch.follows_another)
+    if checkpoint:
+        world.begin("loading")
+        with _reading(checkpoint):
+            engine.load_state(checkpoint)
+    manifest = setup.manifest(options.method, data.usage)
+    save, state = partial(setup.save, model), State.read(checkpoint)
+    world.step = state.step
+    loop = Loop(
+        engine,
+        schedule,
+        data.examples,
+        scored,
+        folder,
+        manifest,
+        save,
+        state,
+        estimate.peak_bytes if estimate else None,
+        make_callback(setup, model, schedule, data, held_out, folder, estimate, is_main=world.is_main),
+    )
+    weights = sum(math.prod(model.placement.whole_shape(weight)) for weight in model.trainable.values())
+    log.info("Training %s weights (%s) on %s in %s.", f"{weights:,}", options.method, plan.device, record["dtype"])
+    try:
+        folder.begin(record, state.step, data.report.lines() + (held_out.report.lines() if held_out else []))
+        with fitted.fastest_allocator():
+            summary = loop.run()
+    except OSError as error:
+        raise RunError(
+            f"Could not write to {folder.path} after step {state.step}: {first_line(error)}",
+            "Earlier checkpoints are whole. Free some disk space, then run the same command to resume.",
+        ) from error
+    log.info("Saved %s.", folder.final)
+    return summary
+
+
+def _is_worth_a_trial(estimate: MemoryEstimate, room: Room) -> bool:
+    return estimate.plan.device.type == "cuda" or estimate.peak_bytes > _SHARE_WORTH_A_TRIAL * (room.limit or 0)
+
+
+def _checkpoint_to_resume(
+    folder: RunFolder, stored: dict[str, Any], record: dict[str, Any], finished: bool
+) -> Path | None:
+    checkpoint = folder.latest_checkpoint()
+    with _reading(checkpoint):
+        done, total = State.read(checkpoint).step, record["total_steps"]
+    if checkpoint is None and finished:
+        raise InputError(
+            f"{folder.path} finished, but its checkpoints are gone or damaged, so it cannot go on.",
+            f"Start a new run from {folder.final} if that is whole, or pass --overwrite to start again.",
+        )
+    if done > total:
+        raise InputError(
+            f"{folder.path} has already trained {done} steps, and --max-steps or --epochs now asks for {total}.",
+            "A run can only be made longer. Choose another --output, or pass --overwrite to start again.",
+        )
+    log.info(f"Resuming after step {done}." if done else "There is no checkpoint yet, so the run starts from step 1.")
+    if stored.get("total_steps") != total:
+        log.info("The run now has %d steps, not %s; the learning rate follows that.", total, stored.get("total_steps"))
+    if stored.get("dtype") != record["dtype"]:
+        log.warning("The arithmetic was %s, and is now %s.", stored.get("dtype"), record["dtype"])
+    return checkpoint
+
+
+def _load(
+    options: TrainOptions, setup: Setup, plan: Plan, checkpoint: Path | None, world: DistributedContext
+) -> TunedModel:
+    """A checkpoint is an ordinary adapter or model, with the optimizer's state beside it."""
+    family, start = setup.family, setup.adapter
+    if start:
+        start.warn_of_other_weights(family)
+    with _reading(checkpoint):
+        if checkpoint and options.method in ("full", "freeze"):
+            family = open_family(str(checkpoint))
+            find_weight_files(checkpoint)  # Here, for the remedy that suits a checkpoint.
+        elif checkpoint:
+            start = read_adapter(checkpoint)
+    method = make_method(options, family, start)
+    placement = make_placement(plan, world)
+    model = TunedModel(family, method, plan, setup.quantization, options.model_dropout, placement).load(options.seed)
+    for adapter in filter(None, (start, setup.adapter)):
+        adapter.close_files()  # Either may be a checkpoint, which its run will remove.
+    return model
+
+
+@contextmanager
+def _reading(checkpoint: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(first_line(error), f"Delete {checkpoint} to resume from the checkpoint before it.") from error
+
+
+def _as_options(plan: Plan, schedule: Schedule) -> dict[str, Any]:
+    return {
+        "device": plan.device.type,
+        "dtype": str(plan.dtype).removeprefix("torch."),
+        "micro_batch_tokens": plan.micro_batch_tokens,
+        "loss_chunk_tokens": plan.loss_chunk_tokens,
+        "plan": plan.as_json(),
+        "save_steps": schedule.options.save_steps or schedule.default_interval,
+    }
+
+
+def _check_inputs_are_elsewhere(options: TrainOptions, folder: RunFolder) -> None:
+    for option, name in (("--model", options.model), ("--adapter", options.adapter)):
+        if name and any(
+            Path(name).resolve().is_relative_to(ours.resolve())
+            for ours in (folder.final, folder.best, folder.checkpoints)
+        ):
+            raise InputError(
+                f"{option} {name} is inside the run folder, which would replace it.", "Choose another --output."
+            )

@@ -1,0 +1,127 @@
+"""Merge a YAML file with flags or arguments into checked options."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+
+from glmtune.core.config.options import ALTERNATIVES, COMMANDS, Options, flag
+from glmtune.core.config.yaml_files import MOST_BYTES, LimitedLoader, OverLimit
+from glmtune.core.errors import InputError, first_line, nearest
+from glmtune.core.storage.encodings import guess_encoding
+from glmtune.core.storage.files import decoded, read_bytes
+
+log = logging.getLogger(__name__)
+
+Chosen = TypeVar("Chosen", bound=Options)
+
+# A run folder's run.yaml has these beside its options, and can be used as a config.
+_RECORD_KEYS = ("format_version", "versions", "fingerprints", "started", "total_steps", "plan")
+# These shape what the command line prints, so they mean nothing to a job.
+DISPLAY_KEYS = ("json", "debug")
+_CALLED_ELSEWHERE = {
+    "lr": "learning_rate",
+    "fp16": "dtype",
+    "bf16": "dtype",
+    "num_train_epochs": "epochs",
+    "pre_seq_len": "prefix_length",
+    "quantization_bit": "quantize",
+    "gradient_checkpointing": "recompute",
+    "gradient_accumulation_steps": "batch_size",
+}
+_EVERY_OPTION = {name for kind in COMMANDS.values() for name in kind.model_fields}
+
+
+def resolve(kind: type[Chosen], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Chosen:
+    """`given` wins over the file."""
+    given = check_names(kind, given)
+    return merge(kind, *(read_config(Path(config)) if config is not None else ({}, {})), given)
+
+
+def check_names(kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The same options with underscores in their names. An unknown one is refused."""
+    given = {name.replace("-", "_"): value for name, value in given.items()}
+    for name in given:
+        if name not in kind.model_fields:
+            raise InputError(f"Unknown option {name}.", suggestion(name, kind))
+    return given
+
+
+def merge(kind: type[Chosen], values: dict[str, Any], places: dict[str, str], given: dict[str, Any]) -> Chosen:
+    """Check a file's `values`, with `given` laid over them."""
+    values = _keys_for(kind, values, places)
+    for pair in ALTERNATIVES:
+        if any(given.get(name) is not None for name in pair):
+            values = {name: value for name, value in values.items() if name not in pair}
+    try:
+        return kind(**{name: value for name, value in (values | given).items() if value is not None})
+    except ValidationError as error:
+        from_file = {name: place for name, place in places.items() if name not in given}
+        raise InputError("\n".join(_explain(problem, from_file) for problem in error.errors()[:20])) from error
+
+
+def suggestion(name: str, kind: type[Options], as_flag: bool = False) -> str:
+    match = _CALLED_ELSEWHERE.get(name) or nearest(name, [*kind.model_fields, *DISPLAY_KEYS])
+    if match is None:
+        return "--help lists the options."
+    return f"Did you mean {flag(match) if as_flag else match}?"
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's values, and the place of each."""
+    raw = read_bytes(path, MOST_BYTES)
+    encoding = guess_encoding([raw])
+    if not encoding.startswith("utf"):
+        log.info("%s is read as %s. If that is wrong, save it as UTF-8.", path, encoding.upper())
+    values: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    try:
+        loader = LimitedLoader(decoded(raw, encoding, path))
+        root = loader.get_single_node()
+        if root is None:
+            return values, places
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError(f"{path} is not a YAML file of options.", "Write one `option: value` on each line.")
+        for key, value in root.value:
+            place = f"{path}:{key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{place}: a key is a list or a mapping.", "Write one `option: value` on each line.")
+            name = key.value.replace("-", "_")
+            if name in values:
+                raise InputError(f"{place}: {name} is already set at {places[name]}.", "Keep one of the two.")
+            values[name], places[name] = loader.construct_object(value, deep=True), place
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else str(path)
+        cause = getattr(error, "problem", None) or first_line(error)
+        if isinstance(error, OverLimit):
+            raise InputError(f"{place}: {cause}.", "Keep only options in this file.") from error
+        raise InputError(f"{place}: not valid YAML ({cause}).", "Check the indentation and quoting there.") from error
+    return values, places
+
+
+def _keys_for(kind: type[Options], values: dict[str, Any], places: dict[str, str]) -> dict[str, Any]:
+    """One file may serve every command, so another command's keys are announced, not refused."""
+    others = [name for name in values if name not in (*kind.model_fields, *_RECORD_KEYS, *DISPLAY_KEYS)]
+    for name in others:
+        if name not in _EVERY_OPTION:
+            raise InputError(f"{places[name]}: unknown key {name}.", suggestion(name, kind))
+    if others:
+        log.info("Keys for other commands, not used here: %s.", ", ".join(others))
+    return {name: value for name, value in values.items() if name in kind.model_fields}
+
+
+def _explain(problem: Mapping[str, Any], places: dict[str, str]) -> str:
+    cause = str(problem["msg"]).removeprefix("Value error, ").replace("Input should", "should")
+    if not problem["loc"]:
+        return f"{cause}."
+    name = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        return f"{flag(name)} is missing. Give it as a flag or in a YAML file."
+    place = f"{places[name]}: {name}" if name in places else flag(name)
+    value = repr(problem["input"])
+    return f"{place} is {value[:200]}{'...' * (len(value) > 200)}: {cause}."

@@ -1,0 +1,68 @@
+"""`glmtune.json`: what a saved adapter, model or checkpoint is, and which files belong to it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from glmtune.core.chat.reasoning import ThinkingMode
+from glmtune.core.chat.usage import Usage
+from glmtune.core.config.options import MethodName
+from glmtune.core.errors import InputError
+from glmtune.core.storage.files import read_json_object
+
+FORMAT_VERSION = 1
+MANIFEST = "glmtune.json"
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    method: MethodName
+    template: str
+    system: str | None = None
+    prompt_prefix: str | None = None
+    mask_token: str | None = None
+    thinking: ThinkingMode | None = None
+    """None in what release 1 trained, which left thinking to the chat template's default."""
+    usage: Usage = Usage(tools="unknown")
+    base_model: str
+    base_revision: str | None = None
+    """The commit, if the base came from the hub."""
+    base_shape: dict[str, str | int]
+    base_fingerprint: str
+    base_release: str | None = None
+    base_quantization: str | None = None
+    base_bits: int | None = None
+    """Stands for int8 or int4 where `base_quantization` is missing."""
+    base_tokenizer: str | None = None
+    base_attention_heads: int | None = None
+    files: dict[str, int] = {}
+    """Size in bytes, by path within the folder."""
+    checksums: dict[str, str] = {}
+    """By the same paths, and of this file too. Release 1 wrote none."""
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None for a folder that glmtune did not write."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        return None
+    stored = read_json_object(path)
+    check_format_version(stored, path)
+    try:
+        return Manifest(**stored)
+    except ValidationError as error:
+        field = error.errors()[0]["loc"][0]
+        raise InputError(f"{path} is damaged: {field} is missing or wrong.", "Copy the folder again.") from error
+
+
+def check_format_version(stored: Mapping[str, Any], path: Path) -> None:
+    version = stored.get("format_version")
+    if version is None:
+        raise InputError(f"{path} is damaged: it has no format_version.", "Restore it from a copy.")
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this glmtune reads version {FORMAT_VERSION}.",
+            "Upgrade glmtune. If this one wrote the file, it is damaged: restore it from a copy.",
+        )

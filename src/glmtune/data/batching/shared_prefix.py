@@ -1,0 +1,35 @@
+"""Find the tokens that a step's examples begin with in common: a system prompt, a schema, earlier turns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from glmtune.core.example import Example
+
+_FEWEST_WORTH_A_SEGMENT = 16
+
+
+def with_shared_prefixes(examples: Sequence[Example]) -> list[Example]:
+    """Those that begin alike are put side by side, and marked. If none do, the order stays."""
+    arranged: list[Example] = []
+    forks = [0]
+    for example in sorted(examples, key=lambda each: (each.bidirectional, each.input_ids.tobytes())):
+        alike = _common_start(arranged[-1], example) if arranged else 0
+        while forks[-1] > alike:
+            forks.pop()
+        if alike >= forks[-1] + _FEWEST_WORTH_A_SEGMENT:
+            forks.append(alike)
+        arranged.append(replace(example, shared=forks[-1]))
+    return arranged if any(example.shared for example in arranged) else list(examples)
+
+
+def _common_start(one: Example, other: Example) -> int:
+    """A token of a two-way prompt depends on all of it, so that is shared whole or not at all."""
+    if one.parts or other.parts or one.bidirectional != other.bidirectional:
+        return 0
+    length = min(len(one), len(other))
+    same = one.input_ids[:length] == other.input_ids[:length]
+    same &= (one.positions[:, :length] == other.positions[:, :length]).all(axis=0)
+    common = length if same.all() else int(np.argmin(same))
+    return common if common >= one.bidirectional else 0

@@ -1,0 +1,38 @@
+"""GLM's sequence-to-sequence data: `SPLIT.source` and `SPLIT.target`, one example a line."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+
+from glmtune.core.errors import InputError
+from glmtune.data.formats.records import TOO_LARGE, Reading, Record
+from glmtune.data.formats.text_files import lines_of, open_text
+
+TRAINING_SPLITS = ("train",)
+VALIDATION_SPLITS = ("val",)
+SCORING_SPLITS = ("test", "val", "train")
+PAIRED_SUFFIXES = (".source", ".target")
+
+
+def has_split(folder: Path, split: str) -> bool:
+    return any((folder / f"{split}{suffix}").is_file() for suffix in PAIRED_SUFFIXES)
+
+
+def read_pairs(reading: Reading) -> Iterator[Record]:
+    """The path is either file of the pair."""
+    paths = [reading.path.with_suffix(suffix) for suffix in PAIRED_SUFFIXES]
+    counts, has_surplus = [0, 0], False
+    with open_text(reading, paths[0]) as sources, open_text(reading, paths[1]) as targets:
+        for line, (source, target) in enumerate(zip_longest(lines_of(sources), lines_of(targets), fillvalue=""), 1):
+            counts = [counts[0] + (source != ""), counts[1] + (target != "")]
+            if source is None or target is None:
+                yield Record(f"{reading.name}:{line}", {}, TOO_LARGE)
+            elif source and target:
+                yield Record(f"{reading.name}:{line}", {"source": source.strip(), "target": target.strip()})
+            elif (source + target).strip():  # Blank lines at the end of one are no example.
+                has_surplus = True
+    if has_surplus:
+        raise InputError(
+            f"{paths[0]} has {counts[0]} lines, and {paths[1]} has {counts[1]}.",
+            "Line n of one belongs to line n of the other. Look for a missing line, or a line feed within a text.",
+        )

@@ -1,0 +1,103 @@
+"""From a table's rows to records: find the header, and tidy the cells."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from glmtune.data.formats.records import Doubtful, Reading, Record, Unusable
+
+ROWS_SEARCHED = 50
+REPEATED_NAME = re.compile(r" \(column \d+\)$")
+# Only these are composed, because full NFC would also replace some Chinese characters and symbols.
+DECOMPOSED = re.compile(r".[\u0300-\u036f\u3099\u309a\u1161-\u11c2]+")
+
+Cell = str | Unusable
+
+
+class Row(NamedTuple):
+    line: int
+    cells: Sequence[Cell]
+    problem: str | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        return [cell.strip().lstrip("\ufeff") if isinstance(cell, str) else cell.what for cell in self.cells]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.texts))
+
+
+def known_header(rows: Iterable[Row], reading: Reading) -> Row | None:
+    """Of several in a row, the last: group names, or the same names in another language, may stand above it."""
+    header = None
+    for row in rows:
+        # Under a header, `q` and `a` are cells.
+        if row.filled and reading.is_header(_names(row)) and not (header and _has_initials(row)):
+            header = row
+        elif row.filled and header:
+            break
+    return header
+
+
+def likely_header(rows: Sequence[Row]) -> Row | None:
+    """Where no column is known. A title is narrower than the table, and pandas gives its index no name."""
+    widths = Counter(row.filled for row in rows if row.filled)
+    usual = max(widths, key=lambda width: (widths[width], width), default=1)
+    return next((row for row in rows if row.filled + (row.filled > 1 and not row.texts[0]) >= usual), None)
+
+
+def _has_initials(row: Row) -> bool:
+    return {"q", "a"} <= {text.lower() for text in row.texts}
+
+
+def read_table(rows: Iterable[Row], header: Row, name: str, reading: Reading) -> Iterator[Record]:
+    names, titles = _names(header), header.texts[: len(_names(header))]
+    reading.is_table = True
+    for row in rows:
+        origin, texts = f"{name}:{row.line}", row.texts
+        if row.line == header.line or not (row.problem or any(texts)):
+            continue
+        if row.line < header.line:
+            reading.notes.count("Rows above the header are not used", origin)
+        elif row.problem:
+            yield Record(origin, {}, row.problem)
+        elif texts == ["```"]:
+            yield Record(origin, {}, "is a Markdown code fence, not a row")
+        elif any(texts[len(names) :]):
+            cause = f"has a cell to the right of the last column, {names[-1]!r}; a text with a separator needs quotes"
+            yield Record(origin, {}, cause)
+        elif texts[: len(names)] == titles:
+            reading.notes.count("Rows that repeat the header are not used", origin)
+        else:
+            cells = zip(names, row.cells, strict=False)
+            yield Record(origin, {column: _tidied(cell, origin, reading) for column, cell in cells})
+
+
+def _names(header: Row) -> list[str]:
+    texts = header.texts
+    while texts and not texts[-1]:
+        texts.pop()
+    times = Counter(texts)
+    return [
+        text if text and times[text] == 1 else f"{text} (column {number})".strip()
+        for number, text in enumerate(texts, start=1)
+    ]
+
+
+def _tidied(cell: Cell, origin: str, reading: Reading) -> Cell:
+    """Without the differences that a spreadsheet does not show."""
+    if isinstance(cell, Unusable | Doubtful):
+        return cell
+    is_indented = "\n" in cell and cell.startswith("  ")
+    text = cell.rstrip(" ") if is_indented else cell.strip(" ")
+    if len(text) < len(cell):
+        reading.notes.count("Spaces around a cell are left out", origin)
+    if text.isascii():
+        return text
+    composed = DECOMPOSED.sub(lambda match: unicodedata.normalize("NFC", match[0]), text)
+    if composed != text:
+        reading.notes.count("Accents stored apart from their letters are joined to them", origin)
+    return composed

@@ -1,0 +1,40 @@
+"""Count the control tokens' names in the data, which stay text unless the user allows them."""
+
+import logging
+from dataclasses import dataclass
+
+from glmtune.core.chat.conversation import Conversation
+from glmtune.core.chat.template import Template
+from glmtune.data.schemas.conversations import Document
+
+
+@dataclass
+class SpeltControls:
+    names: int = 0
+    records: int = 0
+    first: str = ""
+    """A name, and its place."""
+
+    def count(self, item: Conversation | Document, template: Template) -> None:
+        if template.allows_special_tokens:
+            return
+        texts = [item.text] if isinstance(item, Document) else [each.text + each.reasoning for each in item.messages]
+        found = [name for text in texts for name in template.control_names.findall(text) if name != template.mask_token]
+        if found:
+            self.add(SpeltControls(len(found), 1, f"{found[0]} at {item.origin}"))
+
+    def add(self, other: "SpeltControls") -> None:
+        self.names += other.names
+        self.records += other.records
+        self.first = self.first or other.first
+
+    def lines(self) -> list[tuple[int, str]]:
+        if not self.names:
+            return []
+        names = f"{self.names} control token{'s' * (self.names > 1)}"
+        records = f"{self.records} record{'s' * (self.records > 1)}"
+        text = (
+            f"The data spells out {names} in {records}, such as {self.first}. They are read as ordinary text. "
+            "If it is formatted for this model already, --allow-special-tokens reads them as tokens."
+        )
+        return [(logging.WARNING, text)]

@@ -1,0 +1,149 @@
+"""A corpus of tokenised documents, from text files or from Megatron's."""
+
+import errno
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from glmtune.core.chat.template import Template
+from glmtune.core.config.options.data import FileOptions
+from glmtune.core.errors import InputError
+from glmtune.data.preprocessing.long_records import encode_documents
+from glmtune.data.preprocessing.special_tokens import SpeltControls
+from glmtune.data.pretraining.indexed import Indexed, Writer
+from glmtune.data.report import Omission
+from glmtune.data.schemas.conversations import Document, Items
+from glmtune.data.sources import Source
+from glmtune.data.store.building import (
+    OMISSIONS,
+    Meter,
+    announce,
+    chunks_of,
+    omission_line,
+    store_settings,
+    stored_omissions,
+)
+from glmtune.data.store.cache import Facts, cached
+from glmtune.data.store.mapped_file import BLOCK
+
+log = logging.getLogger(__name__)
+
+_BYTES_WORTH_REMEMBERING = 2**28
+_TOKENS, _INDEX = "tokens.bin", "tokens.idx"
+
+
+@dataclass(frozen=True)
+class Corpus:
+    indexed: Indexed
+    fingerprint: str
+    omissions: list[Omission]
+
+
+@dataclass(frozen=True)
+class CorpusReader:
+    template: Template
+    vocab_size: int
+    options: FileOptions
+    meter: Meter
+
+    def open(self, source: Source) -> list[Corpus]:
+        return [*([self._from_text(source)] if source.files else []), *map(self.from_prefix, source.prefixes)]
+
+    def from_prefix(self, prefix: str) -> Corpus:
+        indexed, path = Indexed.open(prefix), Path(f"{prefix}.bin")
+        if indexed.tokens.size < _BYTES_WORTH_REMEMBERING:
+            digest = self._scan(indexed, path)
+        else:
+            # Unlike the modification time, the time of the last change cannot be set back.
+            status = path.stat()
+            identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+            settings = ["scan", identity, indexed.dtype.str, self.vocab_size]
+            digest = cached(settings, [], lambda _: {"digest": self._scan(indexed, path)}).facts["digest"]
+        log.info("%s: %d documents (Megatron, %s).", prefix, len(indexed.boundaries) - 1, indexed.dtype.name)
+        return Corpus(indexed, _fingerprint(indexed, digest), [])
+
+    def write_text(self, source: Source, writer: Writer, omit: Callable[[Omission], object]) -> list[tuple[int, str]]:
+        """Returns the notes on its files."""
+        items, form = Items(source.files, self.options), self.template.text_format
+        spelt = SpeltControls()
+        with self.meter(items.size) as show:
+            for chunk in chunks_of(items, self.options):
+                documents = [item for item in chunk if isinstance(item, Document)]
+                encoded = encode_documents(self.template, [document.text for document in documents])
+                for document in documents:
+                    spelt.count(document, self.template)
+                for omission in (item for item in chunk if isinstance(item, Omission)):
+                    omit(omission)
+                framed = list(map(form.around, encoded))
+                tokens = np.fromiter(chain.from_iterable(framed), np.int32)
+                if tokens.max(initial=0) >= self.vocab_size:
+                    first = next(at for at, ids in enumerate(framed) if max(ids) >= self.vocab_size)
+                    raise self._outside(f"The tokenizer gives {documents[first].origin}", max(framed[first]))
+                writer.add(tokens, list(map(len, framed)))
+                show(items.share_done())
+        return items.notes.lines() + spelt.lines()
+
+    def _from_text(self, source: Source) -> Corpus:
+        settings = store_settings(source, self.template, self.options, "documents", self.vocab_size)
+        entry = cached(settings, source.paths, partial(self._build, source))
+        announce(entry.facts["notes"])
+        indexed = Indexed(source.name, entry.files[_INDEX], entry.files[_TOKENS])
+        omissions = [omission for _, omission in stored_omissions(entry)]
+        return Corpus(indexed, _fingerprint(indexed, entry.facts["digest"]), omissions)
+
+    def _build(self, source: Source, folder: Path) -> Facts:
+        with (folder / _TOKENS).open("wb") as tokens, (folder / OMISSIONS).open("wb") as omissions:
+            writer = Writer(tokens, self.vocab_size)
+            notes = self.write_text(source, writer, lambda omission: omissions.write(omission_line(-1, omission)))
+        writer.write_index(folder / _INDEX)
+        return {"notes": notes, "digest": self._scan(Indexed.open(str(folder / "tokens")), folder / _TOKENS)}
+
+    def _scan(self, indexed: Indexed, path: Path) -> str:
+        """Checks every id, and returns a digest of them."""
+        digest, width = hashlib.sha256(), indexed.dtype.itemsize
+        with self.meter(indexed.tokens.size // 256) as show:  # It is about so much faster than tokenising.
+            for start, block in _blocks(path):
+                ids = np.frombuffer(block, indexed.dtype, len(block) // width)
+                is_whole = indexed.dtype.kind != "f" or bool((ids == np.floor(ids)).all())
+                if not (is_whole and ids.min(initial=0) >= 0 and int(ids.max(initial=0)) < self.vocab_size):
+                    at = int(((ids < 0) | (ids >= self.vocab_size) | (ids != np.floor(ids))).argmax())
+                    raise self._outside(f"{indexed.name}.bin has, at byte {start + at * width},", ids[at])
+                if ids.any():  # So that holes and written zeros agree.
+                    digest.update(start.to_bytes(8) + hashlib.sha256(block).digest())
+                show((start + len(block)) / indexed.tokens.size)
+        return digest.hexdigest()
+
+    def _outside(self, where: str, token: object) -> InputError:
+        return InputError(
+            f"{where} the id {token}, outside the model's vocabulary of {self.vocab_size} ids.",
+            "Tokenise the text with the tokenizer that belongs to these weights, as glmtune prepare does.",
+        )
+
+
+def _blocks(path: Path) -> Iterator[tuple[int, bytes]]:
+    """With their offsets, and without the holes of a sparse file."""
+    with path.open("rb", buffering=0) as file:
+        start, size = 0, file.seek(0, os.SEEK_END)
+        while start < size:
+            try:
+                start = file.seek(start, getattr(os, "SEEK_DATA", os.SEEK_SET)) // BLOCK * BLOCK
+            except OSError as error:
+                if error.errno == errno.ENXIO:  # Only a hole is left. Other errors mean that it cannot tell.
+                    return
+            file.seek(start)
+            yield start, file.read(BLOCK)
+            start += BLOCK
+
+
+def _fingerprint(indexed: Indexed, tokens_digest: str) -> str:
+    digest = hashlib.sha256(f"{tokens_digest} {indexed.dtype.str} {len(indexed.lengths)}".encode())
+    for part in (indexed.lengths, indexed.pointers, indexed.boundaries):
+        digest.update(part.view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,191 @@
+"""Read data files, a record at a time, into conversations and documents."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from glmtune.core.chat.conversation import Conversation
+from glmtune.core.config.options import EvalOptions
+from glmtune.core.config.options.data import FileOptions
+from glmtune.core.errors import BadRecord, InputError, nearest, some
+from glmtune.data.formats.readers import read_records
+from glmtune.data.formats.records import DataFile, Doubtful, Fields, Notes, Reading, Record
+from glmtune.data.formats.tables import DECOMPOSED
+from glmtune.data.formats.text_files import open_bytes
+from glmtune.data.report import Omission
+from glmtune.data.schemas.columns import Detector, Match
+from glmtune.data.schemas.converter import Converter
+from glmtune.data.schemas.known_layouts import candidate_layouts
+from glmtune.data.schemas.unknown_layouts import unknown_layout, unmatched
+from glmtune.data.schemas.unused_fields import warn_of_left_out
+
+_RECORDS_TO_FIND_A_LAYOUT = 1000
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
+
+
+class Document(NamedTuple):
+    origin: str
+    text: str
+
+
+Item = Conversation | Document | Omission
+"""A conversation ends in a trained reply."""
+
+
+@dataclass
+class _Found:
+    """What the records of one file have shown so far."""
+
+    records: int = 0
+    layouts: dict[str, None] = field(default_factory=dict)
+    unused: dict[str, None] = field(default_factory=dict)
+    has_reasoning: bool = False
+
+
+class Items:
+    """Those of some files, read once."""
+
+    def __init__(self, files: Sequence[DataFile], options: FileOptions) -> None:
+        self._files, self._options = files, options
+        self._candidates = candidate_layouts(options)
+        self._reasoning_column: str | None = getattr(options, "reasoning_column", None)
+        self.notes = Notes()
+        self._convert = Converter(options.converter, self.notes) if options.converter else None
+        self._sizes = [_size(file) for file in files]
+        self.size = sum(self._sizes)
+        self._current: tuple[int, Reading] | None = None
+
+    def share_done(self) -> float:
+        if self._current is None or not self.size:
+            return 0.0
+        number, reading = self._current
+        return (sum(self._sizes[:number]) + self._sizes[number] * reading.share_done()) / self.size
+
+    def __iter__(self) -> Iterator[Item]:
+        for number, file in enumerate(self._files):
+            detector = Detector(self._candidates, file.name)
+            reading = Reading(file.name, file.path, self._options, detector.is_header, self.notes)
+            self._current = number, reading
+            yield from self._read_file(reading, detector)
+
+    def _read_file(self, reading: Reading, detector: Detector) -> Iterator[Item]:
+        found, first, omitted = _Found(), None, 0
+        waiting: list[Record] = []  # What a record lacks is known only once another has shown the layout.
+        for record in self._records(reading):
+            found.records += 1
+            if isinstance(record, Omission):
+                omitted += 1
+                yield record
+                continue
+            match, is_preference = detector.find(record.fields)
+            if is_preference and not (getattr(self._options, "response_column", None) or self._options.text_column):
+                raise InputError(
+                    f"{record.origin} is preference data, which glmtune does not support.",
+                    "Keep the good replies only, as ordinary records.",
+                )
+            first = first or match
+            if not match:
+                waiting.append(record)
+            if not first:
+                if len(waiting) >= _RECORDS_TO_FIND_A_LAYOUT:
+                    break
+                continue
+            while waiting:
+                yield unmatched(waiting.pop(0), first)
+            if match:
+                found.layouts[match.layout.name] = None
+                yield self._item(record, match, found, reading.is_table)
+        if not first and (waiting or not omitted):
+            raise unknown_layout(reading.name, waiting, self._options)
+        if first:
+            self._check_reasoning_column(reading.name, found)
+            columns = f" Columns not used: {some(found.unused, 8)}." if found.unused else ""
+            self.notes.say(f"{reading.name}: {found.records} records ({' and '.join(found.layouts)}).{columns}")
+
+    def _records(self, reading: Reading) -> Iterator[Record | Omission]:
+        for record in read_records(reading):
+            if not self._convert:
+                yield record
+                continue
+            self._note_doubts(record.fields, record.origin)
+            converted = self._convert(record)
+            yield from [converted] if isinstance(converted, Omission) else converted
+
+    def _item(self, record: Record, match: Match, found: _Found, in_table: bool) -> Item:
+        origin, fields = record.origin, match.fields(record.fields)
+        left_out = {name: record.fields[name] for name in match.unused}
+        found.has_reasoning |= self._reasoning_column in fields
+        try:
+            read = match.layout.read(fields, left_out, origin)
+        except BadRecord as error:
+            return Omission(origin, str(error), is_bad=True)
+        found.unused |= dict.fromkeys(left_out)
+        if in_table and not self._convert:
+            self._note_doubts(fields, origin)
+        if isinstance(read, str):
+            return Document(origin, read) if read and not read.isspace() else Omission(origin, "no text")
+        whole = self._with_opening_as_context(read)
+        if not found.has_reasoning and self._reasoning_column:
+            found.has_reasoning = any(each.reasoning for each in whole.messages)
+        warn_of_left_out(left_out, whole, [*record.fields, *fields], self.notes)
+        if not (trained := whole.trained_indices):
+            return Omission(origin, "no reply, or an empty one")
+        if trained[-1] + 1 < len(whole.messages):
+            self.notes.count("Messages after the last trained reply are not used", origin)
+            whole = whole.before(trained[-1] + 1)
+        if any(message.role == "user" and not message.content.strip() for message in whole.messages):
+            if in_table:  # A row of totals or units.
+                return Omission(origin, "an empty prompt")
+            self.notes.count("A prompt is empty, and its reply is still trained on", origin, logging.WARNING)
+        self._note_oddities(whole)
+        return whole
+
+    def _with_opening_as_context(self, conversation: Conversation) -> Conversation:
+        """A reply before the first question is a greeting, or what is left of a dialogue that was cut."""
+        messages = conversation.messages
+        if messages and messages[0].role == "user":
+            return conversation
+        asked = next((index for index, message in enumerate(messages) if message.role == "user"), 0)
+        if not any(message.trained for message in messages[:asked]):
+            return conversation
+        self.notes.count("A reply before the first question is context, and is not trained on", conversation.origin)
+        opening = (replace(message, trained=False) for message in messages[:asked])
+        return replace(conversation, messages=(*opening, *messages[asked:]))
+
+    def _check_reasoning_column(self, name: str, found: _Found) -> None:
+        """A record may lack it, and so may a file that is only scored, or is one of several."""
+        given = vars(self._options)
+        if not (column := self._reasoning_column) or found.has_reasoning:
+            return
+        likely = nearest(column, list(found.unused)[:200])
+        is_alone = len(self._files) == len(given["data"]) + len(given.get("eval_data", ())) == 1
+        if is_alone and not isinstance(self._options, EvalOptions):
+            remedy = f"Did you mean {likely!r}?" if likely else "Name another with --reasoning-column."
+            raise InputError(f"{name} has no column {column!r} beside those of its prompt and reply.", remedy)
+        remedy = f"Did you mean {likely!r}?" if likely else ""
+        self.notes.count(f"No record has the --reasoning-column {column!r}", name, logging.WARNING, remedy)
+
+    def _note_doubts(self, fields: Fields, origin: str) -> None:
+        for value in fields.values():
+            if isinstance(value, Doubtful):
+                self.notes.count(value.warning, origin, logging.WARNING, value.remedy)
+
+    def _note_oddities(self, conversation: Conversation) -> None:
+        """What changes the tokens and does not show in an editor."""
+        texts, origin = [message.content for message in conversation.messages], conversation.origin
+        for text in texts:
+            if text.strip(" ") != text:
+                self.notes.count("Spaces around a text are kept", origin)
+                break
+        joined = "".join(texts)
+        if not joined.replace("\n", "").isprintable() and _INVISIBLE.search(joined):  # The first test is quicker.
+            self.notes.count("No-break spaces and other invisible characters are kept", origin)
+        if not joined.isascii() and DECOMPOSED.search(joined):
+            self.notes.count("Accents stored apart from their letters (NFD) are kept so", origin)
+
+
+def _size(file: DataFile) -> int:
+    with open_bytes(file.path) as opened:
+        return opened.seek(0, 2)

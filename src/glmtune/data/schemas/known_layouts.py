@@ -1,0 +1,86 @@
+"""The layouts that are recognised by the names of their columns. Of several that fit a record, the first is taken."""
+
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from glmtune.core.config.options.data import FileOptions, TaskOptions
+from glmtune.data.schemas.layouts import Columns, Layout, Messages, Text
+
+_PROMPTS = ("instruction", "question", "prompt", "query", "input")
+_REPLIES = ("answer", "response", "output", "completion")
+_RARER_PROMPTS = ("problem", "inputs", "input_text", "question_text", "user_input", "user_prompt")
+_RARER_REPLIES = ("target", "solution", "reply", "targets", "outputs", "target_text", "output_text", "answer_text")
+_OTHER_PAIRS = (
+    *(("src", "tgt"), ("src", "trg"), ("source_text", "target_text"), ("context", "response")),
+    *product(("human", "user"), ("assistant", "gpt", "bot")),
+    *product(("text", "article", "document", "dialogue"), ("summary",)),
+    ("article", "highlights"),
+)
+
+
+def _question(prompt: str, reply: str) -> Columns:
+    """With the columns that may hold more of the question."""
+    before = ("context",) if prompt in _PROMPTS else ("instruction", "context")
+    after = ("question", "input") if prompt == "instruction" else ("input",)
+    # A prompt made from a pattern often has these in it. Stored runs have the others joined in any case.
+    always = ("context", "input") if prompt == "instruction" else ("context",)
+    quoted = tuple(name for name in (*before, *after) if name not in always)
+    return Columns(f"{prompt}/{reply}", (prompt,), reply, before, after, quoted)
+
+
+def _task(name: str, prompt: str, reply: str, yields_to: tuple[str, ...] = ()) -> Columns:
+    """A text to transform, after any instruction."""
+    return Columns(name, (prompt,), reply, ("instruction",), unless_quoted=("instruction",), yields_to=yields_to)
+
+
+# New layouts go last: a file that an earlier one fits must keep its tokens, or its runs could not be resumed.
+_KNOWN: tuple[Columns | Messages, ...] = (
+    Messages("messages", ("messages",)),
+    replace(_question("instruction", "output"), name="Alpaca", unless_quoted=("context", "question")),
+    replace(_question("prompt", "response"), unless_quoted=("context", "input")),
+    _task("ADGEN", "content", "summary"),
+    _task("context/target", "context", "target", yields_to=("question", "prompt", "query", "input", "problem")),
+    _task("source/target", "source", "target", yields_to=("question", "query", "input", "problem")),
+    Messages("ShareGPT", ("conversations",)),
+    Messages("paragraph", ("paragraph",)),
+    *(_question(*pair) for pair in product(_PROMPTS, _REPLIES)),
+    *(_question(*pair) for pair in product(_PROMPTS, _RARER_REPLIES)),
+    # Beside a worked `solution`, the `answer` to a `problem` is only its last line.
+    *(_question(*pair) for pair in product(_RARER_PROMPTS, dict.fromkeys(("solution", *_REPLIES, *_RARER_REPLIES)))),
+    *(_question(*pair) for pair in _OTHER_PAIRS),
+    replace(_question("q", "a"), never_with=("b",)),  # There, A is an exam's first choice.
+    *(Messages(name, (name,)) for name in ("dialog", "dialogue", "turns")),
+)
+
+
+def candidate_layouts(options: FileOptions) -> list[Layout]:
+    """The known layouts, with any column that the user named put in place of their own."""
+    texts: list[Layout] = [Text((options.text_column,))] if options.text_column else []
+    if not isinstance(options, TaskOptions) or options.task != "sft":
+        return texts or [Text(("text",)), Text(("content",), alone=True)]
+    named: dict[str, Any] = {}
+    if options.prompt_column:
+        named |= {"name": "named columns", "prompt": tuple(options.prompt_column), "before": (), "after": ()}
+        named |= {"yields_to": ()}
+    if options.response_column:
+        named |= {"name": "named columns", "response": options.response_column, "never_with": ()}
+    if options.history_column:
+        named |= {"history": options.history_column, "needs_history": True}
+    known = [replace(layout, **named) for layout in _KNOWN if isinstance(layout, Columns)] if named else list(_KNOWN)
+    if not (options.prompt_column and options.response_column):
+        known = [layout for layout in known if len(set(layout.required)) == len(layout.required)]
+    dialogues = dict.fromkeys(_settled(layout, options.reasoning_column) for layout in known)
+    return [*dialogues, *texts] if named else [*texts, *dialogues, Text(("text",), alone=True)]
+
+
+def _settled(layout: Columns | Messages, reasoning_column: str | None) -> Columns | Messages:
+    """With the user's reasoning column, and with no column in two roles."""
+    reasoning = layout.reasoning if reasoning_column is None else (reasoning_column,) * bool(reasoning_column)
+    layout = replace(layout, reasoning=tuple(name for name in reasoning if name not in layout.required))
+    if isinstance(layout, Messages):
+        return layout
+    taken = (*layout.required, *reasoning)
+    before, after = (tuple(name for name in names if name not in taken) for names in (layout.before, layout.after))
+    quoted = tuple(name for name in layout.unless_quoted if name in (*before, *after))
+    return replace(layout, before=before, after=after, unless_quoted=quoted)

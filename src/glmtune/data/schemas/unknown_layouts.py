@@ -1,0 +1,54 @@
+"""What to tell the user about a file, or a record, that fits no layout."""
+
+from glmtune.core.config.options.data import FileOptions
+from glmtune.core.errors import InputError, nearest, some
+from glmtune.data.formats.records import Record
+from glmtune.data.report import Omission
+from glmtune.data.schemas.columns import Match, spellings
+
+_CONVERTER = "--converter FILE.py:NAME"
+
+
+def unknown_layout(name: str, records: list[Record], options: FileOptions) -> InputError:
+    """For a file in which no layout fits any of these, its first records."""
+    if not records:
+        return InputError(f"{name} has no records.", "Check that it was saved whole.")
+    columns = list(dict.fromkeys(column for record in records for column in record.fields))
+    if not columns:
+        remedy = "Mend it. No record of the file can be read."
+        if options.converter:
+            remedy = "Mend the converter or the file. No record can be read."
+        elif records[0].bare is not None:
+            remedy = f"Turn each into a record of a known layout with {_CONVERTER}."
+        return InputError(f"{records[0].origin}: {records[0].problem or 'an empty object'}.", remedy)
+    listed, given = some((repr(column[:60]) for column in columns), 12), vars(options)
+    name = f"{name} (as converted)" if options.converter else name
+    named = [*given.get("prompt_column", ()), *map(given.get, ("response_column", "history_column", "text_column"))]
+    for column in named:
+        if column and not spellings(column, columns):
+            match = nearest(column, columns[:200])
+            remedy = f"Did you mean {match!r}?" if match else "Name one of those."
+            return InputError(f"{name} has no column {column!r}. Its columns are {listed}.", remedy)
+    if given.get("task") != "sft":
+        return InputError(
+            f"{name}: none of its columns, {listed}, is 'text'.",
+            f"Name the one to learn with --text-column, or make it with {_CONVERTER}. "
+            "Prompts and replies are for --task sft.",
+        )
+    remedy = (
+        "Name them with --prompt-column and --response-column, or with --text-column for plain text. "
+        f"For any other layout, give {_CONVERTER}, a function that turns a record into a known one. "
+        "A table needs a header row."
+    )
+    if options.converter:
+        remedy = "Have the --converter return one, such as {'prompt': ..., 'response': ...} or {'messages': [...]}."
+    return InputError(f"{name}: its columns, {listed}, are not a layout that glmtune knows.", remedy)
+
+
+def unmatched(record: Record, like: Match) -> Omission:
+    """For a record that lacks what the others of its file have."""
+    columns = list(record.fields)
+    missing = next((name for name in like.layout.required if not spellings(name, columns)), None)
+    lacks = f"has no {missing!r}" if missing else "has other columns than the rest"
+    cause = record.problem or f"{lacks} (it has {some((repr(name[:60]) for name in columns), 12) or 'no fields'})"
+    return Omission(record.origin, cause, is_bad=True)

@@ -1,0 +1,167 @@
+"""Stores of tokens on disk, each named after everything that went into it."""
+
+import atexit
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from glmtune.core.errors import InputError
+from glmtune.data.formats.text_files import open_bytes
+from glmtune.data.store.mapped_file import Mapped
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_CONTENTS = "store.json"
+_OURS = re.compile(r"([0-9a-f]{32})(\.\w+\.partial)?")
+_DAYS_KEPT_UNUSED = 30
+_LIBRARIES = ("tokenizers", "transformers", "sentencepiece", "jinja2", "openpyxl")
+
+Facts = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    facts: Facts
+    files: dict[str, Mapped]
+
+
+def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Facts]) -> Entry:
+    """`build` fills a folder, and is called only if no whole store has these settings and these inputs' content."""
+    content = _digests(inputs)
+    key = hashlib.sha256(json.dumps([FORMAT_VERSION, _code(), settings, content]).encode()).hexdigest()[:32]
+    root = cache_folder() / "tokens"
+    if entry := _open(root / key):
+        return entry
+    if not _is_writable(root):
+        log.warning("%s cannot be written, so tokens are not kept for the next start. Set GLMTUNE_CACHE.", root)
+        root = _temporary_folder()
+    folder = root / key
+    try:
+        with _locked(root / f"{key}.lock"):
+            if entry := _open(folder):  # Another process built it meanwhile.
+                return entry
+            if folder.exists():
+                log.warning("The stored tokens in %s are damaged, so they are made again.", folder)
+            _tidy(root, key)
+            with tempfile.TemporaryDirectory(".partial", f"{key}.", root) as scratch:
+                partial = Path(scratch, key)
+                partial.mkdir()
+                _seal(partial, build(partial))
+                if _digests(inputs) != content:
+                    raise InputError(f"{inputs[0]} or a file with it changed while it was read.", "Start again.")
+                entry = _open(partial)
+                with suppress(OSError):  # Where locks do not work, another process may have put the same in place.
+                    partial.rename(folder)
+    except OSError as error:
+        raise InputError(
+            f"The tokens cannot be stored in {root}: {error.strerror or error}.",
+            "Free some space there, or set GLMTUNE_CACHE to another folder.",
+        ) from error
+    assert entry is not None
+    return entry
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("GLMTUNE_CACHE") or Path(base, "glmtune")))  # noqa: PTH111
+
+
+def _digests(paths: Iterable[Path]) -> list[str]:
+    digests = []
+    for path in paths:
+        with open_bytes(path) as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
+    return digests
+
+
+@cache
+def _code() -> list[str]:
+    """A checkout changes more often than its version number."""
+    package = Path(__file__).parents[2]
+    sources = sorted(
+        path for part in ("core", "data", "models", "tokenization") for path in (package / part).rglob("*.py")
+    )
+    return _digests(sources) + [metadata.version(name) for name in _LIBRARIES]
+
+
+def _seal(folder: Path, facts: Facts) -> None:
+    """Checksums, not waiting for the disk, are what make a store safe after a power cut."""
+    sums = {path.name: _checksum(Mapped(path)) for path in sorted(folder.iterdir())}
+    contents = {"format_version": FORMAT_VERSION, "facts": facts, "files": sums}
+    (folder / _CONTENTS).write_text(json.dumps([contents, zlib.crc32(json.dumps(contents).encode())]))
+
+
+def _open(folder: Path) -> Entry | None:
+    try:
+        contents, own_sum = json.loads((folder / _CONTENTS).read_bytes())
+        if own_sum != zlib.crc32(json.dumps(contents).encode()):
+            return None
+        files = {name: Mapped(folder / name) for name in contents["files"]}
+    except (OSError, ValueError, TypeError):
+        return None
+    if {name: _checksum(file) for name, file in files.items()} != contents["files"]:
+        return None
+    with suppress(OSError):
+        os.utime(folder)
+    return Entry(contents["facts"], files)
+
+
+def _checksum(file: Mapped) -> list[int]:
+    total = 0
+    for block in file.blocks():
+        total = zlib.crc32(block, total)
+    return [file.size, total]
+
+
+def _is_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+def _temporary_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="glmtune-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        log.info("Waiting for another process, which is tokenising the same data.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _tidy(root: Path, key: str) -> None:
+    """What a crash left of this store, and stores that no job has opened for long."""
+    too_old = time.time() - _DAYS_KEPT_UNUSED * 86400
+    for path in root.iterdir():
+        with suppress(OSError):
+            if (match := _OURS.fullmatch(path.name)) and (match[1] == key or path.stat().st_mtime < too_old):
+                shutil.rmtree(path)

@@ -1,0 +1,161 @@
+"""Data sets from token stores: whole, with some records held out, or mixed by weight."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glmtune.core.chat.usage import Usage
+from glmtune.core.example import Example
+from glmtune.data.batching.mixing import Mix
+from glmtune.data.batching.order import endless_shuffle, held_out
+from glmtune.data.dataset import Dataset, Examples, Lazy, Survey
+from glmtune.data.preprocessing.record_tokenizer import RecordTokenizer
+from glmtune.data.report import DataReport, Omission
+from glmtune.data.store.cache import cached
+from glmtune.data.store.token_store import Store, fingerprinted
+
+Item = TypeVar("Item")
+Indices = NDArray[np.integer]
+
+_EXAMPLES_WORTH_REMEMBERING = 50_000
+
+
+class Selection:
+    """Some of the records of some stores, one store after another."""
+
+    def __init__(self, stores: Sequence[Store], chosen: Sequence[NDArray[np.bool_]], is_held_out: bool = False) -> None:
+        self._stores, self._chosen, self._is_held_out = stores, chosen, is_held_out
+        self._indices = [np.flatnonzero(mask[store.examples["record"]]) for store, mask in self._each(chosen)]
+        self.sizes = [len(indices) for indices in self._indices]
+        self._examples = self._chained(Store.example, self._indices)
+
+    @classmethod
+    def of(cls, stores: Sequence[Store]) -> "Selection":
+        return cls(stores, [np.ones(len(store.records), dtype=np.bool_) for store in stores])
+
+    @property
+    def records(self) -> int:
+        return sum(int(mask.sum()) for mask in self._chosen)
+
+    def divide(self, fraction: float, seed: int) -> tuple["Selection", "Selection"]:
+        """What to train on, and what is held out."""
+        ends = list(accumulate(map(len, self._chosen)))
+        held = np.split(held_out(ends[-1], fraction, seed), ends[:-1])
+        return Selection(self._stores, [~mask for mask in held]), Selection(self._stores, held, is_held_out=True)
+
+    def extremes(self) -> list[Example]:
+        """If the model can take these, it can take all."""
+        return [self._examples[self._column(name).argmax()] for name in ("positions_needed", "highest_id")]
+
+    def report(self, tokeniser: RecordTokenizer) -> DataReport:
+        report = DataReport.of(self._omissions())
+        cut = np.flatnonzero(self._column("uncut_length") > self._column("length"))
+        report.truncated = Lazy(len(cut), lambda index: self._examples[cut[index]].origin)
+        report.cut_replies = int(self._column("reply_cut").sum())
+        for store, mask in self._each(self._chosen):
+            altered = store.records["altered"] * mask
+            if altered.any() and not report.altered_replies:
+                first = store.conversation(int((altered > 0).argmax()))
+                report.show_alteration(first.origin, *next(tokeniser.alterations(first)))
+            report.altered_replies += int(altered.sum())
+        return report
+
+    def dataset(self, report: DataReport) -> Dataset:
+        examples = Examples(len(self._examples), self._examples.__getitem__, self._longest)
+        spoken = [used[store.records["size"][used] > 0] for store, used in self._each(self._records_used())]
+
+        def count() -> tuple[int, int]:
+            return int(self._column("length").sum()), int(self._column("targets").sum())
+
+        conversations = self._chained(Store.conversation, spoken)
+        return Dataset(examples, conversations, report, count, self._fingerprint, self._survey, self._usage())
+
+    def mixed(self, report: DataReport, weights: Sequence[float], seed: int) -> Dataset:
+        mix, plain, starts = Mix(weights), self.dataset(report), [0, *accumulate(self.sizes)]
+        orders = [endless_shuffle(size, seed, source) for source, size in enumerate(self.sizes)]
+        length = mix.length_for(self.sizes[0])
+
+        def get(index: int) -> Example:
+            source, drawn = mix.locate(index)
+            return self._examples[starts[source] + orders[source](drawn)]
+
+        def mean(name: str) -> float:
+            columns = np.split(self._column(name), starts[1:-1])
+            return sum(float(share) * column.mean() for share, column in zip(mix.shares, columns, strict=True))
+
+        def longest(count: int) -> list[Example]:
+            # A source smaller than its share of a step repeats within it.
+            found = self._longest(count)
+            return [found[0]] * count if any(size < count for size in self.sizes) else found
+
+        return Dataset(
+            Examples(length, get, longest, endless=True),
+            plain.conversations,
+            report,
+            lambda: (round(length * mean("length")), round(length * mean("targets"))),
+            lambda: hashlib.sha256(f"{self.sizes} {self._fingerprint()}".encode()).hexdigest()[:16],
+            self._survey,
+            plain.usage,
+        )
+
+    def _usage(self) -> Usage | None:
+        usages = [store.usage for store in self._stores if store.usage]
+        return reduce(Usage.shared_with, usages) if usages else None
+
+    def _each(self, values: Sequence[Item]) -> list[tuple[Store, Item]]:
+        return list(zip(self._stores, values, strict=True))
+
+    def _chained(self, read: Callable[[Store, int], Item], indices: Sequence[Indices]) -> Lazy[Item]:
+        starts = [0, *accumulate(map(len, indices))]
+
+        def get(index: int) -> Item:
+            source = bisect_right(starts, index) - 1
+            return read(self._stores[source], int(indices[source][index - starts[source]]))
+
+        return Lazy(starts[-1], get)
+
+    def _column(self, name: str) -> NDArray[Any]:
+        return np.concatenate([store.examples[name][indices] for store, indices in self._each(self._indices)])
+
+    def _records_used(self) -> list[Indices]:
+        """Those that gave an example."""
+        numbers = (store.examples["record"][indices] for store, indices in self._each(self._indices))
+        return [rising[np.diff(rising, prepend=np.int32(-1)) > 0] for rising in numbers]
+
+    def _omissions(self) -> list[Omission]:
+        return [
+            omission
+            for store, mask in self._each(self._chosen)
+            for record, omission in store.omissions()
+            if (mask[record] if record >= 0 else not self._is_held_out)
+        ]
+
+    def _longest(self, count: int) -> list[Example]:
+        return [self._examples[index] for index in np.argsort(-self._column("length"), kind="stable")[:count]]
+
+    def _fingerprint(self) -> str:
+        if self.sizes == [len(self._stores[0].examples)]:
+            return self._stores[0].fingerprint
+        if len(self._examples) < _EXAMPLES_WORTH_REMEMBERING:
+            return self._read_fingerprint()
+        chosen = [
+            [store.fingerprint, hashlib.sha256(rows.data).hexdigest()] for store, rows in self._each(self._indices)
+        ]
+        return cached(["fingerprint", chosen], [], lambda _: {"value": self._read_fingerprint()}).facts["value"]
+
+    def _read_fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for example in self._examples:
+            digest.update(fingerprinted(example))
+        return digest.hexdigest()[:16]
+
+    def _survey(self) -> Survey:
+        used = self._each(self._records_used())
+        digests = ([store.records[name][rows] for store, rows in used] for name in ("digest", "prompt_digest"))
+        return Survey(self._column("uncut_length"), *map(np.concatenate, digests))

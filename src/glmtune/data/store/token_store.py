@@ -1,0 +1,188 @@
+"""The token store of one `--data`: its examples, and the conversations that they came from."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from glmtune.core.chat.conversation import Call, Conversation, Message
+from glmtune.core.chat.usage import Usage
+from glmtune.core.config.options import DataOptions
+from glmtune.core.errors import BadRecord
+from glmtune.core.example import Example
+from glmtune.data.formats.records import Notes
+from glmtune.data.preprocessing.record_tokenizer import Encoded, RecordTokenizer
+from glmtune.data.preprocessing.special_tokens import SpeltControls
+from glmtune.data.report import Omission
+from glmtune.data.schemas.conversations import Document, Item, Items
+from glmtune.data.sources import Source
+from glmtune.data.store.building import OMISSIONS, Meter, chunks_of, omission_line, store_settings, stored_omissions
+from glmtune.data.store.cache import Facts, cached
+from glmtune.data.store.workers import in_order
+
+# In tokens.bin an example is its ids, its targets, any positions but 0, 1, 2..., then its origin.
+_EXAMPLE = np.dtype(
+    [
+        ("start", "<i8"),
+        *((name, "<i4") for name in ("record", "length", "uncut_length", "two_way", "targets")),
+        *(("positions_needed", "<i4"), ("highest_id", "<i4"), ("origin_bytes", "<u2")),
+        *(("position_rows", "u1"), ("reply_cut", "u1")),
+    ]
+)
+# A plain text has no conversation, so its size is 0.
+_RECORD = np.dtype([("start", "<i8"), ("size", "<i4"), ("altered", "<i4"), ("digest", "<u8"), ("prompt_digest", "<u8")])
+_TOKENS, _EXAMPLES, _RECORDS, _CONVERSATIONS = "tokens.bin", "examples.bin", "records.bin", "conversations.jsonl"
+_MESSAGE_FIELDS = [each.name for each in fields(Message)]
+
+
+class Store:
+    def __init__(self, source: Source, tokeniser: RecordTokenizer, options: DataOptions, meter: Meter) -> None:
+        fitting = [value for name, value in vars(tokeniser).items() if name != "template"]
+        columns = [options.prompt_column, options.response_column, options.history_column]
+        settings = store_settings(source, tokeniser.template, options, "examples", fitting, columns)
+        self._entry = cached(settings, source.paths, partial(_build, source, tokeniser, options, meter))
+        self.examples = self._entry.files[_EXAMPLES].view(_EXAMPLE)
+        self.records = self._entry.files[_RECORDS].view(_RECORD)
+        self.fingerprint: str = self._entry.facts["fingerprint"]
+        self.notes: list[list[Any]] = self._entry.facts["notes"]
+        usage = self._entry.facts["usage"]
+        self.usage = Usage(**usage) if usage else None
+        """None if it has only plain texts."""
+
+    def example(self, index: int) -> Example:
+        start, _, length, _, bidirectional, *_, origin_bytes, rows, _ = self.examples.item(index)
+        size = 4 * length * (2 + rows)
+        data = self._entry.files[_TOKENS].read(start, size + origin_bytes)
+        table = np.frombuffer(data, "<i4", size // 4).astype(np.int32).reshape(-1, length)
+        positions = table[2:] if rows else np.arange(length, dtype=np.int32)[None]
+        return Example(table[0], table[1], positions, bidirectional, data[size:].decode(errors="surrogatepass"))
+
+    def conversation(self, record: int) -> Conversation:
+        start, size, *_ = self.records.item(record)
+        messages, *rest = json.loads(self._entry.files[_CONVERSATIONS].read(start, size))
+        return Conversation(tuple(map(_message, messages)), *rest)
+
+    def omissions(self) -> Iterator[tuple[int, Omission]]:
+        return stored_omissions(self._entry)
+
+
+def fingerprinted(example: Example) -> bytes:
+    """Stored runs are resumed by the SHA-256 of these, so they must never change."""
+    tokens = example.input_ids.astype("<i4").tobytes() + example.target_ids.astype("<i4").tobytes()
+    return f"{len(example)} {example.bidirectional}".encode() + tokens
+
+
+@dataclass
+class _Chunk:
+    """Part of a store, with places and numbers counted from its own start."""
+
+    tokens: bytearray = field(default_factory=bytearray)
+    conversations: bytearray = field(default_factory=bytearray)
+    fingerprinted: bytearray = field(default_factory=bytearray)
+    examples: list[tuple[int, ...]] = field(default_factory=list)
+    records: list[tuple[int, ...]] = field(default_factory=list)
+    omissions: list[tuple[int, Omission]] = field(default_factory=list)
+    warnings: list[tuple[str, str]] = field(default_factory=list)
+    """Each with the place of its record."""
+    spelt: SpeltControls = field(default_factory=SpeltControls)
+    usage: Usage | None = None
+
+    def add_example(self, encoded: Encoded) -> None:
+        example, origin = encoded.example, encoded.example.origin.encode(errors="surrogatepass")
+        is_plain = np.array_equal(example.positions, np.arange(len(example))[None])
+        self.examples.append(
+            (
+                *(len(self.tokens), len(self.records), len(example), encoded.uncut_length, example.bidirectional),
+                *(example.target_count, example.positions_needed, int(example.input_ids.max()), len(origin)),
+                *(0 if is_plain else len(example.positions), encoded.reply_cut),
+            )
+        )
+        for array in (example.input_ids, example.target_ids, *([] if is_plain else [example.positions])):
+            self.tokens += array.astype("<i4").tobytes()
+        self.tokens += origin
+        self.fingerprinted += fingerprinted(example)
+
+    def add_record(self, item: Conversation | Document, altered: int) -> None:
+        if isinstance(item, Document):
+            line, content, prompt = b"", item.text, item.text
+        else:
+            messages = [[getattr(message, name) for name in _MESSAGE_FIELDS] for message in item.messages]
+            stored = [messages, item.origin, item.template_kwargs, item.thinks]
+            line = json.dumps(stored, ensure_ascii=False).encode(errors="surrogatepass") + b"\n"
+            content, prompt = repr(messages), repr(messages[:-1])
+        self.records.append((len(self.conversations), len(line), altered, _digest(content), _digest(prompt)))
+        self.conversations += line
+
+
+def _build(source: Source, tokeniser: RecordTokenizer, options: DataOptions, meter: Meter, folder: Path) -> Facts:
+    items, fingerprint, records_before = Items(source.files, options), hashlib.sha256(), 0
+    warnings, spelt, usage = Notes(), SpeltControls(), None
+    chunks = in_order(partial(_tokenise, tokeniser), chunks_of(items, options), options.data_workers, items.share_done)
+    with meter(items.size) as show, closing(chunks), ExitStack() as stack:
+        names = _TOKENS, _EXAMPLES, _RECORDS, _CONVERSATIONS, OMISSIONS
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+        for chunk in chunks:
+            examples, records = np.array(chunk.examples, _EXAMPLE), np.array(chunk.records, _RECORD)
+            examples["start"] += files[_TOKENS].tell()
+            examples["record"] += records_before
+            records["start"] += files[_CONVERSATIONS].tell()
+            files[_TOKENS].write(chunk.tokens)
+            files[_EXAMPLES].write(examples.tobytes())
+            files[_RECORDS].write(records.tobytes())
+            files[_CONVERSATIONS].write(chunk.conversations)
+            for record, omission in chunk.omissions:
+                files[OMISSIONS].write(omission_line(record if record < 0 else records_before + record, omission))
+            for warning, origin in chunk.warnings:
+                warnings.count(warning, origin, logging.WARNING)
+            spelt.add(chunk.spelt)
+            usage = chunk.usage.shared_with(usage) if chunk.usage else usage
+            fingerprint.update(chunk.fingerprinted)
+            records_before += len(records)
+            show(items.share_done())
+    notes = items.notes.lines() + warnings.lines() + spelt.lines()
+    return {"fingerprint": fingerprint.hexdigest()[:16], "notes": notes, "usage": usage and usage.model_dump()}
+
+
+def _tokenise(tokeniser: RecordTokenizer, items: list[Item]) -> _Chunk:
+    chunk = _Chunk()
+    for item in items:
+        if isinstance(item, Omission):
+            chunk.omissions.append((-1, item))
+            continue
+        altered = 0
+        try:
+            if isinstance(item, Document):
+                results = [tokeniser.encode_text(item)]
+            else:
+                item, usage, warnings = tokeniser.adapt(item)
+                results = list(tokeniser.encode(item))
+                altered = sum(1 for _ in tokeniser.alterations(item))
+                chunk.usage = usage.shared_with(chunk.usage)
+                chunk.warnings += [(warning, item.origin) for warning in warnings]
+            chunk.spelt.count(item, tokeniser.template)
+        except BadRecord as error:
+            results = [Omission(item.origin, str(error), is_bad=True)]
+        for result in results:
+            if isinstance(result, Omission):
+                chunk.omissions.append((len(chunk.records), result))
+            else:
+                chunk.add_example(result)
+        chunk.add_record(item, altered)
+    return chunk
+
+
+def _message(values: list[Any]) -> Message:
+    named = dict(zip(_MESSAGE_FIELDS, values, strict=True))
+    named["calls"] = tuple(Call(*call) for call in named["calls"])
+    return Message(**named)
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

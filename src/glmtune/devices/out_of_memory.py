@@ -1,0 +1,78 @@
+"""When an allocation fails, do the same work again under a smaller plan."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from glmtune.core.config.options import flag
+from glmtune.core.errors import RunError
+from glmtune.core.example import Example
+from glmtune.core.plan import Plan
+from glmtune.data.batching.packing import computed_tokens, micro_batches
+from glmtune.methods.tuned import TunedModel
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+Examples = Sequence[Example] | Callable[[], Iterable[Example]]
+
+_SMALLEST_CHUNK = 4
+_SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED", "std::bad_alloc")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's own GPU allocator has an exception class for it."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+
+
+def smaller_plan(plan: Plan, examples: Iterable[Example], layers: int) -> Plan | None:
+    """`layers` is how many could be recomputed."""
+    if plan.lanes > 1:
+        return replace(plan, lanes=1)
+    divisible = [computed_tokens(pack) for pack in micro_batches(examples, plan.micro_batch_tokens) if len(pack) > 1]
+    chunk = min(plan.loss_chunk_tokens, max(plan.loss_chunk_tokens // 2, _SMALLEST_CHUNK))
+    if divisible:
+        return replace(plan, micro_batch_tokens=max(divisible) // 2, loss_chunk_tokens=chunk)
+    smaller = replace(plan, recomputed_layers=max(layers, plan.recomputed_layers), loss_chunk_tokens=chunk)
+    return None if smaller == plan else smaller
+
+
+class NeedsSmallerPlan(RunError):
+    """The other processes are in the middle of the same pass, so only a new start can use `plan`."""
+
+    def __init__(self, cause: str, plan: Plan) -> None:
+        self.options = {"micro_batch_tokens": plan.micro_batch_tokens, "loss_chunk_tokens": plan.loss_chunk_tokens}
+        flags = [f"{flag(name)} {value}" for name, value in self.options.items()]
+        if plan.recomputed_layers:
+            self.options["recompute"] = True
+            flags.append("--recompute")
+        super().__init__(cause, f"Run the same command with {' '.join(flags)}: it resumes from the last checkpoint.")
+
+
+def within_memory(
+    work: Callable[[], Result], what: str, model: TunedModel, examples: Examples, training: bool
+) -> Result:
+    """`work` must begin by discarding whatever an earlier try left. The model keeps the plan that succeeded."""
+    while True:
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            layers = len(model.network.layers) if training else 0
+            smaller = smaller_plan(model.plan, examples() if callable(examples) else examples, layers)
+            if smaller is None:
+                raise
+            if smaller.layout.in_lockstep:
+                raise NeedsSmallerPlan(f"Memory ran out in {what}.", smaller) from error
+        gc.collect()  # Here, because the exception held the failed pass's tensors.
+        torch.cuda.empty_cache()
+        model.plan = smaller
+        log.warning("Memory ran out in %s. Nothing is lost: it is redone with %s.", what, smaller.summary())

@@ -1,0 +1,158 @@
+"""Replicas that each hold all the weights, or with tensor parallelism a group that holds them together."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from glmtune.core.plan import Plan
+from glmtune.distributed.context import DistributedContext
+from glmtune.distributed.tensor_parallel import Cut, key_value_parts, split_layers
+from glmtune.models.loading.loader import Slot
+from glmtune.models.loading.placement import Placement, Result
+from glmtune.models.network import Network
+from glmtune.weights.mapped import copy_by_tiles
+from glmtune.weights.writing import Pending
+
+BUCKET_BYTES = 16 * 2**20
+
+
+class Replicated(Placement):
+    """Gradients are summed once, after a step's last micro-batch, so replicas need not keep pace before that."""
+
+    def __init__(self, world: DistributedContext, plan: Plan) -> None:
+        self._world, self._plan, layout = world, plan, plan.layout
+        self._ways = layout.tensor_parallel
+        self._replica, self._way = divmod(world.rank, self._ways)
+        self._mesh = init_device_mesh(
+            plan.device.type, (layout.replicas, self._ways), mesh_dim_names=("data", "tensor")
+        )
+        self._slot_cuts: dict[Slot, Cut] = {}
+        self._prefix_weights: set[Tensor] = set()
+        self._key_value_parts = 1
+        # By how many neighbours hold the same part.
+        self._copies = {self._ways: self._mesh.get_group("tensor")}
+
+    def allocate(self, network: Network, device: torch.device) -> None:
+        if self._ways > 1:
+            self._slot_cuts = split_layers(network, self._ways, self._mesh["tensor"])
+            self._key_value_parts = key_value_parts(network, self._ways)
+            if 1 < (copies := self._ways // self._key_value_parts) < self._ways:
+                self._copies[copies] = distributed.new_subgroups(copies)[0]
+        self._allocate(network, device)
+
+    def adopt_prefix(self, encoder: nn.Module, device: torch.device) -> None:
+        self._adopt(encoder, device)
+        self._prefix_weights = set(encoder.parameters())
+
+    def own_groups(self, keys_or_values: Tensor) -> Tensor:
+        parts = self._key_value_parts
+        return keys_or_values.chunk(parts)[self._way * parts // self._ways] if parts > 1 else keys_or_values
+
+    def whole_shape(self, weight: Tensor) -> Sequence[int]:
+        cut, shape = self._cut(weight), list(weight.shape)
+        if cut.parts > 1:
+            shape[cut.dim] *= cut.parts
+        return shape
+
+    def put(self, weight: Tensor, whole: Tensor, local: Tensor | None = None) -> None:
+        self._world.tick()
+        local, cut = self.local(weight) if local is None else local, self._cut(weight)
+        if whole.ndim == 0:
+            local.copy_(whole)
+            return
+        sections = cut.part_of(whole, self._way * cut.parts // self._ways) if cut.parts > 1 else [whole]
+        row = -self._first_row(weight)
+        for section in sections:  # Only rows are ever in sections.
+            first, last = max(row, 0), min(row + len(section), len(local))
+            if first < last:
+                copy_by_tiles(local[first:last], section[first - row : last - row])
+            row += len(section)
+
+    def pending(self, weight: Tensor, local: Tensor | None = None) -> Pending:
+        own, cut = self.local(weight) if local is None else local, self._cut(weight)
+
+        def pieces() -> Iterator[Tensor]:
+            self._world.tick()
+            if cut.parts == 1:
+                yield from self._rows(weight, own)
+                return
+            part = torch.cat([rows.cpu() for rows in self._rows(weight, own)])
+            parts = [torch.empty_like(part) for _ in range(self._ways)]
+            distributed.all_gather(parts, part, self._copies[self._ways])
+            yield cut.joined(parts[:: self._ways // cut.parts])
+
+        return Pending(self.whole_shape(weight), own.dtype, pieces)
+
+    def run(self, forward: Callable[[], Result]) -> Result:
+        self._world.tick()
+        return self._run(forward)
+
+    def write(self, tensors: Mapping[str, Pending], folder: Path, stem: str, read_back: bool = False) -> None:
+        self._world.begin("saving")
+        self._world.numbers(f"to save {stem}", 0)
+        if self._world.is_main:
+            super().write(tensors, folder, stem, read_back)
+        else:
+            for tensor in tensors.values():
+                for _ in tensor.pieces():
+                    pass
+
+    def sum_gradients(self, weights: Iterable[Tensor]) -> None:
+        gradients = {weight: self.local(weight.grad) for weight in weights if weight.grad is not None}
+        if self._plan.layout.replicas > 1 and not self._plan.layout.shards_weights:
+            _sum(list(gradients.values()), self._mesh.get_group("data"))
+        for copies, group in self._copies.items() if self._ways > 1 else ():
+            held = {w: gradient for w, gradient in gradients.items() if self._ways == copies * self._cut(w).parts}
+            _sum(list(held.values()), group)
+            # Averaging what is equal already keeps a GPU's rounding from driving the copies apart.
+            if equal := [gradient for w, gradient in held.items() if not self._cut(w).has_partial_gradient]:
+                torch._foreach_div_(equal, copies)
+
+    def counts_towards_the_norm(self, weight: Tensor) -> bool:
+        is_first_copy = self._way % (self._ways // self._cut(weight).parts) == 0
+        return is_first_copy and (self._replica == 0 or self._plan.layout.shards_weights)
+
+    def _allocate(self, network: Network, device: torch.device) -> None:
+        super().allocate(network, device)
+
+    def _adopt(self, encoder: nn.Module, device: torch.device) -> None:
+        super().adopt_prefix(encoder, device)
+
+    def _run(self, forward: Callable[[], Result]) -> Result:
+        return forward()
+
+    def _first_row(self, weight: Tensor) -> int:
+        return 0
+
+    def _rows(self, weight: Tensor, own: Tensor) -> Iterator[Tensor]:
+        """Of this replica's part, from wherever they are."""
+        yield own
+
+    def _cut(self, weight: Tensor) -> Cut:
+        return Cut(has_partial_gradient=True) if weight in self._prefix_weights else self._cuts.get(weight, Cut())
+
+    @cached_property
+    def _cuts(self) -> dict[Tensor, Cut]:
+        """Not before allocation, which replaces the weights."""
+        return {slot.tensor: cut for slot, cut in self._slot_cuts.items()}
+
+
+def _sum(tensors: list[Tensor], group: distributed.ProcessGroup) -> None:
+    """Small ones travel together."""
+    buckets: list[list[Tensor]] = []
+    size = BUCKET_BYTES
+    for tensor in tensors:
+        size += tensor.nbytes
+        if size > BUCKET_BYTES or not buckets:
+            buckets.append([])
+            size = tensor.nbytes
+        buckets[-1].append(tensor)
+    for bucket in buckets:
+        flat = torch.cat([tensor.flatten() for tensor in bucket]) if len(bucket) > 1 else bucket[0]
+        distributed.all_reduce(flat, group=group)
+        for tensor, summed in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True) if bucket[1:] else ():
+            tensor.copy_(summed.view_as(tensor))

@@ -1,0 +1,121 @@
+"""DeepSpeed itself, and where weights live under its stage 3: each replica holds a run of every weight's values."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, redirect_stdout
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from glmtune.core.system.extras import import_extra
+from glmtune.distributed.replicated import BUCKET_BYTES, Replicated
+from glmtune.methods.lora.fused import unfuse
+from glmtune.methods.ptuning import PrefixEncoder
+from glmtune.models.loading.placement import Result, allocate
+from glmtune.models.network import Network
+from glmtune.weights.mapped import copy_by_tiles
+
+
+@cache
+def deepspeed(device_type: str) -> Any:
+    """With nothing to compile: a build takes minutes, and an interrupted one hangs every later start."""
+    os.environ["DS_ACCELERATOR"] = device_type
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings(
+        "ignore", "`torch.distributed.* is deprecated", FutureWarning
+    )  # At each of its collectives.
+    with redirect_stdout(sys.stderr):
+        library = import_extra("deepspeed", "deepspeed", "--engine deepspeed")
+    library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    library.init_distributed(verbose=False)
+    return library
+
+
+class Partitioned(Replicated):
+    _is_hooked = False
+
+    def local(self, tensor: Any) -> Tensor:
+        return getattr(tensor, "ds_tensor", tensor).detach()
+
+    def whole_shape(self, weight: Any) -> Sequence[int]:
+        return getattr(weight, "ds_shape", weight.shape)
+
+    def put(self, weight: Any, whole: Tensor, local: Tensor | None = None) -> None:
+        if not hasattr(weight, "ds_tensor"):
+            super().put(weight, whole, local)
+            return
+        self._world.tick()
+        local = self.local(weight) if local is None else local
+        own = whole.reshape(-1)[self._replica * len(local) :][: len(local)]
+        copy_by_tiles(local[: len(own)], own)
+        local[len(own) :] = 0
+
+    def _run(self, forward: Callable[[], Result]) -> Result:
+        if self._is_hooked:
+            return forward()
+        with ExitStack() as stack:
+            stack.enter_context(self._zero.GatheredParameters(self._outside_layers))
+            for layer in self._layers:
+                stack.enter_context(layer.register_forward_pre_hook(lambda module, _: _each(module, "all_gather")))
+                stack.enter_context(layer.register_forward_hook(lambda module, *_: _each(module, "partition")))
+            return forward()
+
+    def chunks(self, targets: int, most: int) -> list[int]:
+        """Each pass through the head gathers it, so all the replicas must make as many."""
+        own = super().chunks(targets, most)
+        return own + [0] * (int(max(self._world.numbers("the number of chunks", len(own)))) - len(own))
+
+    def hand_over(self, modules: nn.Module) -> None:
+        """To DeepSpeed's engine, which gathers a module's weights when it is called."""
+        self._is_hooked = True
+        linear = import_module("deepspeed.runtime.zero.linear").zero3_linear_wrap
+        for module in modules.modules():
+            unfuse(module)
+            if type(module) is nn.Linear:  # torch's own would keep the gathered weight for the backward pass.
+                module.forward = partial(_linear, linear, module)  # type: ignore[method-assign]
+            if getattr(module, "lora_magnitude_vector", None) or isinstance(module, PrefixEncoder):
+                for weight in module.parameters():  # These read their parts' weights without calling them.
+                    self._zero.register_external_parameter(module, weight)
+
+    def _allocate(self, network: Network, device: torch.device) -> None:
+        self._zero, self._layers = deepspeed(device.type).zero, network.layers
+        for layer in network.layers:  # One at a time, so that the model is never whole.
+            self._adopt(layer, device)
+        allocate(network.module, device, skipped=network.layers)
+        self._outside_layers = [weight for weight in network.module.parameters() if not hasattr(weight, "ds_tensor")]
+        self._partition(nn.ParameterList(self._outside_layers))
+
+    def _adopt(self, encoder: nn.Module, device: torch.device) -> None:
+        allocate(encoder, device)
+        self._partition(encoder)
+
+    def _partition(self, module: nn.Module) -> None:
+        offload = self._plan.layout.offload
+        pinned = offload and self._plan.device.type == "cuda"
+        self._zero.Init(module, remote_device="cpu" if offload else None, pin_memory=pinned, dtype=torch.float32)
+
+    def _rows(self, weight: Any, own: Tensor) -> Iterator[Tensor]:
+        if not hasattr(weight, "ds_tensor"):  # A buffer.
+            yield own
+            return
+        tile = BUCKET_BYTES // own.itemsize
+        for replica, first in enumerate(range(0, weight.ds_numel, len(own))):
+            for run in own[: weight.ds_numel - first].split(tile):
+                values = run if replica == self._replica else torch.empty_like(run)
+                distributed.broadcast(values, src=replica)
+                yield values
+
+
+def _each(module: nn.Module, action: str) -> None:
+    for weight in module.parameters():
+        getattr(weight, action)()
+
+
+def _linear(linear: Callable[..., Tensor], module: nn.Linear, input: Tensor) -> Tensor:
+    return linear(input, module.weight, module.bias)

@@ -1,0 +1,49 @@
+"""Read an export back, and compare its logits with the trained model's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from glmtune.core.errors import InputError, RunError
+from glmtune.core.example import Example
+from glmtune.exporting.checks.streamed import StreamedModel
+from glmtune.exporting.form import Form
+from glmtune.methods.adapter import read_adapter
+from glmtune.models.registry import open_family
+
+# Of the largest logit, since rounding errors grow with it. benchmarks/export.py shows what rounding alone causes.
+_TOLERATED_SHARE = {"auto": 2e-5, "float32": 2e-5, "float16": 1e-2, "bfloat16": 5e-2}
+_LEAST_TOLERANCE = 1e-4
+
+
+class Drift:
+    def __init__(self, trained: StreamedModel, prompts: Sequence[Example], dtype: str, tolerance: float | None) -> None:
+        self._trained, self._prompts, self._dtype = trained, prompts, dtype
+        self._logits = trained.logits(prompts)
+        if not self._logits.isfinite().all():
+            raise InputError("The trained model's logits are not finite.", "Export an earlier checkpoint.")
+        self.tolerance = tolerance or max(_TOLERATED_SHARE[dtype] * float(self._logits.abs().max()), _LEAST_TOLERANCE)
+
+    def measure(self, folder: Path, form: Form, quantization: str | None, scratch: Path) -> float:
+        """The largest difference. Past the tolerance it is an error."""
+        family, device = self._trained.family, self._trained.model.plan.device
+        try:
+            if form.content == "model":
+                exported = StreamedModel(open_family(str(folder)), None, None, device, scratch)
+            else:
+                exported = StreamedModel(family, read_adapter(folder).for_family(family), quantization, device, scratch)
+        except InputError as error:
+            cause = str(error).splitlines()[0]
+            raise RunError(
+                f"The export cannot be read back: {cause}", "Nothing was kept. Use glmtune serve."
+            ) from error
+        drift = float(exported.logits(self._prompts).sub_(self._logits).abs_().nan_to_num_(torch.inf, torch.inf).max())
+        if drift > self.tolerance:
+            wider = "Use --dtype float32, or accept" if "16" in self._dtype else "Use glmtune serve, or accept"
+            raise RunError(
+                f"The export's logits differ from the trained model's by up to {drift:.2g}, "
+                f"and the tolerance is {self.tolerance:.2g}. Nothing was kept.",
+                f"{wider} the difference with a higher --tolerance.",
+            )
+        return drift

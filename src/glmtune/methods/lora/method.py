@@ -1,0 +1,227 @@
+"""LoRA, DoRA and rsLoRA through peft, and in its file format."""
+
+import copy
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from glmtune.core.config.options import MethodOptions
+from glmtune.core.errors import InputError, first_line, nearest
+from glmtune.core.system.extras import hidden
+from glmtune.methods.adapter import FILE_PREFIX, ROWS_SUFFIX, Adapter
+from glmtune.methods.base import Method
+from glmtune.methods.lora.fused import fuse
+from glmtune.methods.lora.token_rows import TokenRows
+from glmtune.models.family import Family
+from glmtune.models.loading.loader import slots_of
+from glmtune.models.loading.placement import Placement
+from glmtune.models.network import Network
+
+# Settings of a stored adapter that are passed on. Others can import code, or change what the adapter means.
+_HONOURED = {
+    *("r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
+}
+_DESCRIPTIVE = {
+    *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "inference_mode"),
+    *("auto_mapping", "merge_weights"),
+}
+
+
+class Lora(Method):
+    file_stem = "adapter_model"
+
+    def __init__(self, options: MethodOptions, family: Family, start: Adapter | None) -> None:
+        self._options = options
+        self._family = family
+        self._start = start
+
+    @property
+    def allows_narrow_weights(self) -> bool:  # type: ignore[override]
+        """Not if a stored adapter reaches the embedding or replaces whole modules."""
+        plain = (".lora_A.", ".lora_B.", ".lora_magnitude_vector", ROWS_SUFFIX)
+        return not self._start or all(any(part in name for part in plain) for name in self._start.tensors)
+
+    def adapt(self, network: Network) -> None:
+        from peft import LoraConfig, inject_adapter_in_model
+        from peft.tuners.lora import LoraLayer
+
+        settings = _stored_settings(self._start) if self._start else self._new_settings(network)
+        settings["lora_dropout"] = self._options.lora_dropout
+        tokens = [token for token in self._options.trainable_tokens if isinstance(token, int)]
+        self._rows = TokenRows(self._family, network, tokens, self._start)
+        try:
+            with warnings.catch_warnings(), _without_bitsandbytes(), torch.device("meta"):
+                warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer.
+                self._config = LoraConfig(task_type="CAUSAL_LM", **settings)
+                inject_adapter_in_model(self._config, network.module)
+        except (ValueError, TypeError, AttributeError, NotImplementedError, re.error) as error:
+            if self._start is None:
+                raise
+            raise self._start.mismatch(first_line(error).rstrip(".")) from error
+        for weight in network.module.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.float()
+        for layer in network.module.modules():
+            if isinstance(layer, LoraLayer):
+                layer.cast_input_dtype_enabled = False  # Autocast would only cast the float32 copy back.
+                for magnitude in layer.lora_magnitude_vector.values():
+                    magnitude.get_lora_weight = _update_of  # type: ignore[assignment]
+                fuse(layer)
+        # Now, because an engine replaces the weights, and peft would then hand out copies of them.
+        own = _adapter_tensors(network.module) if self._start else _new_tensors(network.module)
+        self._slots = slots_of(network.module, own)
+        if self._start:
+            copies = _copies_of_the_base(network.module, self._start)
+            self._copies = slots_of(network.module, copies)
+            updates = {name: tensor for name, tensor in self._start.tensors.items() if name not in copies}
+            shapes = {name: tensor.shape for name, tensor in own.items()} | self._rows.stored_shapes
+            replace(self._start, tensors=updates).check_tensors(shapes)
+        self._rows.attach(network)
+
+    def starting_weights(self, network: Network, placement: Placement) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from self._rows.starting_weights()
+        if not self._start:
+            yield from _new_weights(network.module, placement)
+            return
+        for name, slot in self._copies.items():
+            base = placement.pending(slot.tensor).whole().float().cpu()
+            if not torch.allclose(base, self._start.tensors[name].float(), rtol=1e-2, atol=1e-6):
+                raise self._start.mismatch(f"the model has no place for {name}")
+        for name, slot in self._slots.items():
+            yield slot.tensor, self._start.tensors[name]
+
+    def adapter_tensors(self, network: Network) -> dict[str, Tensor]:
+        return {name: slot.tensor for name, slot in self._slots.items()} | self._rows.tensors
+
+    def save_settings(self, folder: Path) -> None:
+        config = copy.copy(self._config)
+        config.inference_mode, config.base_model_name_or_path = True, self._family.folder.name
+        config.revision = self._family.folder.commit
+        config.trainable_token_indices = self._rows.setting
+        if isinstance(config.target_modules, set):
+            config.target_modules = sorted(config.target_modules)
+        config.save_pretrained(str(folder))
+
+    def _new_settings(self, network: Network) -> dict[str, Any]:
+        options = self._options
+        return {
+            "r": options.lora_rank,
+            "lora_alpha": int(options.lora_alpha) if options.lora_alpha.is_integer() else options.lora_alpha,
+            "use_dora": options.dora,
+            "use_rslora": options.rslora,
+            "target_modules": _targets(network, options.lora_targets),
+        }
+
+
+def _update_of(lora_A: Any, lora_B: Any, adapter_name: str | None = None) -> Tensor:
+    """peft passes an identity matrix through both for DoRA, which takes 1 GiB on ChatGLM's widest layer."""
+    return (lora_B.weight @ lora_A.weight).detach() if isinstance(lora_A, nn.Linear) else (lora_A @ lora_B).T
+
+
+def _targets(network: Network, wanted: list[str]) -> list[str]:
+    """Names as peft matches them: by the end of a module's path."""
+    linear = network.linear_layers()
+    short = sorted({name.rpartition(".")[2] for name in linear})
+    if wanted in ([], ["all"], ["all-linear"]):
+        wanted = short
+
+    def matching(names: list[str]) -> list[str]:
+        return [path for path in names if any(f".{path}".endswith(f".{name}") for name in wanted)]
+
+    for name in wanted:
+        if not any(f".{path}".endswith(f".{name}") for path in linear):
+            match = nearest(name, short)
+            raise InputError(
+                f"--lora-targets {name}: the model's layers have no such linear layer. They have {', '.join(short)}.",
+                f"Did you mean {match}?" if match else "Choose among those.",
+            )
+    # A short name may also match something outside the layers, such as a vision tower.
+    return (
+        wanted
+        if matching([name for name, _ in network.module.named_modules()]) == matching(linear)
+        else matching(linear)
+    )
+
+
+def _stored_settings(adapter: Adapter) -> dict[str, Any]:
+    from peft import LoraConfig
+
+    defaults, known = asdict(LoraConfig()), _HONOURED | _DESCRIPTIVE | {"trainable_token_indices"}
+    if adapter.token_ids and all(".layers." in name or ".token_adapter." in name for name in adapter.tensors):
+        known.add("ensure_weight_tying")  # All that it could tie is the token rows, which are tied anyway.
+    for key, value in adapter.config.items():
+        harmless = not value or value == defaults.get(key) or (key, value) == ("init_lora_weights", "gaussian")
+        if key not in known and not harmless:
+            raise InputError(
+                f"{adapter.folder / 'adapter_config.json'} sets {key}, which glmtune cannot honour.",
+                "Merge the adapter into its model with peft, and use the result as --model.",
+            )
+    return {key: value for key, value in adapter.config.items() if key in _HONOURED and value is not None}
+
+
+def _adapter_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The weights themselves, by their names in the file."""
+    from peft import get_peft_model_state_dict
+
+    tensors = get_peft_model_state_dict(module, module.state_dict(keep_vars=True), save_embedding_layers=False)
+    return {FILE_PREFIX + name: tensor for name, tensor in tensors.items()}
+
+
+def _new_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """As `_adapter_tensors`, whose time grows with the square of the layers. A new adapter has only LoRA's own."""
+    named = ((name, weight) for name, weight in module.named_parameters() if ".lora_" in name)
+    return {FILE_PREFIX + re.sub(r"(?<=vector)\.default\.weight|\.default\b", "", name): each for name, each in named}
+
+
+def _new_weights(module: nn.Module, placement: Placement) -> Iterator[tuple[Tensor, Tensor]]:
+    """As peft starts them."""
+    from peft.tuners.lora import LoraLayer
+
+    layers: list[Any] = [layer for layer in module.modules() if isinstance(layer, LoraLayer)]
+    for layer in layers:
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        yield down, nn.init.kaiming_uniform_(torch.empty(*placement.whole_shape(down)), a=5**0.5)
+        yield up, torch.zeros(*placement.whole_shape(up))
+        if layer.use_dora["default"]:
+            base = placement.pending(layer.base_layer.weight).whole()
+            yield (
+                layer.lora_magnitude_vector["default"].weight,
+                torch.linalg.norm(base, dim=int(not layer.fan_in_fan_out)),
+            )
+
+
+def _copies_of_the_base(module: nn.Module, adapter: Adapter) -> dict[str, Tensor]:
+    """peft stores an adapted head or embedding whole, beside its update, perhaps in another precision."""
+    own, updates = module.state_dict(keep_vars=True), _adapter_tensors(module)
+    return {
+        name: weight
+        for name, tensor in adapter.tensors.items()
+        if ".base_layer." in name
+        and name not in updates
+        and (weight := own.get(name.removeprefix(FILE_PREFIX).replace(".token_adapter.base_layer", ""))) is not None
+        and weight.shape == tensor.shape
+    }
+
+
+@contextmanager
+def _without_bitsandbytes() -> Iterator[None]:
+    """peft imports it wherever it is installed, which takes a second and 45 MiB, and may fetch code from the hub."""
+    from peft import import_utils
+
+    checks = import_utils.is_bnb_available, import_utils.is_bnb_4bit_available
+    try:
+        with hidden("bitsandbytes"):
+            for check in checks:
+                check.cache_clear()
+            yield
+    finally:
+        for check in checks:
+            check.cache_clear()

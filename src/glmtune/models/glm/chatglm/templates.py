@@ -1,0 +1,89 @@
+"""The chat formats of ChatGLM2 and ChatGLM3, which share a tokenizer file."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from glmtune.core.chat.conversation import Call, Conversation, Message
+from glmtune.core.chat.template import TextFormat
+from glmtune.core.chat.tools import as_metadata
+from glmtune.core.example import Example, causal_example
+from glmtune.models.glm.rounds import rounds_text
+from glmtune.tokenization.sentence_piece import OneReplyTemplate, Pieces, PieceTemplate
+
+_ADDED = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop")
+_ROLES = ("system", "user", "assistant", "observation")
+
+
+class ChatGLM2Template(OneReplyTemplate):
+    name = "chatglm2"
+    position_step = (1,)
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(Pieces(path, _ADDED))
+        self._opening = [self.pieces.special("[gMASK]"), self.pieces.special("sop")]
+        self._end = self.pieces.special("</s>")
+        self.stop_ids = frozenset([self._end])
+        self.text_format = TextFormat(tuple(self._opening), self._end)
+
+    def _example(self, asked: Conversation, reply: list[int]) -> Example:
+        text = rounds_text(asked.messages, gap="\n\n", first_number=1, bare_without_history=False)
+        prompt = self._opening + self.pieces.encode(text)
+        return causal_example(prompt + reply, [False] * len(prompt) + [True] * len(reply), asked.origin)
+
+
+class ChatGLM3Template(PieceTemplate):
+    """Not the Jinja template in its tokenizer_config.json, which gives other ids than the model was trained on."""
+
+    name = "chatglm3"
+    has_tool_format = True
+    position_step = (1,)
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(Pieces(path, (*_ADDED, *(f"<|{role}|>" for role in _ROLES))))
+        self._opening = [self.pieces.special("[gMASK]"), self.pieces.special("sop")]
+        self._roles = {role: self.pieces.special(f"<|{role}|>") for role in _ROLES}
+        self._end = self.pieces.special("</s>")
+        self._line_feed = self.pieces.special("<0x0A>")
+        self.stop_ids = frozenset([self._end, self._roles["user"], self._roles["observation"]])
+        self.text_format = TextFormat(tuple(self._opening), self._end)
+
+    def with_tools(self, conversation: Conversation) -> Conversation:
+        return as_metadata(conversation, _python_call)
+
+    def encode(self, conversation: Conversation) -> Example:
+        # A call hands over to the tool, whether or not the record goes on to its answer.
+        return self._example(
+            conversation, self._roles["observation"] if conversation.messages[-1].metadata else self._end
+        )
+
+    def prompt(self, conversation: Conversation) -> Example:
+        return self._example(conversation, self._roles["assistant"])
+
+    def is_one_sequence(self, conversation: Conversation) -> bool:
+        return True
+
+    def reply_text(self, ids: Sequence[int], opened: bool = False) -> str:
+        if self._line_feed not in ids:
+            return self.decode(ids)
+        # The first line and the rest were encoded apart, so each opens with a word marker that is no space.
+        cut = ids.index(self._line_feed)
+        return Message("assistant", self.decode(ids[cut + 1 :]), metadata=self.decode(ids[:cut])).text
+
+    def _example(self, conversation: Conversation, last: int) -> Example:
+        ids, learnt = list(self._opening), [False] * len(self._opening)
+        ends_reply = False
+        for message in conversation.messages:
+            content = message.content
+            if message.tools:
+                content += "\n" + json.dumps(json.loads(message.tools), indent=4, ensure_ascii=False)
+            body = self.pieces.encode(message.metadata + "\n") + self.pieces.encode(content)
+            ids += [self._roles[message.role], *body]
+            learnt += [ends_reply, *[message.trained] * len(body)]
+            ends_reply = message.trained
+        return causal_example([*ids, last], [*learnt, ends_reply], conversation.origin)
+
+
+def _python_call(call: Call) -> str:
+    arguments = ", ".join(f"{name}={value!r}" for name, value in json.loads(call.arguments).items())
+    return f"```python\ntool_call({arguments})\n```"

@@ -1,0 +1,203 @@
+"""Open, load and save a model that transformers implements."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+)
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import logging as library_logging
+
+from glmtune.core.chat.template import Template
+from glmtune.core.errors import BadRecord, GlmtuneError, InputError, first_line
+from glmtune.core.storage.files import check_not_lfs_pointer, json_text, read_json_object
+from glmtune.models.family import Architecture, Family, TemplateChoice
+from glmtune.models.hf import glm_names
+from glmtune.models.hf.network import CausalNetwork
+from glmtune.models.hf.probe import probe
+from glmtune.models.hf.stored import StoredWeights
+from glmtune.models.hf.support import Unsupported, check_config, has_dropout, length_limit
+from glmtune.models.loading.folder import ModelFolder
+from glmtune.models.network import Network
+from glmtune.tokenization.jinja.renderer import plain_template
+from glmtune.tokenization.jinja.template import JinjaTemplate
+from glmtune.weights.files import NamedTensors
+from glmtune.weights.writing import Pending
+
+_GENERATION_FILE = "generation_config.json"
+
+
+class Causal(Family):
+    template_names: tuple[str, ...] = ("tokenizer", "plain")
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self.folder = folder
+        self.tokenizer_path = folder.tokenizer_file("tokenizer.json")
+        self._type = str(folder.config.get("model_type"))
+        generation = folder.path / _GENERATION_FILE
+        self._generation = read_json_object(generation) if generation.is_file() else {}
+        with self._reading("config.json"):
+            config = self._read_config()
+            self._text = text = config.get_text_config()
+            check_config(text, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+            self.architecture = Architecture(
+                name=config.model_type,
+                layers=text.num_hidden_layers,
+                hidden_size=text.hidden_size,
+                vocab_size=text.vocab_size,
+                stored_dtype=folder.stored_dtype,
+                trained_length=getattr(text, "max_position_embeddings", None),
+                limit=length_limit(text),
+                has_dropout=has_dropout(text),
+            )
+        if config.model_type == "glm":
+            self.lora_aliases = glm_names.LORA_ALIASES
+        if config.model_type.startswith("glm"):
+            self.template_names += ("glm4",)  # Another name for the tokenizer's.
+
+    def template(self, choice: TemplateChoice) -> Template:
+        with self._reading("tokenizer"):
+            tokenizer = self._read_tokenizer()
+        if choice.source:
+            tokenizer.chat_template = choice.source
+        name = "tokenizer" if choice.name == "glm4" else choice.name
+        if name == "auto":
+            name = "tokenizer" if tokenizer.chat_template else "plain"
+        if name == "plain":
+            tokenizer.chat_template = plain_template(tokenizer)
+        elif not tokenizer.chat_template:
+            raise InputError(f"{self.folder.path}: the tokenizer has no chat template.", "Use --template plain.")
+        try:
+            return JinjaTemplate(name, tokenizer, self._declared_stops(tokenizer), choice.today)
+        except BadRecord as error:
+            remedy = "Set eos_token in tokenizer_config.json." if name == "plain" else "Try --template plain."
+            raise InputError(f"{self.folder.path}: {error}.", remedy) from error
+
+    @property
+    def has_tokenizer(self) -> bool:
+        names = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
+        return any(self.folder.tokenizer_file(name).is_file() for name in names)
+
+    def build(self, dtype: torch.dtype) -> Network:
+        with self._reading("config.json"):
+            self._files = StoredWeights(self.folder, self._read_config(), dtype)
+            return CausalNetwork(self._files.empty_module())
+
+    def stored_tensors(self, wanted: Collection[str]) -> Iterable[tuple[Path, NamedTensors]]:
+        with self._reading("weights"):
+            return self._files.tensors(wanted)
+
+    def unstreamed_bytes(self, wanted: Collection[str]) -> int:
+        return self._files.unstreamed_bytes(wanted)
+
+    def verify(self, network: Network, dtype: torch.dtype) -> None:
+        assert isinstance(network, CausalNetwork)
+        limit = self.architecture.limit
+        with self._reading("forward pass"):
+            try:
+                probe(network, dtype, limit.tokens if limit else None)
+            except FloatingPointError as error:
+                raise InputError(
+                    f"{self.folder.name} gives non-finite logits in {dtype} before any training.",
+                    "Try --dtype bfloat16 or float32. If that fails too, its weights are damaged.",
+                ) from error
+
+    def to_stored(self, network: Network, tensors: Mapping[str, Pending]) -> Mapping[str, Pending]:
+        """The names that transformers would save them under, where that is only a renaming."""
+        blanks = {name: torch.empty(tuple(tensor.shape), device="meta") for name, tensor in tensors.items()}
+        by_blank = {id(blank): tensors[name] for name, blank in blanks.items()}
+        stored = revert_weight_conversion(network.module, blanks)  # type: ignore[arg-type]
+        if {id(blank) for blank in stored.values()} != by_blank.keys():
+            return tensors
+        return {name: by_blank[id(blank)] for name, blank in stored.items()}
+
+    def save_settings(self, network: Network, template: Template, folder: Path) -> None:
+        assert isinstance(network, CausalNetwork) and isinstance(template, JinjaTemplate)
+        with _quiet():
+            network.module.config.save_pretrained(folder)
+            template.tokenizer.save_pretrained(folder)
+        # After `freeze`, transformers would name the frozen weights' dtype, and round the trained ones to it.
+        saved = {"dtype": "float32", "architectures": [type(network.module).__name__]}
+        (folder / "config.json").write_text(
+            json_text(read_json_object(folder / "config.json") | saved), encoding="utf-8"
+        )
+        # Other tools must stop where training taught the model to.
+        generation = self._generation | {"eos_token_id": sorted(template.stop_ids)}
+        (folder / _GENERATION_FILE).write_text(json_text(generation), encoding="utf-8")
+
+    def import_lora(
+        self, config: dict[str, Any], tensors: dict[str, torch.Tensor]
+    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        return glm_names.import_lora(config, tensors, self._text) if self.lora_aliases else (config, tensors)
+
+    def _read_config(self) -> Any:
+        path = self.folder.config_path
+        if self._type not in CONFIG_MAPPING or CONFIG_MAPPING[self._type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(
+                f"{path}: model_type {self._type} is not a causal model that transformers implements.",
+                "glmtune runs no code from a model folder. Upgrade transformers, or use a converted copy of the model.",
+            )
+        if self.folder.config.get("quantization_config"):
+            raise InputError(f"{path} describes a quantised model.", "Use its full-precision version, with --quantize.")
+        return AutoConfig.from_pretrained(self.folder.path, trust_remote_code=False)
+
+    def _read_tokenizer(self) -> Any:
+        path = self.tokenizer_path
+        if path.is_file():
+            check_not_lfs_pointer(path)
+        tokenizer = AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
+        # Without its files, transformers builds a tokenizer that has only special tokens.
+        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise InputError(f"{path} is missing, and nothing there stands in for it.", "Copy the model's tokenizer.")
+        return tokenizer
+
+    def _declared_stops(self, tokenizer: Any) -> set[int]:
+        declared = self._generation.get("eos_token_id")
+        if declared is None:
+            declared = getattr(self._text, "eos_token_id", None)
+        ids = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
+        # A config's default can name an ordinary token of this tokenizer.
+        return {token for token in ids if token in tokenizer.added_tokens_decoder}
+
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        try:
+            with _quiet():
+                yield
+        except Unsupported as error:
+            raise InputError(
+                f"{self.folder.name}: glmtune cannot reproduce this {self._type} model. It has {error}.",
+                "Choose a dense attention model, such as Llama, Qwen, GLM, Mistral or Gemma.",
+            ) from error
+        except (GlmtuneError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # transformers has no common type for a folder that it cannot read.
+            raise InputError(
+                f"{self.folder.path}: transformers failed on its {part}: {first_line(error)}",
+                "Check that the folder is complete. --debug shows the traceback.",
+            ) from error
+
+
+def open_folder(folder: ModelFolder) -> Family:
+    return Causal(folder)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What matters in transformers' loading report is said in our own words."""
+    verbosity, bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
+    library_logging.set_verbosity_error()
+    library_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        library_logging.set_verbosity(verbosity)
+        if bars:
+            library_logging.enable_progress_bar()

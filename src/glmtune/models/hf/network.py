@@ -1,0 +1,148 @@
+"""A transformers model, run with our attention and with its head applied apart."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
+
+from glmtune.core.batch import Batch, Segment
+from glmtune.core.example import causal_example
+from glmtune.models.hf.lean import lean_forwards
+from glmtune.models.hf.support import Unsupported
+from glmtune.models.network import Network
+from glmtune.models.splits import Split, llama_splits
+from glmtune.ops.attention.segments import SegmentAttention
+
+# No mask function is registered under this name, so transformers builds no mask.
+ATTENTION = "glmtune"
+LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "glm", "glm4", "gemma", "gemma2", "gemma3_text", "granite")
+"""Their layers infer the number of heads from the weights, and normalise nothing across heads."""
+_EXTRA_INPUTS = {"s_aux": "attention sinks", "sinks": "attention sinks", "position_bias": "an attention bias"}
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    layer: int
+    key_shape: tuple[int, int]
+    value_shape: tuple[int, int]
+    window: int | None
+
+
+class CausalNetwork(Network):
+    module: Any
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        # Nothing is padded, and looking for padding would wait for the device.
+        module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+        self._take_over()
+        self.config = config = module.config.get_text_config()
+        self.layers = _find_layers(module.get_decoder(), config.num_hidden_layers)
+        self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._logit_cap = getattr(config, "final_logit_softcapping", None)
+
+    def hidden_states(self, batch: Batch, attention: SegmentAttention) -> Tensor:
+        output = self.module.base_model(
+            input_ids=batch.input_ids[None], position_ids=batch.positions, use_cache=False, segment_attention=attention
+        )
+        return output.last_hidden_state.squeeze(0)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.module.get_output_embeddings()(hidden)
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
+        if self._logit_cap:
+            logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
+        return logits
+
+    def key_value_shapes(self) -> list[tuple[int, int]]:
+        shapes = [shape for call in self.attention_calls for shape in (call.key_shape, call.value_shape)]
+        # A split layer shows only its own groups.
+        return [(self.config.num_key_value_heads, size) for _, size in shapes] if self.splits() else shapes
+
+    def splits(self) -> dict[str, Split]:
+        config = self.config
+        if config.model_type not in LLAMA_LIKE:
+            return {}
+        return llama_splits(config.num_attention_heads, config.num_key_value_heads, config.intermediate_size)
+
+    def is_linear(self, module: nn.Module) -> bool:
+        return isinstance(module, nn.Linear | Conv1D)
+
+    @contextmanager
+    def as_stock(self) -> Iterator[None]:
+        """`module` computes as transformers wrote it."""
+        self.module.set_attn_implementation("eager")
+        for block, _ in lean_forwards(self.module):
+            del block.forward
+        try:
+            yield
+        finally:
+            self._take_over()
+
+    def _take_over(self) -> None:
+        self.module.set_attn_implementation(ATTENTION)
+        for block, forward in lean_forwards(self.module):
+            block.forward = forward
+
+    @cached_property
+    def attention_calls(self) -> list[AttentionCall]:
+        """Observed in a forward pass, because configs name these things in too many ways."""
+        recorder = _Recorder([Segment(2)])
+        with torch.no_grad():
+            self.hidden_states(Batch.of([causal_example([0, 1], [False, False])], self.device), recorder)
+        return recorder.calls
+
+
+class _Recorder(SegmentAttention):
+    def __init__(self, segments: list[Segment]) -> None:
+        super().__init__(segments)
+        self.calls: list[AttentionCall] = []
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
+        shapes = (key.shape[0], key.shape[2]), (value.shape[0], value.shape[2])
+        self.calls.append(AttentionCall(layer, *shapes, settings.get("window")))
+        return super().__call__(layer, query, key, value, **settings)
+
+
+def _find_layers(decoder: nn.Module, count: int) -> list[nn.Module]:
+    stacks = [module for module in decoder.modules() if isinstance(module, nn.ModuleList) and len(module) == count]
+    if not stacks:
+        raise Unsupported("layers that are not one plain stack")
+    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    segment_attention: SegmentAttention | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **other: Any,
+) -> tuple[Tensor, None]:
+    layer = getattr(module, "layer_idx", None)
+    if segment_attention is None or layer is None:
+        raise Unsupported("layers that do not tell their attention where examples begin and end")
+    if attention_mask is not None:
+        raise Unsupported("an attention mask of its own")
+    for name, extra in other.items():
+        if isinstance(extra, Tensor) and name not in ("position_ids", "cache_position"):
+            raise Unsupported(_EXTRA_INPUTS.get(name, f"attention with an extra input, {name}"))
+    query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
+    settings: dict[str, Any] = {"scale": scaling, "dropout": dropout, "window": sliding_window, "softcap": softcap}
+    return segment_attention(layer, query, key, value, **settings)[None], None
+
+
+AttentionInterface.register(ATTENTION, _attend)

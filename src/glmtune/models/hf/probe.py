@@ -1,0 +1,169 @@
+"""Check, on the loaded weights, that our path gives the model's stock logits: alone, packed and cached."""
+
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from glmtune.core.batch import Batch
+from glmtune.core.errors import InputError, first_line
+from glmtune.core.example import Example, causal_example
+from glmtune.models.hf.network import CausalNetwork
+from glmtune.models.hf.support import Unsupported, declared_window
+from glmtune.models.network import ROUNDING
+from glmtune.ops.attention.segments import Cache, SegmentAttention
+from glmtune.ops.precision import in_float32, without_tf32
+
+_LENGTHS = (7, 13)
+_LONGEST_PROBED_WINDOW = 128
+# These keep the probe within the memory that the plan allows for loading, whatever the vocabulary's size.
+_LOGITS_AT_ONCE, _COLUMNS_COMPARED = 2**20, 2048
+_ODD_HEAD = "logits that differ from ours, from a head that is more than its output embedding"
+
+
+@torch.no_grad()
+@without_tf32()
+def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> None:
+    """`longest` is the model's own limit on length. Raises FloatingPointError if the logits are not finite."""
+    if any(isinstance(module, nn.Conv1d) for layer in network.layers for module in layer.modules()):
+        raise Unsupported("convolutions along the sequence, which would run from one example into the next")
+    example, other = _examples(network, longest)
+    is_half = dtype != torch.float32
+    # Stock attention holds its unscaled scores in the model's dtype. They can overflow where our kernels' do not.
+    with in_float32(network.device) if is_half else nullcontext():
+        reference = _stock_logits(network, example, torch.float32)
+    if not reference.isfinite().all():
+        raise FloatingPointError
+    ours = _our_logits(network, example, other)
+    fault = _mismatch(ours, reference, dtype)
+    # What stock code rounds in the same way is no fault of our path.
+    if not fault or (is_half and not _mismatch(ours, _stock_logits(network, example, dtype), dtype)):
+        return
+    if is_half:
+        with in_float32(network.device):
+            is_reproduced = not _mismatch(_our_logits(network, example, other), reference, torch.float32)
+        if is_reproduced:
+            name = str(dtype).removeprefix("torch.")
+            raise InputError(
+                f"This model is right in float32, but in {name} it has {fault}.",
+                "Use --dtype bfloat16 or float32." if dtype == torch.float16 else "Use --dtype float32.",
+            )
+    raise Unsupported(fault)
+
+
+def _our_logits(network: CausalNetwork, example: Example, other: Example) -> dict[str, list[Tensor]]:
+    """By case, the logits of `example` or of starts of it, so that one stock pass serves for all."""
+    start = len(other)
+    try:
+        _check_attention_calls(network)
+        packed = _logits(network, [_part(example, slice(start)), example])
+        beside_other = _logits(network, [other, example])
+        cache: dict[int, Cache] = {0: {}}
+        alone, decoded = (_logits(network, [_part(example, span)], cache) for span in (slice(-1), slice(-1, None)))
+    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise Unsupported(f"a forward pass that fails on packed examples ({first_line(error)})") from error
+    if not all(each.isfinite().all() for each in (packed, beside_other, alone, decoded)):
+        raise FloatingPointError
+    # The same shapes round the same way, so this is strict in half precision too.
+    if not (difference := _difference(beside_other[start:], packed[start:])) <= ROUNDING[torch.float32]:
+        raise Unsupported(_describe("when a neighbouring example changes", difference))
+    return {
+        "for one example alone": [alone],
+        "for packed examples": [packed[:start], packed[start:]],
+        "when decoding from a cache": [torch.cat([alone, decoded])],
+    }
+
+
+def _mismatch(ours: dict[str, list[Tensor]], stock: Tensor, dtype: torch.dtype) -> str | None:
+    """Describe the first case that differs from `stock` by more than rounding in `dtype`."""
+    for case, parts in ours.items():
+        difference = _difference(torch.cat(parts), torch.cat([stock[: len(part)] for part in parts]))
+        if not difference <= ROUNDING[dtype]:
+            return _describe(case, difference)
+    return None
+
+
+def _examples(network: CausalNetwork, longest: int | None) -> list[Example]:
+    short, long = _LENGTHS
+    window = declared_window(network.config)
+    if window and window <= _LONGEST_PROBED_WINDOW:
+        long = max(long, window + short)
+    generator = torch.Generator().manual_seed(0)
+    ids = min(network.config.vocab_size, 10_000)  # Low ids are ordinary text.
+    lengths = [min(length, longest or length) for length in (long, short)]
+    return [causal_example(torch.randint(ids, (n,), generator=generator).tolist(), [False] * n) for n in lengths]
+
+
+def _check_attention_calls(network: CausalNetwork) -> None:
+    calls = network.attention_calls
+    if not calls:
+        raise Unsupported("attention that transformers does not let us replace")
+    if [call.layer for call in calls] != list(range(len(network.layers))):
+        raise Unsupported("layers that do not each attend exactly once")
+    # A real window is too long for the logits to show, so check that the right layers ask for it.
+    window, asked = declared_window(network.config), [call.window for call in calls]
+    if layer_types := getattr(network.config, "layer_types", None):
+        agrees = [bool(window) and kind == "sliding_attention" for kind in layer_types] == list(map(bool, asked))
+    else:
+        agrees = bool(window) == any(asked)
+    if not agrees:
+        raise Unsupported("a sliding window that its layers do not pass to their attention")
+
+
+def _stock_logits(network: CausalNetwork, example: Example, dtype: torch.dtype) -> Tensor:
+    """The stock head is given only the last position. If ours agrees with it there, ours computes the rest."""
+    ids = torch.from_numpy(example.input_ids).long().to(network.device)[None]
+    head_inputs: list[Tensor] = []
+
+    def keep_last(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        head_inputs.append(inputs[0])
+        return inputs[0][..., -1:, :]
+
+    with network.as_stock(), ExitStack() as stack:
+        if head := network.module.get_output_embeddings():
+            stack.enter_context(head.register_forward_pre_hook(keep_last))
+        output = network.module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
+    if not head_inputs or not output.isfinite().all():
+        return _sample(output).expand(len(example), -1)
+    hidden = head_inputs[-1].flatten(0, -2)
+    if _difference(network.logits(hidden[-1:]).float(), output.float()) > ROUNDING[dtype]:
+        raise Unsupported(_ODD_HEAD)
+    return torch.cat([_sampled_logits(network, hidden[:-1]), _sample(output)])
+
+
+def _logits(network: CausalNetwork, examples: list[Example], caches: dict[int, Cache] | None = None) -> Tensor:
+    batch = Batch.of(examples, network.device)
+    return _sampled_logits(network, network.hidden_states(batch, SegmentAttention(batch.segments, caches=caches)))
+
+
+def _sampled_logits(network: CausalNetwork, hidden: Tensor) -> Tensor:
+    rows = max(_LOGITS_AT_ONCE // network.config.vocab_size, 1)
+    return torch.cat([_sample(network.logits(chunk)) for chunk in hidden.split(rows)])
+
+
+def _sample(logits: Tensor) -> Tensor:
+    """Evenly spaced columns, in float32. A row is NaN if any of its columns is not finite."""
+    columns = logits[:, :: -(-logits.shape[1] // _COLUMNS_COMPARED)].float()
+    return columns.where(logits.isfinite().all(dim=1, keepdim=True), torch.nan)
+
+
+def _part(example: Example, span: slice) -> Example:
+    return replace(
+        example,
+        input_ids=example.input_ids[span],
+        target_ids=example.target_ids[span],
+        positions=example.positions[:, span],
+    )
+
+
+def _difference(ours: Tensor, stock: Tensor) -> float:
+    if ours.shape != stock.shape:
+        raise Unsupported(_ODD_HEAD)
+    return float((ours - stock).square().mean().sqrt() / stock.std().clamp(min=1e-6))
+
+
+def _describe(case: str, difference: float) -> str:
+    return f"logits that differ from ours {case}, by {difference:.2%} of their spread"

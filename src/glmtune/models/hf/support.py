@@ -1,0 +1,55 @@
+"""What a transformers config says about whether, and up to what length, we can reproduce the model."""
+
+from typing import Any
+
+from glmtune.models.family import LengthLimit
+
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_WINDOW_KEYS = ("sliding_window", "window_size", "sliding_window_size", "attention_window_size")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba"}
+
+
+class Unsupported(Exception):
+    """Names the feature that the packed path cannot reproduce."""
+
+
+def check_config(config: Any, model_class: Any) -> None:
+    """What can be refused before any weights are read. The probe catches the rest."""
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    stateful = getattr(model_class, "_is_stateful", False) or config.model_type in ("rwkv", "xlstm")
+    if stateful or layer_types & _RECURRENT_LAYERS:
+        raise Unsupported("recurrent layers, whose state would run from one example into the next")
+    if other := layer_types - _ATTENTION_LAYERS:
+        raise Unsupported(f"layers of type {', '.join(sorted(other))}")
+    routed = any(isinstance(count := getattr(config, key, None), int) and count > 1 for key in _EXPERT_KEYS)
+    if (routed and getattr(config, "is_moe", True)) or getattr(config, "output_router_logits", False):
+        raise Unsupported("a mixture of experts, whose router loss depends on how a step is split")
+    if getattr(config, "is_encoder_decoder", False):
+        raise Unsupported("an encoder, so it is not a causal language model")
+
+
+def declared_window(config: Any) -> int | None:
+    """From the architecture's own settings: a converted model's config.json may carry a stray one."""
+    return next((getattr(config, key) for key in _WINDOW_KEYS if hasattr(type(config), key)), None) or None
+
+
+def has_dropout(config: Any) -> bool:
+    rates = (value for key, value in config.to_dict().items() if "drop" in key and "summary" not in key)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def length_limit(config: Any) -> LengthLimit | None:
+    positions = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = []
+    if positions and not rope:
+        limits.append(LengthLimit(positions, "its table of positions ends there"))
+    # Some models have one set of rotary parameters for each type of layer.
+    for parameters in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
+        start = {"dynamic": positions, "longrope": parameters.get("original_max_position_embeddings", positions)}
+        if tokens := start.get(kind := parameters.get("rope_type", "")):
+            limits.append(LengthLimit(tokens, f"past that, its {kind} rotary scaling depends on the other examples"))
+    if tokens := getattr(config, "attention_chunk_size", None):
+        limits.append(LengthLimit(tokens, "past that, its attention is chunked"))
+    return min(limits, key=lambda limit: limit.tokens, default=None)

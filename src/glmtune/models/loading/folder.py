@@ -1,0 +1,161 @@
+"""A model's files, on this disk or on the hub. Python files are never fetched or read."""
+
+import hashlib
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from glmtune.core.errors import InputError
+from glmtune.core.storage.checksums import LICENCE_FILES, check_settings, check_weights
+from glmtune.core.storage.files import read_json_object
+from glmtune.core.storage.manifest import read_manifest
+from glmtune.models.loading.hub import SMALL_FILES, cached_snapshot, download
+from glmtune.models.loading.shards import find_shard_folder, find_shards
+from glmtune.weights.files import can_be_mapped, find_weight_files, read_tensors
+
+log = logging.getLogger(__name__)
+
+_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
+
+
+class ModelFolder:
+    """Weights are downloaded only when first asked for, so bad data is refused before a long wait."""
+
+    def __init__(
+        self,
+        name: str,
+        tokenizer: str | None = None,
+        attention_heads: int | None = None,
+        revision: str | None = None,
+        tokenizer_revision: str | None = None,
+    ) -> None:
+        """`tokenizer` and `attention_heads` supply what a model-parallel checkpoint lacks."""
+        self._on_hub = not Path(name).exists()
+        self.path = download("--model", name, SMALL_FILES, revision) if self._on_hub else Path(name)
+        self.commit = self.path.name if self._on_hub else None
+        self.tokenizer_commit: str | None = None
+        self.attention_heads = attention_heads
+        self._outline: dict[str, torch.Tensor] | None = None
+        self._tokenizer = self.path if tokenizer is None else Path(tokenizer)
+        if tokenizer is not None and not self._tokenizer.exists():
+            wanted = self.commit if tokenizer == name else tokenizer_revision
+            self._tokenizer = download("--tokenizer", tokenizer, SMALL_FILES, wanted)
+            self.tokenizer_commit = self._tokenizer.name
+        self.name = name if self._on_hub else str(self.path.resolve())
+        if not self.path.is_dir():
+            raise InputError(f"--model {name} is a file.", "Name the folder that holds config.json.")
+        self.manifest = read_manifest(self.path)
+        saved_as_adapter = self.manifest is not None and self.manifest.method in ("lora", "ptuning")
+        if saved_as_adapter or (self.path / "adapter_config.json").is_file():
+            raise InputError(f"{name} holds an adapter, not a model.", f"Use --model BASE --adapter {name}.")
+        check_settings(self.path, self.manifest)
+        has_hub_weights = any(any(self.path.glob(pattern)) for pattern in _WEIGHT_FILES)
+        self.shard_folder = None if has_hub_weights else find_shard_folder(self.path)
+        if not self.config_path.is_file() and not self.shard_folder:
+            final = self.path / "final"
+            remedy = f"A run's result is in {final}." if final.is_dir() else "Name the folder that holds it."
+            raise InputError(f"{name} has no config.json.", remedy)
+        self.config: dict[str, Any] = read_json_object(self.config_path) if self.config_path.is_file() else {}
+        if attention_heads and not self.shard_folder and attention_heads != self.config.get("num_attention_heads"):
+            raise InputError(
+                f"--num-attention-heads {attention_heads} is not what {self.config_path} says.", "Leave it out."
+            )
+
+    @property
+    def stored_dtype(self) -> torch.dtype | None:
+        name = self.config.get("dtype") or self.config.get("torch_dtype")
+        return {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}.get(str(name))
+
+    def tokenizer_file(self, name: str) -> Path:
+        """`--tokenizer` may name a folder, or the SentencePiece file itself."""
+        if self._tokenizer.is_dir():
+            return self._tokenizer / name
+        return self._tokenizer if name.endswith(".model") else self._tokenizer.with_name(name)
+
+    @cached_property
+    def tokenizer_config(self) -> dict[str, Any]:
+        path = self.tokenizer_file("tokenizer_config.json")
+        return read_json_object(path) if path.is_file() else {}
+
+    @property
+    def config_path(self) -> Path:
+        return self.path / "config.json"
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        if self.shard_folder:
+            return find_shards(self.shard_folder)
+        for pattern in _WEIGHT_FILES if self._on_hub else []:
+            if not any(self.path.glob(pattern)):
+                log.info("Fetching %s of %s.", pattern, self.name)
+            # The weights must belong to the config already read.
+            download("--model", self.name, [pattern], self.commit, show_bars=True)
+            if any(self.path.glob(pattern)):
+                break
+        paths = find_weight_files(self.path)
+        check_weights(self.path, self.manifest)
+        return paths
+
+    @property
+    def licence_files(self) -> list[Path]:
+        """Its own. A result of release 1 has none, so its base's stand in, if the base is on this machine."""
+        if (own := _licences_in(self.path)) or not self.manifest:
+            return own
+        base = Path(self.manifest.base_model)
+        found = base if base.is_dir() else cached_snapshot(self.manifest.base_model, self.manifest.base_revision)
+        return _licences_in(found) if found else []
+
+    @property
+    def has_weights_here(self) -> bool:
+        """Whether they can be looked at without a download."""
+        return bool(self._files_here)
+
+    @property
+    def outline(self) -> dict[str, torch.Tensor] | None:
+        """Each stored tensor on the meta device, if the files are here and tell that without being read."""
+        files = self._files_here
+        if self.shard_folder or not files or not all(map(can_be_mapped, files)):
+            return None
+        if self._outline is None:
+            self._outline = {name: tensor.to("meta") for name, tensor in read_tensors(files)}
+        return self._outline
+
+    @property
+    def matrix_dtype(self) -> torch.dtype | None:
+        """config.json is believed only until the files are here."""
+        if not self._files_here:
+            return self.stored_dtype
+        dtypes = {t.dtype for t in (self.outline or {}).values() if t.ndim == 2 and t.is_floating_point()}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    @property
+    def unmapped_bytes(self) -> int:
+        return max((path.stat().st_size for path in self._files_here if not can_be_mapped(path)), default=0)
+
+    @property
+    def _files_here(self) -> list[Path]:
+        try:
+            return find_shards(self.shard_folder) if self.shard_folder else find_weight_files(self.path)
+        except InputError:  # Whoever needs them will be told what is wrong.
+            return []
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells one set of weights from another by samples, because hashing 12 GB would delay every start."""
+        digest = hashlib.sha256()
+        for path in self.weight_files:
+            size = path.stat().st_size
+            digest.update(str(size).encode())
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // 256, 2**16)):
+                    file.seek(offset)
+                    digest.update(file.read(2**16))
+        return digest.hexdigest()[:16]
+
+
+def _licences_in(folder: Path) -> list[Path]:
+    paths = {path for pattern in LICENCE_FILES for path in folder.glob(pattern)}
+    return sorted(path for path in paths if path.is_file() and path.suffix != ".py")

@@ -1,0 +1,138 @@
+"""From a network on the meta device to a loaded one, a tile at a time, so that loading has no peak of its own."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from glmtune.core.errors import InputError, some
+from glmtune.core.plan import Plan
+from glmtune.models.family import Family
+from glmtune.models.loading.placement import Placement
+from glmtune.models.network import Network
+from glmtune.weights.quantization.codecs import Codec, Narrow, codec_named
+from glmtune.weights.quantization.layers import PackedEmbedding, PackedLinear, PackedMatrix
+
+_REMEDY = "config.json and the weight files must come from the same model."
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a stored tensor goes. It outlives a method's wrapping of its module, which changes the names."""
+
+    owner: nn.Module
+    attribute: str
+    transposed: bool = False
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.owner, self.attribute)
+
+
+def slots_of(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Slot]:
+    """`tensors` are among the module's own, under any names."""
+    places = {
+        tensor: Slot(owner, attribute)
+        for owner in module.modules()
+        for attribute, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False))
+    }
+    return {name: places[tensor] for name, tensor in tensors.items()}
+
+
+def lay_out(
+    network: Network, trained: Collection[nn.Parameter], plan: Plan, quantization: str | None
+) -> dict[str, Slot]:
+    """Give each weight its dtype or its packing. Returns a slot for each tensor that the files must have."""
+    module = network.module
+    for weight in module.parameters():
+        weight.requires_grad_(weight in trained)
+        weight.data = weight.data.to(torch.float32 if weight in trained else plan.dtype)
+    stored = module.state_dict(keep_vars=True)
+    names = [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name in stored]
+    slots = {name: Slot(module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names}
+
+    quantized = set(network.linear_layers()) if quantization else set()
+    for paths in _sharing_a_matrix(network):
+        codec: Codec | None = Narrow(plan.narrow_dtype) if plan.narrow_dtype else None
+        if quantization and paths[0] in quantized:
+            codec = codec_named(quantization)
+        if codec:
+            slots |= _pack(module, paths, codec, plan.dtype, plan.device.type == "cuda")
+            if quantization == "int4" and paths[0] in quantized:
+                _check_even_width(paths[0], module.get_submodule(paths[0]))
+    return slots
+
+
+@torch.no_grad()
+def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
+    """Every weight must be there, and nothing else."""
+    waiting = dict(slots)
+    stored_packed = family.architecture.stored_quantization is not None
+    if stored_packed:
+        waiting |= {f"{name}_scale": Slot(slot.owner, "scales") for name, slot in slots.items() if _has_scales(slot)}
+    for path, tensors in family.stored_tensors(slots.keys()):
+        for name, tensor in tensors:
+            if name not in waiting:
+                raise InputError(f"{path} has {name}, which the model has no place for, or has already.", _REMEDY)
+            slot, place = waiting.pop(name), f"{path}: {name}"
+            if isinstance(slot.owner, PackedMatrix) and not (stored_packed and _has_scales(slot)):
+                _check_fits(tensor, slot.owner.shape[:: -1 if slot.transposed else 1], True, place)
+                slot.owner.fill(tensor.detach().T if slot.transposed else tensor.detach())
+            else:
+                _check_fits(tensor, placement.whole_shape(slot.tensor), slot.tensor.is_floating_point(), place)
+                placement.put(slot.tensor, tensor.detach())
+    if waiting:
+        raise InputError(f"{family.folder.path}: the weights lack {some(waiting)}.", _REMEDY)
+
+
+def _sharing_a_matrix(network: Network) -> list[list[str]]:
+    """The paths of the modules that use each frozen matrix, if we can stand in for all of them."""
+    users: defaultdict[Tensor, list[str]] = defaultdict(list)
+    for name, weight in network.module.named_parameters(remove_duplicate=False):
+        if name.endswith(".weight") and weight.ndim == 2 and not weight.requires_grad:
+            users[weight].append(name.removesuffix(".weight"))
+
+    inside = set(network.linear_layers())
+
+    def is_plain(path: str) -> bool:
+        module = network.module.get_submodule(path)
+        subclassed = isinstance(module, nn.Linear) and type(module) is not nn.Linear
+        return type(module) is nn.Embedding or (network.is_linear(module) and (path in inside or not subclassed))
+
+    return [paths for paths in users.values() if all(map(is_plain, paths))]
+
+
+def _pack(root: nn.Module, paths: list[str], codec: Codec, dtype: torch.dtype, on_gpu: bool) -> dict[str, Slot]:
+    first = root.get_submodule(paths[0])
+    transposed = not isinstance(first, nn.Linear | nn.Embedding)  # GPT-2 stores [inputs, outputs].
+    rows, columns = first.get_parameter("weight").shape[:: -1 if transposed else 1]
+    matrix = PackedMatrix(rows, columns, codec, dtype, on_gpu)
+    slots = {f"{paths[0]}.weight": Slot(matrix, "values", transposed)}
+    for path in paths:
+        old = root.get_submodule(path)
+        bias = getattr(old, "bias", None)
+        new = PackedEmbedding(matrix) if isinstance(old, nn.Embedding) else PackedLinear(matrix, bias)
+        root.set_submodule(path, new)
+        if bias is not None:
+            slots[f"{path}.bias"] = Slot(new, "bias")
+    return slots
+
+
+def _has_scales(slot: Slot) -> bool:
+    return isinstance(slot.owner, PackedMatrix) and not isinstance(slot.owner.codec, Narrow)
+
+
+def _check_even_width(path: str, layer: nn.Module) -> None:
+    if isinstance(layer, nn.Linear) and layer.in_features % 2:
+        raise InputError(f"--quantize int4: {path} has an odd width, {layer.in_features}.", "Use int8.")
+
+
+def _check_fits(tensor: Tensor, shape: Sequence[int], floats: bool, place: str) -> None:
+    if tensor.shape != tuple(shape) or tensor.is_floating_point() != floats:
+        raise InputError(
+            f"{place} is {tensor.dtype} {list(tensor.shape)}, but config.json implies "
+            f"{'floats' if floats else 'integers'} of shape {list(shape)}.",
+            _REMEDY,
+        )

@@ -1,0 +1,217 @@
+"""The peak of each phase of a job under one plan."""
+
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import cached_property
+
+import torch
+
+from glmtune.core.plan import Plan
+from glmtune.core.system.sizes import MIB
+from glmtune.data.batching.packing import in_lanes, shares
+from glmtune.devices import allocator, memory
+from glmtune.planning.estimator.dry_run import DryRun, Timeline
+from glmtune.planning.estimator.memory_tracker import PARTS
+from glmtune.planning.estimator.sharding import Share, share_of
+from glmtune.planning.job import Generation, Job
+from glmtune.planning.workload import MicroBatch, Shape, Steps, heaviest
+
+# What a first real pass adds outside any tensor: the kernels' code, their threads and their scratch space.
+# docs/memory.md says how it was measured.
+_FIRST_USE = {torch.float32: 12 * MIB, torch.bfloat16: 32 * MIB, torch.float16: 32 * MIB}
+_MOST_SCRATCH = {torch.float32: 24 * MIB, torch.bfloat16: 40 * MIB, torch.float16: 40 * MIB}
+# Where freed memory is reused, as a share of each. A loss chunk is too large for most holes, so it often makes another.
+_HOLES_IN_ACTIVATIONS, _HOLES_FOR_A_CHUNK = 0.11, 0.6
+_LARGEST_CHUNK = 64 * MIB
+_LOADING_TILES = 24 * MIB
+_PROBE = 16 * MIB
+"""A chunk of its logits with their temporaries, the columns that it keeps, and a tile of a weight in float32."""
+_CUDA_ON_THE_HOST = 1536 * MIB
+
+
+@dataclass(frozen=True)
+class Phase:
+    """In bytes, at its peak."""
+
+    process: int
+    """Python, the libraries and the data; on a GPU, the CUDA context."""
+    weights: int
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    loss: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+    def chunk(self, plan: Plan) -> int:
+        """One lane's logits. The rest of `loss` is a trained head's gradient."""
+        return min(self.loss // plan.lanes, _LARGEST_CHUNK)
+
+    def as_json(self) -> dict[str, int]:
+        return {"peak_bytes": self.total, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    plan: Plan
+    phases: dict[str, Phase]
+    host_bytes: int
+    """Resident memory, over all the processes."""
+    worst_batch: MicroBatch | None
+    trainable_parameters: int
+    result_bytes: int
+    checkpoint_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(phase.total for phase in self.phases.values())
+
+    @property
+    def peak_phase(self) -> str:
+        return max(self.phases, key=lambda name: self.phases[name].total)
+
+
+class MemoryEstimator:
+    """For one job on one device in one dtype."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._dry_runs: dict[tuple[torch.dtype | None, int], DryRun] = {}
+        self._own_steps: dict[int, Steps] = {1: job.steps}
+        self._trainings: dict[Plan, tuple[MicroBatch, Phase]] = {}
+        self._estimates: dict[Plan, MemoryEstimate] = {}
+
+    def __call__(self, plan: Plan) -> MemoryEstimate:
+        if plan not in self._estimates:
+            self._estimates[plan] = self._estimate(plan)
+        return self._estimates[plan]
+
+    def on_other_data(self, job: Job) -> "MemoryEstimator":
+        other = MemoryEstimator(job)
+        other._dry_runs = self._dry_runs
+        return other
+
+    def dry_run(self, plan: Plan) -> DryRun:
+        kind = plan.narrow_dtype, plan.layout.tensor_parallel
+        if kind not in self._dry_runs:
+            self._dry_runs[kind] = DryRun(self.job, plan)
+        return self._dry_runs[kind]
+
+    def generating(self, plan: Plan, generation: Generation) -> Phase:
+        dry_run, vocabulary = self.dry_run(plan), self.job.family.architecture.vocab_size
+        prompt = replace(generation.prompt, targets=1)
+        together = max(min(plan.replies_at_once, plan.micro_batch_tokens // prompt.tokens), 1)
+        reading = self._at_peak(plan, dry_run.scoring(plan, MicroBatch((prompt,) * together, False)))
+        # A cache is replaced at each token, and beams keep their parents' until all have moved on.
+        sequences = generation.beams * plan.replies_at_once
+        caches = 2 * sequences if generation.beams > 1 else sequences + 1
+        tokens = dry_run.model.prefix_length + prompt.tokens + generation.new_tokens
+        cached = caches * tokens * dry_run.key_value_width * plan.dtype.itemsize
+        return replace(reading, optimizer=0, activations=reading.activations + cached, loss=12 * sequences * vocabulary)
+
+    def _estimate(self, plan: Plan) -> MemoryEstimate:
+        job, dry_run, on_gpu = self.job, self.dry_run(plan), plan.device.type == "cuda"
+        phases, worst = {}, None
+        if job.steps:
+            worst, phases["train"] = self._training(plan)
+        if job.scoring:
+            chunk = plan.loss_chunk_tokens
+            batch = heaviest(job.scoring, plan.micro_batch_tokens, lambda b: b.tokens + min(b.targets, chunk))
+            phases["evaluate"] = self._at_peak(plan, dry_run.scoring(plan, batch))
+        if job.generation:
+            phases["generate"] = self.generating(plan, job.generation)
+        if job.steps:
+            phases["save"] = self._at_rest(plan)
+        phases = {"load": self._loading(plan), **phases}
+        host = max(each.total for each in phases.values())
+        if on_gpu:
+            reading = min(_LOADING_TILES, dry_run.weight_bytes) + dry_run.unstreamed_bytes
+            host = self._resident + _CUDA_ON_THE_HOST + reading + self._share(plan).on_host
+        trainable = sum(weight.numel() for weight in dry_run.whole_trained)
+        result = dry_run.whole_weight_bytes if job.method().trains_base else 4 * trainable
+        state = dry_run.whole_optimizer_bytes
+        return MemoryEstimate(plan, phases, host * job.local_processes, worst, trainable, result, result + state)
+
+    def _loading(self, plan: Plan) -> Phase:
+        """The larger of its two parts: reading the files, and the probe, which is the first pass through the model."""
+        dry_run, rest = self.dry_run(plan), self._at_rest(plan)
+        tiles = min(_LOADING_TILES, dry_run.weight_bytes)
+        reading = Phase(rest.process, rest.weights, activations=tiles)
+        if plan.device.type == "cpu":  # No matmul has taken its scratch space yet.
+            process = self._resident + _FIRST_USE[plan.dtype]
+            reading = Phase(process, rest.weights, activations=tiles + dry_run.unstreamed_bytes)
+        held = min(_PROBE, dry_run.weight_bytes) + dry_run.unpacked_bytes
+        probing = Phase(rest.process, rest.weights + self._share(plan).gathered, activations=held)
+        return max(reading, probing, key=lambda phase: phase.total)
+
+    @cached_property
+    def steps_by_lane(self) -> list[Steps]:
+        """If there were two."""
+        divided = [in_lanes(step, 2) for step in self.job.steps]
+        return [[step[0] for step in divided], [step[1] for step in divided if len(step) > 1]]
+
+    def _training(self, plan: Plan) -> tuple[MicroBatch, Phase]:
+        if plan.reuses_memory:
+            worst, phase = self._training(replace(plan, reuses_memory=False))
+            holes = _HOLES_IN_ACTIVATIONS * phase.activations + _HOLES_FOR_A_CHUNK * plan.lanes * phase.chunk(plan)
+            return worst, replace(phase, process=phase.process + int(holes))
+        if plan not in self._trainings:
+            self._trainings[plan] = self._in_lanes(plan) if plan.lanes > 1 else self._at_worst(plan, self._own(plan))
+        return self._trainings[plan]
+
+    def _own(self, plan: Plan) -> Steps:
+        if (replicas := plan.layout.replicas) not in self._own_steps:
+            self._own_steps[replicas] = [own for step in self.job.steps for own in shares(step, replicas) if own]
+        return self._own_steps[replicas]
+
+    def _in_lanes(self, plan: Plan) -> tuple[MicroBatch, Phase]:
+        """Each keeps the memory of its own heaviest micro-batch."""
+        (worst, first), (_, second) = (self._at_worst(plan, steps) for steps in self.steps_by_lane)
+        return worst, replace(first, **{part: getattr(first, part) + getattr(second, part) for part in PARTS})
+
+    def _at_worst(self, plan: Plan, steps: Steps) -> tuple[MicroBatch, Phase]:
+        """The fullest micro-batch tells what a token costs. By that, another may turn out to be heavier."""
+        dry_run, budget, share = self.dry_run(plan), plan.micro_batch_tokens, self._share(plan)
+        fullest = heaviest(steps, budget, lambda batch: batch.load + batch.follows_another / 2)
+        phase = self._at_peak(plan, share.gradients(dry_run.training(plan, fullest)))
+        per_target = 8 * self.job.family.architecture.vocab_size
+        kept_share = 1 - plan.recomputed_layers / self.job.family.architecture.layers
+        prefix = dry_run.model.prefix_length
+        per_segment = prefix * dry_run.key_value_width * plan.dtype.itemsize * kept_share if prefix else 0
+        per_token = max(phase.activations - per_segment * _segments(fullest.shapes), 0) / fullest.load
+        gradients = share.gradient_share * sum(weight.nbytes for weight in dry_run.trainable.values())
+
+        def rough_bytes(batch: MicroBatch) -> float:
+            held = per_token * batch.load + per_segment * _segments(batch.shapes) + gradients * batch.follows_another
+            return held + per_target * min(batch.targets, plan.loss_chunk_tokens)
+
+        other = heaviest(steps, budget, rough_bytes)
+        if rough_bytes(other) <= rough_bytes(fullest):
+            return fullest, phase
+        other_phase = self._at_peak(plan, share.gradients(dry_run.training(plan, other)))
+        return (other, other_phase) if other_phase.total > phase.total else (fullest, phase)
+
+    def _share(self, plan: Plan) -> Share:
+        return share_of(self.dry_run(plan), plan.layout, plan.device.type == "cuda")
+
+    def _at_rest(self, plan: Plan) -> Phase:
+        share = self._share(plan)
+        first_use = _FIRST_USE[plan.dtype] + min(_MOST_SCRATCH[plan.dtype], self.dry_run(plan).weight_bytes // 4)
+        process = memory.CUDA_CONTEXT if plan.device.type == "cuda" else self._resident + first_use
+        return Phase(process, share.weights, optimizer=share.optimizer)
+
+    def _at_peak(self, plan: Plan, timeline: Timeline) -> Phase:
+        rest, peak = self._at_rest(plan), timeline[timeline.sum(axis=1).argmax()]
+        parts = dict(zip(PARTS, peak.tolist(), strict=True))
+        return replace(rest, weights=rest.weights + self._share(plan).gathered, **parts)
+
+    @cached_property
+    def _resident(self) -> int:
+        """Read after the first rehearsal, which imports all that the job will."""
+        allocator.give_back_free_memory()
+        return memory.resident_bytes()
+
+
+def _segments(shapes: tuple[Shape, ...]) -> int:
+    return sum(shape.segments for shape in shapes)

@@ -1,0 +1,98 @@
+"""The page's warnings: what seems wrong with a run, and what to try."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from glmtune.core.system.sizes import show_size
+from glmtune.reporting.facts import RunFacts
+
+_RISE, _LEAST_RISE = 0.02, 0.01
+_STEPS_FOR_A_TREND = 20
+_MANY_CUT_REPLIES = 0.05
+_OVER_PREDICTION = 1.15
+
+
+@dataclass(frozen=True)
+class Finding:
+    title: str
+    evidence: str
+    remedy: str
+
+
+def find_problems(run: RunFacts) -> list[Finding]:
+    return [*_of_evaluations(run), *_of_the_loss(run), *_of_replies(run), *_of_resources(run)]
+
+
+def _of_evaluations(run: RunFacts) -> Iterator[Finding]:
+    evaluations, losses = run.history.points("eval_loss"), run.history.points("loss")
+    if not len(evaluations):
+        return
+    last_step, last = evaluations[-1]
+    if not np.isfinite(last):
+        yield Finding(
+            "The evaluation loss is not finite",
+            f"At step {last_step:.0f} it is not a number.",
+            "Lower --learning-rate, or change float16 for --dtype bfloat16 or float32.",
+        )
+        return
+    best_step, lowest = evaluations[np.nanargmin(evaluations[:, 1])]
+    if last - lowest <= max(_RISE * lowest, _LEAST_RISE):
+        return
+    rise = f"The evaluation loss was {lowest:.4f} at step {best_step:.0f}, and is {last:.4f} at step {last_step:.0f}"
+    earlier, later = (losses[losses[:, 0] <= step, 1] for step in (best_step, last_step))
+    window = max(min(len(earlier), len(later) - len(earlier)), 1)
+    if len(earlier) and later[-window:].mean() < earlier[-window:].mean():
+        earlier_weights = "in best/" if run.keeps_best else "(--keep-best keeps them)"
+        remedy = f"Use the earlier weights {earlier_weights}, train for fewer steps, or add data."
+        yield Finding("Overfitting", f"{rise}, while the training loss fell.", remedy)
+    else:
+        yield Finding("The model is getting worse", f"{rise}, with no fall in training.", "Lower --learning-rate.")
+
+
+def _of_the_loss(run: RunFacts) -> Iterator[Finding]:
+    losses = run.history.points("loss")[:, 1]
+    quarter = len(losses) // 4
+    # Early in a run, the warm-up may still hold the rate near 0.
+    if len(losses) >= max(_STEPS_FOR_A_TREND, run.total_steps / 4):
+        first, last = losses[:quarter].mean(), losses[-quarter:].mean()
+        if last >= first:
+            yield Finding(
+                "The loss is not falling",
+                f"It averaged {first:.4f} over the first {quarter} steps, and {last:.4f} over the last {quarter}.",
+                "Try another --learning-rate, and check the targets with glmtune inspect.",
+            )
+
+
+def _of_replies(run: RunFacts) -> Iterator[Finding]:
+    replies = [sample.after for sample in run.samples if sample.after]
+    if count := sum(reply.repeats for reply in replies):
+        yield Finding(
+            "Repetition",
+            f"The model repeats itself in {count} of {len(replies)} sample replies.",
+            "Measure it with glmtune eval --generate. Try another --learning-rate, or more varied data.",
+        )
+    if count := sum(reply.ran_on for reply in replies):
+        yield Finding(
+            "Replies that never stop",
+            f"The model runs on far past the reference's length in {count} of {len(replies)} sample replies.",
+            "Measure it with glmtune eval --generate. Train for longer, and check --template.",
+        )
+
+
+def _of_resources(run: RunFacts) -> Iterator[Finding]:
+    for data in run.data:
+        if data.cut_replies >= _MANY_CUT_REPLIES * data.examples:
+            yield Finding(
+                "Replies are cut",
+                f"{data.name}: {data.cut_replies} of {data.examples} replies lose their end.",
+                "Raise --max-length, or use --overflow skip.",
+            )
+    predicted = max(run.predicted.values(), default=0)
+    if predicted and run.peak_bytes > _OVER_PREDICTION * predicted:
+        yield Finding(
+            "More memory than predicted",
+            f"The process peaked at {show_size(run.peak_bytes)}, against a predicted {show_size(predicted)}.",
+            "If memory is short, give a --memory-limit that is lower by the difference.",
+        )

@@ -1,0 +1,61 @@
+"""`report.html`: one file, with no script and nothing to fetch."""
+
+from datetime import timedelta
+from functools import cache
+from importlib import resources
+
+import jinja2
+import numpy as np
+
+from glmtune.core.system.messages import inert
+from glmtune.core.system.sizes import show_size
+from glmtune.reporting import charts
+from glmtune.reporting.facts import RunFacts
+from glmtune.reporting.findings import find_problems
+
+
+def render(run: RunFacts) -> str:
+    def chart(*names: str, keep_spikes: bool = False) -> charts.Chart | None:
+        curves = {name: run.history.points(name) for name in names}
+        return charts.line_chart(curves, run.total_steps, keep_spikes)
+
+    memory = {"Measured peak": run.peak_bytes} if run.peak_bytes else {}
+    if run.predicted:
+        memory["Predicted peak"] = max(run.predicted.values())
+    page = _template().render(
+        run=run,
+        figures=_figures(run),
+        findings=find_problems(run),
+        curves={
+            "Loss": chart("loss"),
+            "Evaluation loss": chart("eval_loss"),
+            "Learning rate": chart("learning_rate"),
+            "Gradient norm, before clipping": chart("grad_norm", keep_spikes=True),
+        },
+        memory=memory,
+        lengths=[charts.histogram(data.lengths) for data in run.data],
+        frame=charts,
+    )
+    return inert(page)
+
+
+def _figures(run: RunFacts) -> dict[str, str]:
+    figures, summary = {"Step": f"{run.history.step:,} of {run.total_steps:,}"}, run.summary
+    for name, label in (("loss", "Loss"), ("eval_loss", "Evaluation loss")):
+        if len(points := run.history.points(name)):
+            figures[label] = f"{points[-1, 1]:.4f}" if np.isfinite(points[-1, 1]) else "not finite"
+    if summary.get("best_step"):
+        figures["Kept in best/"] = f"{summary['best_eval_loss']:.4f} at step {summary['best_step']:,}"
+    if summary:
+        figures["Tokens"] = f"{summary['tokens']:,}"
+        figures["Training time"] = str(timedelta(seconds=round(summary["train_seconds"])))
+    return figures
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["size"] = show_size
+    return environment.from_string(resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8"))

@@ -1,0 +1,71 @@
+"""A weight that is read each time an operation needs it, so that a model of any size runs in little memory."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from glmtune.weights.writing import Pending
+
+
+class LazyTensor(Tensor):
+    """Read-only. Floats are read as float32: by tiles for a product or a look-up, and whole for anything else."""
+
+    source: Pending
+
+    def __new__(cls, source: Pending, device: torch.device) -> Self:
+        dtype = torch.float32 if source.dtype.is_floating_point else source.dtype
+        device = torch.empty(0, device=device).device  # With its index, as a real tensor's has.
+        lazy = Tensor._make_wrapper_subclass(cls, tuple(source.shape), dtype=dtype, device=device)
+        lazy.source = source
+        return lazy
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and len(args) == 3 and isinstance(args[1], cls):
+            return args[1]._times(args[0], args[2])
+        if func is functional.embedding and (kwargs or {}).get("max_norm") is None:
+            return args[1]._rows(args[0])
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:  # As `state_dict` does to every weight at once.
+            return cls(args[0].source, args[0].device)
+        args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        return ((rows, piece.to(self.device, self.dtype)) for rows, piece in rows_and_pieces(self.source))
+
+    def _whole(self) -> Tensor:
+        if not self.ndim:
+            return self.source.whole().to(self.device, self.dtype)
+        whole = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        for rows, tile in self._tiles():
+            whole[rows] = tile
+        return whole
+
+    def _times(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        output = input.new_empty(*input.shape[:-1], len(self))
+        for rows, tile in self._tiles():
+            output[..., rows] = functional.linear(input, tile)
+        return output if bias is None else output.add_(bias)
+
+    def _rows(self, ids: Tensor) -> Tensor:
+        found = torch.full((*ids.shape, self.shape[1]), torch.nan, device=self.device)
+        for rows, tile in self._tiles():
+            inside = (ids >= rows.start) & (ids < rows.stop)
+            found[inside] = tile[ids[inside] - rows.start]
+        return found
+
+
+def rows_and_pieces(tensor: Pending) -> Iterator[tuple[slice, Tensor]]:
+    rows = slice(0, 0)
+    for piece in tensor.pieces():
+        rows = slice(rows.stop, rows.stop + len(piece))
+        yield rows, piece

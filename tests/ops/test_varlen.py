@@ -1,0 +1,134 @@
+"""The variable-length path. On a CPU, a plain stand-in for the kernel checks the indices that it is given."""
+
+import functools
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from glmtune.core.batch import Segment
+from glmtune.core.example import blank_filling_example, causal_example
+from glmtune.data.batching.shared_prefix import with_shared_prefixes
+from glmtune.engines.gradients import accumulate_gradients
+from glmtune.ops.attention import varlen
+
+from support import build, plain
+from support.segments import check_against_dense, forests
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+
+
+def plain_kernel(inputs, call, scale, dropout, window):
+    """As FlashAttention documents it: the causal edge and the window end at the bottom right."""
+    query, key, value = inputs
+    assert call.query_bounds.dtype == call.key_bounds.dtype == torch.int32
+    assert (call.query_bounds[-1], call.key_bounds[-1]) == (len(query), len(key))
+    assert (call.query_bounds.diff().max(), call.key_bounds.diff().max()) == (call.most_queries, call.most_keys)
+    outputs = []
+    for own, seen in zip(pairwise(call.query_bounds.tolist()), pairwise(call.key_bounds.tolist()), strict=True):
+        heads = [each.transpose(0, 1) for each in (query[slice(*own)], key[slice(*seen)], value[slice(*seen)])]
+        ahead = torch.arange(seen[0] - seen[1], 0) - torch.arange(own[0] - own[1], 0)[:, None]
+        mask = (ahead <= 0) & (ahead > -(window or len(key))) if call.causal else None
+        attend = torch.nn.functional.scaled_dot_product_attention
+        outputs.append(attend(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    monkeypatch.setattr(varlen, "flash", plain_kernel)
+
+
+def on(device):
+    return functools.partial(varlen.VarlenAttention, device=device)
+
+
+@settings(max_examples=80)
+@given(forests(), st.sampled_from([0, 1, 12]), st.sampled_from([1, 2, 4]), st.sampled_from([None, None, 2.0]))
+def test_any_forest_equals_one_dense_mask(kernel, segments, prefix, groups, softcap):
+    check_against_dense(on(CPU), segments, prefix, groups, softcap=softcap)
+
+
+@settings(max_examples=60)
+@given(forests(causal=st.just(True)), st.sampled_from([0, 0, 3]), st.integers(1, 12))
+def test_a_window_spans_ancestors_and_spares_the_prefix(kernel, segments, prefix, window):
+    check_against_dense(on(CPU), segments, prefix, 2, window=window, scale=0.5)
+
+
+def test_unrelated_causal_examples_are_one_call_and_are_not_copied():
+    [call], order = varlen._index([Segment(3), Segment(5)], 0, CPU)
+    assert (call.query_rows, call.key_rows, order, call.key_bounds.tolist()) == (None, None, None, [0, 3, 8])
+
+
+def test_the_check_turns_away_a_kernel_that_is_missing_or_wrong(monkeypatch, caplog):
+    def blind_to_the_edge(inputs, call, *settings):
+        return plain_kernel(inputs, varlen.Call(**vars(call) | {"causal": False}), *settings)
+
+    check = functools.partial(varlen.passes_check.__wrapped__, CPU, torch.bfloat16, 16)
+    monkeypatch.setattr(varlen.log, "handlers", [caplog.handler])
+    assert not check() and "Variable-length attention is off" in caplog.text
+    monkeypatch.setattr(varlen, "flash", blind_to_the_edge)
+    assert not check() and "differs from plain attention" in caplog.text
+    monkeypatch.setattr(varlen, "flash", plain_kernel)
+    assert check()
+
+
+def test_it_is_only_for_what_the_kernel_takes():
+    assert varlen.may_suit(CUDA, torch.float16, [(2, 128)] * 4)
+    assert not varlen.may_suit(CPU, torch.float16, [(2, 128)] * 4)
+    assert not varlen.may_suit(CUDA, torch.float32, [(2, 128)] * 4)
+    assert not any(varlen.may_suit(CUDA, torch.float16, each) for each in ([(2, 20)] * 2, [(2, 192), (2, 128)]))
+
+
+def examples_for(family):
+    start, replies = list(range(10, 50)), [range(60, 90), range(100, 105), range(5, 45)]
+    if family == "chatglm":
+        return [blank_filling_example(start[: 20 if n else 40], reply, 19) for n, reply in enumerate(replies)]
+    return [causal_example([*start, *reply], [False] * 40 + [True] * len(reply)) for reply in replies]
+
+
+@pytest.mark.parametrize("method", ["lora", "ptuning"])
+@pytest.mark.parametrize("family", ["llama", "chatglm", "mistral", "gpt2"])
+def test_a_model_gets_the_gradients_of_each_example_alone(kernel, model_folder, family, method):
+    model, examples = build.tuned(model_folder(family), method, recompute=True), examples_for(family)
+    model.uses_varlen = True
+    accumulate_gradients(model, with_shared_prefixes(examples))
+    plain.assert_gradients(model, plain.gradients_alone(model, examples)[1])
+
+
+needs_flash = pytest.mark.skipif(
+    not varlen.may_suit(CUDA, torch.float16, [(1, 8)] * 2), reason="needs an Ampere GPU or a later one"
+)
+
+
+@pytest.mark.gpu
+@needs_flash
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@settings(max_examples=40)
+@given(drawn=st.data())
+def test_the_real_kernel_equals_one_dense_mask(dtype, drawn):
+    window = drawn.draw(st.none() | st.integers(1, 12))
+    segments = drawn.draw(forests(causal=st.just(True)) if window else forests())
+    prefix, groups = drawn.draw(st.sampled_from([0, 0, 12])), drawn.draw(st.sampled_from([1, 2, 4]))
+    check_against_dense(on(CUDA), segments, prefix, groups, "cuda", dtype, window=window)
+
+
+@pytest.mark.gpu
+@needs_flash
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("method", ["lora", "ptuning", "full"])
+@pytest.mark.parametrize("family", ["llama", "glm", "chatglm"])
+def test_a_gpu_gets_those_gradients_without_the_host_waiting(model_folder, family, method, recompute):
+    examples, folder = examples_for(family), model_folder(family)
+    model = build.tuned(folder, method, device="cuda", dtype=torch.float16, tokens=100, recompute=recompute)
+    assert model.uses_varlen
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        accumulate_gradients(model, with_shared_prefixes(examples))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    exact = plain.gradients_alone(build.tuned(folder, method, device="cuda"), examples)[1]
+    plain.assert_gradients(model, exact, tolerance=5e-2)
