@@ -78,7 +78,7 @@ class _Sampling(Callback):
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
 
-    def sample_if_due(self, step: int, is_last: bool) -> None:
+    def on_step_end(self, step: int, is_last: bool) -> None:
         self._sampler.sample_if_due(step, is_last)
 
 
@@ -93,7 +93,7 @@ class _Reporting(Callback):
         self._next_page = 0.0
 
     @contextmanager
-    def watching(self, step: int, rows: Sequence[dict[str, Any]]) -> Iterator[None]:
+    def train_context(self, step: int, rows: Sequence[dict[str, Any]]) -> Iterator[None]:
         facts = self._facts
         for row in rows:
             facts.history.add(row)
@@ -113,7 +113,7 @@ class _Reporting(Callback):
                 with self._surviving(name):
                     tracker.close(facts.state == "finished")
 
-    def logged(self, row: dict[str, Any], peak_bytes: int) -> None:
+    def on_log(self, row: dict[str, Any], peak_bytes: int) -> None:
         self._facts.history.add(row)
         self._facts.peak_bytes = peak_bytes
         values = {name: value for name, value in row.items() if name not in ("step", EVAL_SET) and value is not None}
@@ -124,13 +124,13 @@ class _Reporting(Callback):
         if time.monotonic() >= self._next_page:
             self._write_page()
 
-    def sample_if_due(self, step: int, is_last: bool) -> None:
+    def on_step_end(self, step: int, is_last: bool) -> None:
         if self._sampler.sample_if_due(step, is_last):
             samples = [asdict(sample) for sample in self._sampler.samples]
             with self._surviving(str(self._folder.samples)):
                 write_atomically(self._folder.samples, json_text({"step": self._sampler.step, "samples": samples}))
 
-    def finished(self, summary: dict[str, Any]) -> None:
+    def on_train_end(self, summary: dict[str, Any]) -> None:
         facts = self._facts
         facts.state, facts.summary, facts.peak_bytes = "finished", summary, summary["peak_bytes"]
         if self._write_page():

@@ -1,4 +1,4 @@
-"""What the loop tells whoever observes a run."""
+"""The hooks through which the training loop reports a run."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,18 +6,21 @@ from typing import Any
 
 
 class Callback:
-    """This base class observes nothing. No watcher may change the run, or end it by failing."""
+    """Observes a run. A callback must not change the run or make it fail; this base class does nothing."""
 
     @contextmanager
-    def watching(self, step: int, rows: Sequence[dict[str, Any]]) -> Iterator[None]:
-        """Around the run, which starts after `step` with these rows in its log."""
+    def train_context(self, step: int, rows: Sequence[dict[str, Any]]) -> Iterator[None]:
+        """Wrap a run that starts after `step`, with `rows` already in its metrics log."""
         yield
 
-    def logged(self, row: dict[str, Any], peak_bytes: int) -> None:
-        """A new row of the log."""
+    def on_log(self, row: dict[str, Any], peak_bytes: int) -> None:
+        """Called with each new row of the metrics log."""
 
-    def sample_if_due(self, step: int, is_last: bool) -> None:
-        """The one moment to use the model: every process calls it, and its time is not training's."""
+    def on_step_end(self, step: int, is_last: bool) -> None:
+        """Called on every rank before training, after each step, and with `is_last` once the result is saved.
 
-    def finished(self, summary: dict[str, Any]) -> None:
-        """The result is saved."""
+        Only this hook may use the model. Its time does not count as training time.
+        """
+
+    def on_train_end(self, summary: dict[str, Any]) -> None:
+        """Called once the final weights are saved."""

@@ -59,7 +59,7 @@ class Loop:
         self._saved_step = self.state.step
         rows = self.folder.metric_rows()
         self._best = Best(self.schedule.options, self.held_out, rows)
-        with StopSignal() as stop, self.callback.watching(self.state.step, rows):
+        with StopSignal() as stop, self.callback.train_context(self.state.step, rows):
             del rows  # A long run has many.
             try:
                 self._train(stop)
@@ -76,7 +76,7 @@ class Loop:
         state, schedule = self.state, self.schedule
         if state.step and self.folder.last_metric("eval_loss").get("step") != state.step:
             self._evaluate_if_due(stop)  # The checkpoint is saved first, so its evaluation may be owed.
-        self.callback.sample_if_due(state.step, is_last=False)
+        self.callback.on_step_end(state.step, is_last=False)
         origin = time.perf_counter() - state.train_seconds
         with Progress("step", schedule.total, state.step) as progress:
             for step in range(state.step + 1, schedule.total + 1):
@@ -96,7 +96,7 @@ class Loop:
                     self._save()
                 self._evaluate_if_due(stop)
                 paused = time.perf_counter()
-                self.callback.sample_if_due(step, is_last=False)
+                self.callback.on_step_end(step, is_last=False)
                 origin += time.perf_counter() - paused
 
     def _step(self, step: int, stop: StopSignal) -> dict[str, Any]:
@@ -126,7 +126,7 @@ class Loop:
 
     def _log(self, row: dict[str, Any]) -> None:
         self.folder.log_metrics(row)
-        self.callback.logged(row, self.state.peak_bytes)
+        self.callback.on_log(row, self.state.peak_bytes)
 
     def _save(self) -> None:
         step = self.state.step
@@ -153,7 +153,7 @@ class Loop:
             raise self._diverged(f"After step {self.state.step} the loss is not finite", examples)
         self._saved_weights_work()
         saved_folders.publish(self.folder.final, self.manifest, self.save_weights)
-        self.callback.sample_if_due(self.state.step, is_last=True)
+        self.callback.on_step_end(self.state.step, is_last=True)
         summary = {
             "steps": self.state.step,
             "tokens": self.state.tokens,
@@ -165,7 +165,7 @@ class Loop:
             "eval_loss": self.folder.last_metric("eval_loss").get("eval_loss"),
             **self._best.conclude(self.folder, self.state.step, self.schedule.total),
         }
-        self.callback.finished(summary)
+        self.callback.on_train_end(summary)
         self.folder.finish(summary)
         return summary
 
