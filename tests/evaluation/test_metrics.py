@@ -12,7 +12,7 @@ import torch
 import glmtune
 from glmtune.builders.setup import Setup
 from glmtune.evaluation.metrics import repetition, text_metrics
-from glmtune.generation import batches
+from glmtune.generation import decoding as batches
 
 from support import build, runs, tiny
 

@@ -1,6 +1,7 @@
 """Replies that grow a token at a time, and the terminal chat that shows them."""
 
 import io
+import itertools
 import random
 
 import pytest
@@ -10,20 +11,26 @@ from tokenizers import Tokenizer, decoders, models
 
 import glmtune
 from glmtune.core.config.options import DecodingOptions
-from glmtune.generation import streaming
+from glmtune.generation import generator
 from glmtune.generation.decoding import generate
 from glmtune.generation.detokenizer import ContinuationDetokenizer, IncrementalDetokenizer
-from glmtune.generation.streaming import Stream, advance
+from glmtune.generation.streaming import Stream
 
 from support import build, tiny
 
 
 def pieces_of(model, streams):
     pieces = {stream: [] for stream in streams}
+    batch = generator.Generator(model)
     with model.evaluating():
-        while live := [stream for stream in streams if not stream.finished]:
-            for stream, piece in zip(live, advance(model, live), strict=True):
-                pieces[stream].append(piece)
+        for waiting in itertools.chain(streams, itertools.repeat(None)):  # Each joins a step after the one before.
+            if waiting:
+                batch.add(waiting)
+            if not (live := list(batch.running)):
+                break
+            batch.step()
+            for stream in live:
+                pieces[stream].append(stream.delta)
     return list(pieces.values())
 
 
@@ -34,7 +41,7 @@ def say(monkeypatch, template, ids):
         tokens = [[*ids, min(template.stop_ids)][len(each.ids)] for each in continuations]
         return torch.nn.functional.one_hot(torch.tensor(tokens), 512).float()
 
-    monkeypatch.setattr(streaming, "next_logits", next_logits)
+    monkeypatch.setattr(generator, "next_logits", next_logits)
 
 
 def template_with(tokenizer, tmp_path):
@@ -153,11 +160,11 @@ def test_the_terminal_shows_whole_characters_as_they_come(cli, llama, monkeypatc
 
 def test_the_terminal_keeps_history_until_cleared_and_forgets_an_interrupted_turn(cli, llama, monkeypatch):
     asked, typed = [], io.StringIO("a cat\n\nstop\nthe dog\n/clear\nthe dog\n/exit\nnever\n")
-    template, next_logits = build.template_of(llama), streaming.next_logits
+    template, next_logits = build.template_of(llama), generator.next_logits
 
     def watched(model, continuations):
         if not continuations[0].ids:
-            asked.append(template.decode(continuations[0].unread.input_ids.tolist()))
+            asked.append(template.decode(continuations[0].uncached.input_ids.tolist()))
         elif "stop" in asked[-1]:
             raise KeyboardInterrupt
         return next_logits(model, continuations)
@@ -165,6 +172,6 @@ def test_the_terminal_keeps_history_until_cleared_and_forgets_an_interrupted_tur
     first = glmtune.chat(model=llama, prompt="a cat", max_new_tokens=6)["reply"]
     typed.isatty = lambda: True
     monkeypatch.setattr("sys.stdin", typed)
-    monkeypatch.setattr(streaming, "next_logits", watched)
+    monkeypatch.setattr(generator, "next_logits", watched)
     assert cli("chat", "--model", llama, "--max-new-tokens", 6).status == 0
     assert asked[2:] == [f"user\na cat\nassistant\n{first}\nuser\nthe dog\nassistant\n", "user\nthe dog\nassistant\n"]

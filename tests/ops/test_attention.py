@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from glmtune.core.batch import Segment
 from glmtune.ops.attention import blocked
+from glmtune.ops.attention.kv_cache import KVCache
 from glmtune.ops.attention.segments import SegmentAttention
 
 from support.segments import check_against_dense, forests
@@ -53,7 +54,7 @@ def test_a_cache_gives_what_the_whole_sequence_gives(window):
     torch.manual_seed(0)
     query, key, value, *prefix = torch.randn(5, 2, 9, 8)
     whole = SegmentAttention([Segment(9)], [prefix])(0, query, key, value, window=window)
-    caches = {0: {}}
+    caches = {0: KVCache(32)}
     parts = [
         SegmentAttention([Segment(part[0].shape[1])], [prefix], caches)(0, *part, window=window)
         for part in zip(*(tensor.split([6, 1, 2], dim=1) for tensor in (query, key, value)), strict=True)
@@ -83,9 +84,9 @@ class LargestTensor(TorchDispatchMode):
 def test_decoding_reads_grouped_keys_without_a_copy_for_each_head(device, options):
     torch.manual_seed(0)
     query, (key, value) = torch.randn(6, 1, 8, device=device), torch.randn(2, 2, 40, 8, device=device)
-    attention = SegmentAttention(
-        [Segment(1)], caches={0: {0: (key[:, :-1], value[:, :-1])}}, as_on=torch.device("cuda")
-    )
+    cache = KVCache(40)
+    cache.append(0, key[:, :-1], value[:, :-1])
+    attention = SegmentAttention([Segment(1)], caches={0: cache}, as_on=torch.device("cuda"))
     with LargestTensor() as largest:
         ours = attention(0, query, key[:, -1:], value[:, -1:], **options)
     assert largest.size == key.numel()

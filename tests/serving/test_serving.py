@@ -22,7 +22,7 @@ import glmtune
 from glmtune.commands.chat import Chat
 from glmtune.commands.serve import opened
 from glmtune.core.config.options import ChatOptions, ServeOptions
-from glmtune.serving import worker
+from glmtune.generation.generator import Generator
 from glmtune.tokenization.plain_text import PlainText
 
 from support import build, tiny
@@ -107,8 +107,8 @@ def answer(connection):
 @pytest.fixture
 def gate(monkeypatch):
     """The worker takes a step only when it is let."""
-    steps, advance = threading.Semaphore(0), worker.advance
-    monkeypatch.setattr(worker, "advance", lambda *arguments: steps.acquire(timeout=30) and advance(*arguments))
+    steps, step = threading.Semaphore(0), Generator.step
+    monkeypatch.setattr(Generator, "step", lambda generator: steps.acquire(timeout=30) and step(generator))
     yield steps
     steps.release(10_000)
 
@@ -200,7 +200,7 @@ def test_a_failed_step_is_a_500_and_the_server_carries_on(server, alone, monkeyp
         raise torch.OutOfMemoryError("out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "advance", fail)
+        patch.setattr(Generator, "step", fail)
         for stream, kind in ((False, openai.InternalServerError), (True, openai.APIError)):
             with pytest.raises(kind, match="out of memory"):
                 ask(server, "sql", "a cat", stream=stream)
@@ -217,6 +217,7 @@ def test_generation_stops_when_the_client_leaves(server, gate, stream):
     connection.close()
     until(lambda: not server.worker._tasks)
     gate.release(1000)
+    until(lambda: not any(generator.running for generator in server.worker._generators.values()))
     assert answer(send(server, HELLO))[0] == 200
     assert task.stream.tokens <= 4
 
@@ -238,7 +239,7 @@ def test_adapters_share_the_weights_of_a_quantised_base(model_folder, tmp_path):
     with running(**trained) as server:
         wanted = glmtune.chat(**LIMITS, **trained, prompt="你好")["reply"]
         assert ask(server, "dora", "你好") == wanted != ask(server, server.names[1], "你好")
-        tuned, base = ({t.data_ptr() for t in model.tensors if t.ndim == 2} for model in server.worker._models)
+        tuned, base = ({t.data_ptr() for t in model.tensors if t.ndim == 2} for model in server.worker._generators)
         assert base < tuned
 
 

@@ -10,9 +10,10 @@ from glmtune.builders.setup import Setup
 from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.core.config.options import ChatOptions
 from glmtune.core.errors import InputError
-from glmtune.generation.decoding import warn_of_idle_controls
 from glmtune.generation.detokenizer import IncrementalDetokenizer
-from glmtune.generation.streaming import Stream, advance
+from glmtune.generation.generator import Generator
+from glmtune.generation.sampling import warn_of_unused_options
+from glmtune.generation.streaming import Stream
 from glmtune.planning.job import Generation
 from glmtune.planning.workload import Shape
 
@@ -28,7 +29,7 @@ class Chat:
 
     def __init__(self, options: ChatOptions) -> None:
         self._options = options
-        warn_of_idle_controls(options)
+        warn_of_unused_options(options)
         if options.prompt is not None:
             _check_prompt(options.prompt)
         with managing_memory(options, _LESS_MEMORY):
@@ -51,11 +52,13 @@ class Chat:
         if shortened:
             log.warning("The chat is too long, so the model sees %d tokens of it. See --max-length.", len(prompt))
         stream = Stream(self._detokenizer, prompt, options, setup.position_limit, len(self.history))
+        generator = Generator(self._model)
+        generator.add(stream)
         with managing_memory(options, _LESS_MEMORY), self._model.evaluating():
-            while not stream.finished:
-                [piece] = advance(self._model, [stream])
+            while generator.running:
+                generator.step()
                 if show:
-                    show(piece, stream.finished)
+                    show(stream.delta, not generator.running)
         if not stream.stopped:
             log.info("The reply was cut off after %d tokens. See --max-new-tokens.", stream.tokens)
         self.history += [asked, Message("assistant", stream.text)]

@@ -31,9 +31,9 @@ from glmtune.distributed.context import DistributedContext
 from glmtune.engines.eval_loss import shared_mean_loss
 from glmtune.engines.registry import make_placement
 from glmtune.evaluation.metrics import text_metrics
-from glmtune.generation.batches import generate_in_batches
 from glmtune.generation.continuation import Reply
-from glmtune.generation.decoding import warn_of_idle_controls
+from glmtune.generation.decoding import generate_in_batches
+from glmtune.generation.sampling import warn_of_unused_options
 from glmtune.methods.tuned import TunedModel
 from glmtune.planning.job import Generation
 from glmtune.planning.workload import Shape, steps_of_scoring
@@ -148,7 +148,7 @@ def _loss(model: TunedModel, world: DistributedContext, examples: Sequence[Examp
 
 def _prompts(conversations: Sequence[Conversation], setup: Setup, options: EvalOptions) -> list[Example]:
     """Fitted without the reference reply, whose length must not reach the model."""
-    warn_of_idle_controls(options)
+    warn_of_unused_options(options)
     fitted = [setup.prompt(each.before(-1), options.max_new_tokens) for each in conversations]
     if shortened := [example.origin for example, was_long in fitted if was_long]:
         log.warning("%d prompts are shortened for generation: %s.", len(shortened), some(shortened))

@@ -1,1 +1,1 @@
-"""Private. Decoding and text metrics."""
+"""Decoding: greedy, sampled or by beam search. Start at `generator`; `decoding` and `streaming` are built on it."""

@@ -1,4 +1,4 @@
-"""A prompt and the tokens generated after it so far, with their key-value cache."""
+"""A sequence that is being generated, and the forward pass that extends it."""
 
 from dataclasses import dataclass, field
 
@@ -7,41 +7,40 @@ import torch
 
 from glmtune.core.batch import Batch
 from glmtune.core.chat.template import Template
-from glmtune.core.config.options import DecodingOptions
 from glmtune.core.errors import RunError
 from glmtune.core.example import NO_TARGET, Example
 from glmtune.data.batching.packing import micro_batches
 from glmtune.methods.tuned import TunedModel
-from glmtune.ops.attention.segments import Cache
+from glmtune.ops.attention.kv_cache import KVCache
 
 
 @dataclass(frozen=True)
 class Reply:
     ids: list[int]
-    """Without the token that ended it."""
+    """The generated tokens, without the stop token."""
     stopped: bool
-    """Whether it ended by itself, rather than at a limit."""
+    """Whether it ended by itself, rather than at a length limit."""
 
 
 @dataclass(frozen=True)
 class Continuation:
-    unread: Example
-    """What the cache does not hold yet."""
+    uncached: Example
+    """The next forward pass's input: first the prompt, then the latest token."""
+    cache: KVCache
     ids: list[int] = field(default_factory=list)
-    cache: Cache = field(default_factory=dict)
 
-    def followed_by(self, token: int, template: Template) -> "Continuation":
-        """Cached tensors are replaced, never changed, so beams can share them."""
-        positions = self.unread.positions[:, -1:] + np.array(template.position_step, dtype=np.int32)[:, None]
-        unread = Example(np.array([token], dtype=np.int32), np.array([NO_TARGET], dtype=np.int32), positions)
-        return Continuation(unread, [*self.ids, token], dict(self.cache))
+    def followed_by(self, token: int, template: Template, fork: bool = False) -> "Continuation":
+        """Return the sequence one token longer. It takes over the cache, unless `fork` is set."""
+        positions = self.uncached.positions[:, -1:] + np.array(template.position_step, dtype=np.int32)[:, None]
+        latest = Example(np.array([token], dtype=np.int32), np.array([NO_TARGET], dtype=np.int32), positions)
+        return Continuation(latest, self.cache.fork() if fork else self.cache, [*self.ids, token])
 
 
 def next_logits(model: TunedModel, continuations: list[Continuation]) -> torch.Tensor:
-    """[continuations, vocabulary]"""
+    """Extend the caches, and return the next tokens' logits as [continuations, vocabulary]."""
     caches = (each.cache for each in continuations)
     last_states = []
-    for pack in micro_batches([each.unread for each in continuations], model.plan.micro_batch_tokens):
+    for pack in micro_batches([each.uncached for each in continuations], model.plan.micro_batch_tokens):
         batch = Batch.of(pack, model.device)
         hidden = model.hidden_states(batch, {segment: next(caches) for segment in batch.last_segments})
         last_states.append(hidden[(np.cumsum([len(example) for example in pack]) - 1).tolist()])
@@ -49,16 +48,3 @@ def next_logits(model: TunedModel, continuations: list[Continuation]) -> torch.T
     if not logits.isfinite().all():
         raise RunError("The model's logits are not finite.", "Try --dtype bfloat16 or float32.")
     return logits
-
-
-def constrain(scores: torch.Tensor, ids: list[int], template: Template, options: DecodingOptions) -> None:
-    """Apply the length and repetition controls in place. They look at the reply, never at the prompt."""
-    if options.repetition_penalty != 1 and ids:
-        seen = scores[ids]
-        scores[ids] = torch.where(seen < 0, seen * options.repetition_penalty, seen / options.repetition_penalty)
-    banned = [token for token in template.stop_ids if token < len(scores)] if len(ids) < options.min_new_tokens else []
-    if size := options.no_repeat_ngram_size:
-        opening = ids[len(ids) - size + 1 :]
-        banned += [ids[at + size - 1] for at in range(len(ids) - size + 1) if ids[at : at + size - 1] == opening]
-    if banned:
-        scores[banned] = -torch.inf

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from glmtune.core.errors import first_line
-from glmtune.generation.streaming import Stream, advance
+from glmtune.generation.generator import Generator
+from glmtune.generation.streaming import Stream
 from glmtune.methods.tuned import TunedModel
 from glmtune.serving.errors import ApiError
 
@@ -31,7 +32,8 @@ class Task:
 
 class Worker:
     def __init__(self, models: Collection[TunedModel], at_once: int, max_queue: int) -> None:
-        self._models, self._at_once, self._capacity = models, at_once, at_once + max_queue
+        self._generators = {model: Generator(model) for model in models}  # Used only on the worker's thread.
+        self._at_once, self._capacity = at_once, at_once + max_queue
         self._tasks: deque[Task] = deque()
         """In order of arrival. The first few are being generated."""
         self._changed = threading.Condition()
@@ -69,7 +71,7 @@ class Worker:
     def _work(self) -> None:
         try:
             with ExitStack() as evaluating:  # On this thread, which gradient mode belongs to.
-                for model in self._models:
+                for model in self._generators:
                     evaluating.enter_context(model.evaluating())
                 while self._step():
                     pass
@@ -81,28 +83,38 @@ class Worker:
 
     def _step(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._tasks or self._closed)
+            # A request that was abandoned may still hold a cache.
+            is_busy = any(generator.running for generator in self._generators.values())
+            self._changed.wait_for(lambda: is_busy or self._tasks or self._closed)
             if self._closed:
                 return False
             running = list(self._tasks)[: self._at_once]
+        for generator in self._generators.values():
+            for abandoned in generator.running.keys() - {task.stream for task in running}:
+                generator.abort(abandoned)
         for model in dict.fromkeys(task.model for task in running):
-            self._advance(model, [task for task in running if task.model is model])
+            self._advance(self._generators[model], [task for task in running if task.model is model])
         return True
 
-    def _advance(self, model: TunedModel, tasks: list[Task]) -> None:
+    def _advance(self, generator: Generator, tasks: list[Task]) -> None:
+        for task in tasks:
+            if task.stream not in generator.running:
+                generator.add(task.stream)
         try:
-            pieces = advance(model, [task.stream for task in tasks])
+            generator.step()
         except Exception as error:  # Their caches are half updated, so these fail. The server goes on.
             failure = f"Generation failed: {first_line(error)}"
             log.warning("%s: %s", tasks[0].name, failure)
-            for task in filter(self._remove, tasks):
-                task.tell(ApiError(500, failure))
+            for task in tasks:
+                generator.abort(task.stream)
+                if self._remove(task):
+                    task.tell(ApiError(500, failure))
             torch.cuda.empty_cache()
             return
-        for task, piece in zip(tasks, pieces, strict=True):
-            if piece:
-                task.tell(piece)
-            if task.stream.finished and self._remove(task):
+        for task in tasks:
+            if task.stream.delta:
+                task.tell(task.stream.delta)
+            if task.stream.reply and self._remove(task):
                 self.replies += 1
                 self.tokens += task.stream.tokens
                 log.info("%s: %d tokens in, %d out.", task.name, len(task.stream.prompt), task.stream.tokens)

@@ -12,7 +12,8 @@ from glmtune.core.example import Example, causal_example
 from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.hf.support import Unsupported, declared_window
 from glmtune.models.network import ROUNDING
-from glmtune.ops.attention.segments import Cache, SegmentAttention
+from glmtune.ops.attention.kv_cache import KVCache
+from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.precision import in_float32, without_tf32
 
 _LENGTHS = (7, 13)
@@ -59,7 +60,7 @@ def _our_logits(network: CausalNetwork, example: Example, other: Example) -> dic
         _check_attention_calls(network)
         packed = _logits(network, [_part(example, slice(start)), example])
         beside_other = _logits(network, [other, example])
-        cache: dict[int, Cache] = {0: {}}
+        cache = {0: KVCache(len(example))}
         alone, decoded = (_logits(network, [_part(example, span)], cache) for span in (slice(-1), slice(-1, None)))
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         if isinstance(error, torch.OutOfMemoryError):
@@ -134,7 +135,7 @@ def _stock_logits(network: CausalNetwork, example: Example, dtype: torch.dtype) 
     return torch.cat([_sampled_logits(network, hidden[:-1]), _sample(output)])
 
 
-def _logits(network: CausalNetwork, examples: list[Example], caches: dict[int, Cache] | None = None) -> Tensor:
+def _logits(network: CausalNetwork, examples: list[Example], caches: dict[int, KVCache] | None = None) -> Tensor:
     batch = Batch.of(examples, network.device)
     return _sampled_logits(network, network.hidden_states(batch, SegmentAttention(batch.segments, caches=caches)))
 

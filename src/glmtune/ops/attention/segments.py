@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from glmtune.core.batch import Segment
+from glmtune.ops.attention.kv_cache import KVCache
 
 # cuDNN, the first choice on recent cards, compiles for 0.13 s at each new length.
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -18,8 +19,7 @@ _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 KeysValues = tuple[Tensor, Tensor]
 """Each [groups, tokens, head size]."""
 
-Cache = dict[int, KeysValues]
-"""By layer, all that one sequence has seen so far, the prefix included."""
+Cache = KVCache
 
 Attention = Callable[..., Tensor]
 """Called as a `SegmentAttention` is."""
@@ -36,7 +36,7 @@ class SegmentAttention:
         self,
         segments: Sequence[Segment],
         prefix: Sequence[KeysValues] = (),
-        caches: Mapping[int, Cache] | None = None,
+        caches: Mapping[int, KVCache] | None = None,
         as_on: torch.device | None = None,
     ) -> None:
         """`as_on` is the device whose kernels to allow for, if the tensors are elsewhere."""
@@ -70,15 +70,14 @@ class SegmentAttention:
         seen: list[KeysValues] = []
         outputs = []
         for index, segment in enumerate(self._segments):
-            cache = self._caches.get(index, {})
-            before = cache.get(layer, prefix) if segment.parent is None else seen[segment.parent]
+            cache = self._caches.get(index)
+            before = prefix if segment.parent is None else seen[segment.parent]
             visible = keys[index], values[index]
-            if before is not None:
+            if before is not None and not (cache and cache.length(layer)):
                 visible = torch.cat([before[0], visible[0]], dim=1), torch.cat([before[1], visible[1]], dim=1)
-            elif index in self._caches:  # A view would keep the whole projection alive.
-                visible = visible[0].clone(), visible[1].clone()
+            if cache:
+                visible = cache.append(layer, *visible)
             seen.append(visible)
-            cache[layer] = visible
             output = self._attend(queries[index], *visible, segment.causal, scale, dropout, window, softcap)
             outputs.append(output.transpose(0, 1))
         return torch.cat(outputs)
