@@ -9,7 +9,8 @@ import sys
 import zipfile
 from pathlib import Path
 
-from glmtune.core.config.options import COMMANDS, flag
+from glmtune.cli.parser import flags_of
+from glmtune.core.config.options import COMMANDS
 
 from support import runs, tiny
 
@@ -46,10 +47,12 @@ def test_the_demo_data_is_what_its_script_writes_and_shares_no_table():
     assert held and not train & held
 
 
-def test_every_option_is_documented():
-    pages = [path for path in (ROOT / "docs").glob("*.md") if not path.name.startswith("from-")]
-    documented = {name for page in pages for name in re.findall(r"--[a-z0-9-]+", page.read_text(encoding="utf-8"))}
-    assert {flag(name) for kind in COMMANDS.values() for name in kind.model_fields} <= documented
+def test_the_option_reference_is_current_and_has_every_option():
+    page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
+    assert page == runpy.run_path(str(ROOT / "docs" / "make_options.py"))["page"](), "python docs/make_options.py"
+    first_cells = "".join(re.findall(r"^\| (`--.*?) \|", page, re.MULTILINE))
+    flags = {each for kind in COMMANDS.values() for name in kind.model_fields for each in flags_of(kind, name)}
+    assert set(re.findall(r"--[\w-]+", first_cells)) == flags
 
 
 def test_both_readmes_give_the_same_commands_and_pages():

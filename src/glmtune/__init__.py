@@ -2,13 +2,14 @@
 
 The names in `__all__` are the public API. Every submodule is private and may change in any release.
 
-Each function takes an optional YAML file and any of its command's options as keyword arguments, which win over the
+Each function takes an optional YAML file and any of its command's options as keyword arguments, which override the
 file. It returns what the command prints under `--json`. Torch is imported only when one is called.
 
 Given a training file, `evaluate`, `chat`, `export` and `serve` use the result of its run.
 """
 
 import os as _os
+from importlib import import_module as _import_module
 from typing import Any as _Any
 
 from glmtune.core.config import options as _options
@@ -41,68 +42,49 @@ _os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 _make_log_records_inert()
 
 
+def _run(module: str, kind: type[_options.Options], config: _Config, given: dict[str, _Any]) -> dict[str, _Any]:
+    options = _resolve(kind, config, given)  # Before the slow import of torch.
+    return _import_module(f"glmtune.commands.{module}").run(options)
+
+
 def train(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Fine-tune into `output`, or resume the run that is there. Returns the contents of `summary.json`."""
-    chosen = _resolve(_options.TrainOptions, config, options)
-    from glmtune.commands.train import run
-
-    return run(chosen)
+    return _run("train", _options.TrainOptions, config, options)
 
 
 def plan(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """Whether and how a training job fits. Takes the options of `train`, and loads no weights."""
-    chosen = _resolve(_options.PlanCommandOptions, config, options)
-    from glmtune.commands.plan import run
-
-    return run(chosen)
+    """Report whether and how a training job fits. Takes the options of `train`, and loads no weights."""
+    return _run("plan", _options.PlanCommandOptions, config, options)
 
 
 def evaluate(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """The loss on `data`, and with `generate=True` the text metrics too.
+    """Measure the loss on `data`, and with `generate=True` the text metrics too.
 
     Given a training file, it scores that run's result on the data that the run held out.
     """
-    chosen = _resolve(_options.EvalOptions, config, options)
-    from glmtune.commands.evaluate import run
-
-    return run(chosen)
+    return _run("evaluate", _options.EvalOptions, config, options)
 
 
 def inspect(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """Counts and rows of what the model will see. Reads no weights."""
-    chosen = _resolve(_options.InspectOptions, config, options)
-    from glmtune.commands.inspect import run
-
-    return run(chosen)
+    """Return counts and examples of what the model will see. Reads no weights."""
+    return _run("inspect", _options.InspectOptions, config, options)
 
 
 def prepare(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Tokenise a corpus into `output`.bin and `output`.idx, in Megatron's format. Reads no weights."""
-    chosen = _resolve(_options.PrepareOptions, config, options)
-    from glmtune.commands.prepare import run
-
-    return run(chosen)
+    return _run("prepare", _options.PrepareOptions, config, options)
 
 
 def chat(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Answer `prompt` once. Returns `{"reply": text}`."""
-    chosen = _resolve(_options.ChatOptions, config, options)
-    from glmtune.commands.chat import run
-
-    return run(chosen)
+    return _run("chat", _options.ChatOptions, config, options)
 
 
 def export(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Write a stand-alone model to `output`, and check it against the trained one. Returns what the check found."""
-    chosen = _resolve(_options.ExportOptions, config, options)
-    from glmtune.commands.export import run
-
-    return run(chosen)
+    return _run("export", _options.ExportOptions, config, options)
 
 
 def serve(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """Answer OpenAI's API over HTTP until Ctrl-C or SIGTERM. Returns how much was generated."""
-    chosen = _resolve(_options.ServeOptions, config, options)
-    from glmtune.commands.serve import run
-
-    return run(chosen)
+    """Serve an OpenAI-compatible API until Ctrl-C or SIGTERM. Returns how much was generated."""
+    return _run("serve", _options.ServeOptions, config, options)

@@ -5,7 +5,7 @@ from typing import Any
 
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import given_tokens
-from glmtune.core.config.options import METHOD_OPTIONS, TrainOptions, flag
+from glmtune.core.config.options import TrainOptions, flag
 from glmtune.core.errors import InputError
 from glmtune.core.system.extras import bitsandbytes
 from glmtune.methods.adapter import Adapter
@@ -82,7 +82,7 @@ def _frozen_layers(wanted: int | None, layers: int) -> int:
 
 
 def _warn_of_idle_options(options: TrainOptions) -> None:
-    for method, names in METHOD_OPTIONS.items():
-        for name in names:
-            if method != options.method and getattr(options, name) != TrainOptions.model_fields[name].default:
-                log.warning("%s is for --method %s, so it has no effect on %s.", flag(name), method, options.method)
+    for name, field in TrainOptions.model_fields.items():
+        method = options.spec(name).method
+        if method not in (None, options.method) and getattr(options, name) != field.default:
+            log.warning("%s is for --method %s, so it has no effect on %s.", flag(name), method, options.method)

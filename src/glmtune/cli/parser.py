@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from glmtune.cli.compat.flags import SWITCHES, TRUTH
 from glmtune.core.config.options import COMMANDS, Options, flag
 from glmtune.core.config.resolve import suggestion
 from glmtune.core.errors import InputError, nearest
@@ -35,6 +36,8 @@ def parse(arguments: Sequence[str]) -> Invocation:
         match = nearest(arguments[0], COMMANDS)
         remedy = f"Did you mean {match}?" if match else f"The commands are {', '.join(COMMANDS)}."
         raise InputError(f"Unknown command {arguments[0]}.", remedy)
+    if arguments and arguments[0] in COMMANDS:
+        arguments = _fold_switch_values(arguments, COMMANDS[arguments[0]])
     namespace, extra = _build().parse_known_args(arguments or ["--help"])
     given = vars(namespace)
     command, config = given.pop("command"), given.pop("config")
@@ -53,6 +56,26 @@ def parse(arguments: Sequence[str]) -> Invocation:
 def _with_hyphens(argument: str) -> str:
     match = _FLAG.match(argument)
     return match[0].replace("_", "-") + argument[match.end() :] if match else argument
+
+
+def _fold_switch_values(arguments: list[str], kind: type[Options]) -> list[str]:
+    """Turn `--x false` and `--x=false` into `--no-x`. An optional value in argparse would swallow CONFIG.yaml."""
+    names = [name for name, field in kind.model_fields.items() if field.annotation in SWITCHES]
+    switches = {each for name in names for each in flags_of(kind, name)}
+    folded: list[str] = []
+    for argument in arguments:
+        switch, _, value = argument.partition("=")
+        if switch in switches and value.lower() in TRUTH:
+            folded.append(switch if TRUTH[value.lower()] else f"--no-{switch[2:]}")
+        elif not (folded and folded[-1] in switches and argument.lower() in TRUTH):
+            folded.append(argument)
+        elif not TRUTH[argument.lower()]:
+            folded[-1] = f"--no-{folded[-1][2:]}"
+    return folded
+
+
+def flags_of(kind: type[Options], name: str) -> list[str]:
+    return [flag(each) for each in (name, kind.spec(name).alias) if each]
 
 
 def _build() -> argparse.ArgumentParser:
@@ -82,12 +105,12 @@ def _add_options(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
     }
     for name, field in kind.model_fields.items():
         group = next((group for base, group in groups.items() if name in getattr(base, "model_fields", ())), parser)
-        group.add_argument(flag(name), help=_help(field), **_shape(field))
+        group.add_argument(*flags_of(kind, name), help=_help(field), **_shape(field))
 
 
 def _shape(field: FieldInfo) -> dict[str, Any]:
     """Values stay text here: the option's own type converts and checks them."""
-    if field.annotation in (bool, bool | None):
+    if field.annotation in SWITCHES:
         return {"action": argparse.BooleanOptionalAction}
     for kind in (field.annotation, *get_args(field.annotation)):
         if get_origin(kind) is Literal:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from glmtune.core.config.options import ALTERNATIVES, COMMANDS, flag
+from glmtune.core.config.options import ALTERNATIVES, COMMANDS, canonical_name, flag
 from glmtune.core.config.resolve import suggestion
 from glmtune.core.errors import InputError
 
 Value = TypeVar("Value")
 
 _FLAG = re.compile(r"--([\w-]+)(?:=(.*))?", re.ASCII | re.DOTALL)
-_SWITCHES = (bool, bool | None)
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+SWITCHES = (bool, bool | None)
+TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass
@@ -77,9 +77,9 @@ class Flags:
     def switch(self, name: str) -> bool:
         """Bare, or followed by True or False."""
         values = self._values.pop(name, ["false"]) or ["true"]
-        if len(values) > 1 or values[0].lower() not in _TRUTH:
+        if len(values) > 1 or values[0].lower() not in TRUTH:
             raise InputError(f"{self.typed(name)} is {' '.join(values)!r}.", "Give it alone, or with True or False.")
-        return _TRUTH[values[0].lower()]
+        return TRUTH[values[0].lower()]
 
     def unneeded(self, names: Collection[str], reason: str) -> None:
         if present := [self.typed(name) for name in names if self._values.pop(name, None) is not None]:
@@ -96,14 +96,15 @@ class Flags:
             )
         known = {name: about for kind in COMMANDS.values() for name, about in kind.model_fields.items()}
         for name in list(self._values):
-            own = name if name in known else name.removeprefix("no_")
-            if own not in known or (own != name and known[own].annotation not in _SWITCHES):
+            negated = name not in known and name.startswith("no_")
+            own = canonical_name(name[3:] if negated else name)
+            if own not in known or (negated and known[own].annotation not in SWITCHES):
                 raise self.refuse(name, "glmtune has no such option", suggestion(name, COMMANDS["train"], as_flag=True))
             takers = [options for command, options in commands if own in COMMANDS[command].model_fields]
             if not takers:
                 self.unneeded([name], f"not used by {commands[0][0]}")
                 continue
-            value = self.switch(name) == (own == name) if known[own].annotation in _SWITCHES else self.take(name, str)
+            value = self.switch(name) != negated if known[own].annotation in SWITCHES else self.take(name, str)
             for options in takers:
                 for other in {
                     first if own == second else second for first, second in ALTERNATIVES if own in (first, second)

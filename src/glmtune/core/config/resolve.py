@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from glmtune.core.config.options import ALTERNATIVES, COMMANDS, Options, flag
+from glmtune.core.config.options import ALTERNATIVES, COMMANDS, Options, canonical_name, flag
 from glmtune.core.config.yaml_files import MOST_BYTES, LimitedLoader, OverLimit
 from glmtune.core.errors import InputError, first_line, nearest
 from glmtune.core.storage.encodings import guess_encoding
 from glmtune.core.storage.files import decoded, read_bytes
+from glmtune.core.storage.migration import RUN_FORMAT
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,6 @@ _CALLED_ELSEWHERE = {
     "num_train_epochs": "epochs",
     "pre_seq_len": "prefix_length",
     "quantization_bit": "quantize",
-    "gradient_checkpointing": "recompute",
     "gradient_accumulation_steps": "batch_size",
 }
 _EVERY_OPTION = {name for kind in COMMANDS.values() for name in kind.model_fields}
@@ -43,12 +43,15 @@ def resolve(kind: type[Chosen], config: str | os.PathLike[str] | None, given: Ma
 
 
 def check_names(kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The same options with underscores in their names. An unknown one is refused."""
-    given = {name.replace("-", "_"): value for name, value in given.items()}
-    for name in given:
-        if name not in kind.model_fields:
-            raise InputError(f"Unknown option {name}.", suggestion(name, kind))
-    return given
+    """The same options under their canonical names. Unknown and repeated ones are refused."""
+    checked = {}
+    for typed, value in given.items():
+        if (name := canonical_name(typed)) not in kind.model_fields:
+            raise InputError(f"Unknown option {typed}.", suggestion(name, kind))
+        if name in checked:
+            raise InputError(f"{name} is given twice, under two names.", "Keep one of the two.")
+        checked[name] = value
+    return checked
 
 
 def merge(kind: type[Chosen], values: dict[str, Any], places: dict[str, str], given: dict[str, Any]) -> Chosen:
@@ -65,14 +68,15 @@ def merge(kind: type[Chosen], values: dict[str, Any], places: dict[str, str], gi
 
 
 def suggestion(name: str, kind: type[Options], as_flag: bool = False) -> str:
-    match = _CALLED_ELSEWHERE.get(name) or nearest(name, [*kind.model_fields, *DISPLAY_KEYS])
+    aliases = filter(None, (kind.spec(each).alias for each in kind.model_fields))
+    match = _CALLED_ELSEWHERE.get(name) or nearest(name, [*kind.model_fields, *aliases, *DISPLAY_KEYS])
     if match is None:
         return "--help lists the options."
     return f"Did you mean {flag(match) if as_flag else match}?"
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """The file's values, and the place of each."""
+    """A YAML file's values, and the line of each. A run.yaml is migrated to the current format."""
     raw = read_bytes(path, MOST_BYTES)
     encoding = guess_encoding([raw])
     if not encoding.startswith("utf"):
@@ -90,7 +94,7 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             place = f"{path}:{key.start_mark.line + 1}"
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{place}: a key is a list or a mapping.", "Write one `option: value` on each line.")
-            name = key.value.replace("-", "_")
+            name = canonical_name(key.value)
             if name in values:
                 raise InputError(f"{place}: {name} is already set at {places[name]}.", "Keep one of the two.")
             values[name], places[name] = loader.construct_object(value, deep=True), place
@@ -101,7 +105,7 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         if isinstance(error, OverLimit):
             raise InputError(f"{place}: {cause}.", "Keep only options in this file.") from error
         raise InputError(f"{place}: not valid YAML ({cause}).", "Check the indentation and quoting there.") from error
-    return values, places
+    return RUN_FORMAT.migrate(values, path) if "format_version" in values else values, places
 
 
 def _keys_for(kind: type[Options], values: dict[str, Any], places: dict[str, str]) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """`glmtune.json`: what a saved adapter, model or checkpoint is, and which files belong to it."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -11,13 +9,13 @@ from glmtune.core.chat.usage import Usage
 from glmtune.core.config.options import MethodName
 from glmtune.core.errors import InputError
 from glmtune.core.storage.files import read_json_object
+from glmtune.core.storage.migration import MANIFEST_FORMAT
 
-FORMAT_VERSION = 1
 MANIFEST = "glmtune.json"
 
 
 class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = MANIFEST_FORMAT.version
     method: MethodName
     template: str
     system: str | None = None
@@ -48,21 +46,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     path = folder / MANIFEST
     if not path.is_file():
         return None
-    stored = read_json_object(path)
-    check_format_version(stored, path)
     try:
-        return Manifest(**stored)
+        return Manifest(**MANIFEST_FORMAT.migrate(read_json_object(path), path))
     except ValidationError as error:
         field = error.errors()[0]["loc"][0]
         raise InputError(f"{path} is damaged: {field} is missing or wrong.", "Copy the folder again.") from error
-
-
-def check_format_version(stored: Mapping[str, Any], path: Path) -> None:
-    version = stored.get("format_version")
-    if version is None:
-        raise InputError(f"{path} is damaged: it has no format_version.", "Restore it from a copy.")
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this glmtune reads version {FORMAT_VERSION}.",
-            "Upgrade glmtune. If this one wrote the file, it is damaged: restore it from a copy.",
-        )

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from glmtune.core.config.options import TrainOptions, flag
-from glmtune.core.config.recipe import recipe_names
+from glmtune.core.config.recipe import all_rank_names, recipe_names
 from glmtune.core.config.user_code import absolute_reference
 from glmtune.core.errors import InputError
-from glmtune.core.storage.manifest import FORMAT_VERSION
+from glmtune.core.storage.migration import RUN_FORMAT
 from glmtune.core.version import VERSION
 from glmtune.data.sources import absolute_name
 from glmtune.distributed.context import DistributedContext
@@ -17,8 +17,6 @@ from glmtune.distributed.context import DistributedContext
 _CONTENT = {"model": "its weights", "adapter": "its weights", "data": "its tokens"}
 # A run that left one of these to the model or its template may go on with it stated.
 _MAY_BE_UNSTATED = ("thinking", "num_attention_heads")
-# A run may change these when it resumes, but its processes take the same decisions only if they agree on them.
-_OF_THE_LOOP = ("total_steps", "dtype", "save_steps", "eval_steps", "keep_best", "patience")
 
 
 def make_record(
@@ -34,7 +32,7 @@ def make_record(
         values["converter"] = absolute_reference(options.converter)
     versions = {"glmtune": VERSION} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": RUN_FORMAT.version,
         **values,
         "total_steps": total,
         "started": started,
@@ -66,9 +64,8 @@ def check_same_recipe(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
 
 def check_all_agree(record: dict[str, Any], evaluation_fingerprint: str | None, world: DistributedContext) -> None:
     """Each node has its own command line, and reads its own copy of the model and the data."""
-    names = (*recipe_names(record["method"]), *_OF_THE_LOOP)
-    own = {flag(name) if name in TrainOptions.model_fields else name: record[name] for name in names}
-    own |= record["fingerprints"] | {"evaluation data": evaluation_fingerprint}
+    own = {flag(name): record[name] for name in all_rank_names(record["method"])}
+    own |= {"total_steps": record["total_steps"], **record["fingerprints"], "evaluation data": evaluation_fingerprint}
     first, *others = world.gather("the recipe", own)
     for rank, other in enumerate(others, start=1):
         if different := [name for name in first if other.get(name) != first[name]]:

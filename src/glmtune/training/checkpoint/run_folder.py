@@ -16,7 +16,8 @@ from glmtune.core.config.resolve import read_config
 from glmtune.core.errors import InputError, first_line, some
 from glmtune.core.storage.checksums import check_checkpoint, check_file, check_result
 from glmtune.core.storage.files import json_text, read_json_object, read_text, write_atomically
-from glmtune.core.storage.manifest import MANIFEST, Manifest, check_format_version
+from glmtune.core.storage.manifest import MANIFEST, Manifest
+from glmtune.core.storage.migration import RUN_FORMAT
 from glmtune.training.checkpoint import saved_folders
 from glmtune.training.checkpoint.redundant_file import MendableFile
 
@@ -79,9 +80,7 @@ class RunFolder:
         """None if no run has taken a step here."""
         if not self._record.exists() or not (self.metric_rows() or self.final.exists() or self._checkpoint_steps()):
             return None
-        record = read_config(self._record)[0]
-        check_format_version(record, self._record)
-        return record
+        return RUN_FORMAT.migrate(read_config(self._record)[0], self._record)  # Refuses one without a version.
 
     def check_record_is_as_written(self, stored: dict[str, Any]) -> None:
         """When run.yaml is also the config, nothing else can tell that the recipe in it has changed."""

@@ -1,25 +1,16 @@
-"""The one typed definition of each option, behind the flags, the YAML keys and the Python arguments."""
+"""Each option's one definition, behind its flag, YAML key and Python argument. Start with `base`."""
 
 from pathlib import Path
 
+from glmtune.core.config.options.base import ALTERNATIVES, OUTPUT, RECIPE, Options, flag, option
 from glmtune.core.config.options.data import DataOptions, HeldOutOptions, OrderOptions, PrepareOptions
-from glmtune.core.config.options.fields import (
-    ALTERNATIVES,
-    METHOD_OPTIONS,
-    Count,
-    Index,
-    MethodName,
-    Options,
-    Paths,
-    flag,
-    option,
-)
+from glmtune.core.config.options.deployment import ChatOptions, ExportOptions, ServeOptions
+from glmtune.core.config.options.evaluation import DecodingOptions, EvalOptions, RunEvalOptions
+from glmtune.core.config.options.fields import Count, Index, MethodName, Paths
 from glmtune.core.config.options.model import ModelOptions
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
 from glmtune.core.config.options.run import RunOptions
-from glmtune.core.config.options.scoring import DecodingOptions, EvalOptions, RunEvalOptions
 from glmtune.core.config.options.training import MethodOptions, RecipeOptions
-from glmtune.core.config.options.using import ChatOptions, ExportOptions, ServeOptions
 
 
 class TrainOptions(
@@ -47,12 +38,12 @@ class TrainOptions(
 
     @property
     def shares_prefixes(self) -> bool:
-        """Not with dropout in the layers, where each example has masks of its own."""
+        """Whether shared prefixes are computed once. Dropout prevents it: each example has its own masks."""
         return self.share_starts and not self.model_dropout and not (self.method == "lora" and self.lora_dropout)
 
     @property
     def allows_lanes(self) -> bool:
-        """Not where threads would share dropout's generator, or each lane's own gradients would be large."""
+        """Whether micro-batches may run concurrently, which needs small gradients and no random numbers."""
         is_small = self.method == "lora" or (self.method == "ptuning" and not self.prefix_projection)
         dropout = self.lora_dropout if self.method == "lora" else self.prefix_dropout
         return is_small and not (dropout or self.model_dropout or self.compile)
@@ -61,14 +52,14 @@ class TrainOptions(
 class PlanCommandOptions(TrainOptions):
     """Say whether and how a training job fits, without loading weights."""
 
-    data: Paths = option([], "as for train (default: assume that every example has --max-length tokens)")
+    data: Paths = option(RECIPE, [], "as for train (default: assume that every example has --max-length tokens)")
 
 
 class InspectOptions(TrainOptions):
     """Show what the model will see, with the targets highlighted."""
 
-    limit: Index | None = option(None, "rows to show (default: 5, or all those of --step)")
-    step: Count | None = option(None, "show the rows of this training step")
+    limit: Index | None = option(OUTPUT, None, "examples to show (default: 5, or all those of --step)")
+    step: Count | None = option(OUTPUT, None, "show the examples of this training step")
 
 
 COMMANDS: dict[str, type[Options]] = {
@@ -81,3 +72,10 @@ COMMANDS: dict[str, type[Options]] = {
     "export": ExportOptions,
     "serve": ServeOptions,
 }
+_ALIASES = {kind.spec(name).alias: name for kind in COMMANDS.values() for name in kind.model_fields}
+
+
+def canonical_name(typed: str) -> str:
+    """The field's name for a flag or key, which may have hyphens or be an alias."""
+    name = typed.replace("-", "_")
+    return _ALIASES.get(name, name)

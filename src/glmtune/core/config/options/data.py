@@ -1,4 +1,4 @@
-"""Which records, how they are read, and in what order they are learnt."""
+"""Options for data files, the task, mixing and validation data."""
 
 import codecs
 import math
@@ -6,21 +6,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from glmtune.core.config.options.fields import (
-    Count,
-    Index,
-    Names,
-    Options,
-    Paths,
-    PathText,
-    Positive,
-    Share,
-    flag,
-    option,
-    split_commas,
-)
+from glmtune.core.config.options.base import OUTPUT, PLAN, RECIPE, Options, flag, option
+from glmtune.core.config.options.fields import Count, Fraction, Index, Names, Paths, PathText, Positive, split_commas
 from glmtune.core.config.options.model import ModelOptions
 from glmtune.core.config.user_code import split_reference
 
@@ -39,7 +28,7 @@ _TASKS_OF_OPTION = {
 
 
 def split_shares(split: str) -> list[float]:
-    """Of training, validation and test, read as Megatron reads them."""
+    """Parse train, validation and test proportions as Megatron does."""
     try:
         numbers = [float(number) for number in re.findall(r"[.0-9]+", split)]
     except ValueError:
@@ -78,22 +67,24 @@ def _numbers(value: Any) -> Any:
 class FileOptions(Options):
     """data files"""
 
-    data: Paths = Field(min_length=1, description="file, folder, glob, Megatron prefix or hf:NAME; repeatable")
+    data: Paths = option(
+        RECIPE, ..., "file, folder, glob, Megatron prefix or hf:NAME; repeatable", indirect=True, min_length=1
+    )
     encoding: Annotated[str, AfterValidator(_encoding)] | None = option(
-        None, "of text files with no byte order mark (default: UTF-8 or GB18030, detected)"
+        RECIPE, None, "encoding of text files without a byte order mark (default: detected)", indirect=True
     )
-    sheet: str | None = option(None, "of a workbook (default: the one with known columns)")
-    text_column: str | None = option(None, "column of plain text (default: text)")
-    text_unit: Literal["line", "paragraph", "file"] = option("line", "what one document is in a plain text file")
+    sheet: str | None = option(RECIPE, None, "workbook sheet (default: the one with known columns)", indirect=True)
+    text_column: str | None = option(RECIPE, None, "column of plain text (default: text)")
+    text_unit: Literal["line", "paragraph", "file"] = option(RECIPE, "line", "what one document is in a text file")
     converter: Annotated[PathText, AfterValidator(_function)] | None = option(
-        None, "FILE.py:NAME, a function that turns each record into one of a known layout"
+        RECIPE, None, "FILE.py:NAME, a function that maps each record to a known schema", indirect=True
     )
-    skip_bad_records: bool = option(False, "go on without records that cannot be read, and list them")
+    skip_bad_records: bool = option(RECIPE, False, "skip unreadable records, and list them", indirect=True)
 
     @model_validator(mode="before")
     @classmethod
     def _unpack_blend(cls, values: Any) -> Any:
-        """Megatron's `0.7 first 0.3 second`."""
+        """Unpack Megatron's `0.7 first 0.3 second`."""
         data = values.get("data") if isinstance(values, dict) else None
         blend = data[0] if isinstance(data, list) and len(data) == 1 else data
         if "data_weights" not in cls.model_fields or not isinstance(blend, str) or not _BLEND.fullmatch(blend):
@@ -106,23 +97,25 @@ class FileOptions(Options):
 
 
 class TaskOptions(Options):
-    """what the data teaches"""
+    """task"""
 
-    task: Literal["sft", "pretrain", "infill"] = option("sft", "replies, the next token of text, or GLM's blanks")
-    prompt_column: Names = option([], "column of the prompt; repeatable, joined by a line feed")
-    response_column: str | None = option(None, "column of the reply")
-    history_column: str | None = option(None, "column of earlier [prompt, reply] pairs")
+    task: Literal["sft", "pretrain", "infill"] = option(
+        RECIPE, "sft", "supervised fine-tuning, next-token pre-training, or GLM's blank infilling"
+    )
+    prompt_column: Names = option(RECIPE, [], "column of the prompt; repeatable, joined by a newline")
+    response_column: str | None = option(RECIPE, None, "column of the reply")
+    history_column: str | None = option(RECIPE, None, "column of earlier [prompt, reply] pairs")
     reasoning_column: str | None = option(
-        None, "column of the last reply's reasoning; '' for none (default: reasoning_content, reasoning or thinking)"
+        RECIPE, None, "column of reasoning; '' for none (default: reasoning_content, reasoning or thinking)"
     )
-    overflow: Literal["truncate", "skip", "error"] = option("truncate", "what to do with an over-long example")
-    data_workers: Count | None = option(None, "processes that tokenise (default: one a core, for large data)")
+    overflow: Literal["truncate", "skip", "error"] = option(RECIPE, "truncate", "what to do past --max-length")
+    data_workers: Count | None = option(PLAN, None, "tokeniser processes (default: one per core, for large data)")
     split: Annotated[str, AfterValidator(_split), BeforeValidator(_joined)] | None = option(
-        None, "shares of a corpus for training, validation and test, such as 98,2,0"
+        RECIPE, None, "train, validation and test proportions of a corpus, such as 98,2,0"
     )
-    cross_document_attention: bool = option(False, "let the documents in a pre-training sample see each other")
+    cross_document_attention: bool = option(RECIPE, False, "let packed documents attend to each other")
     boundary_loss: bool | None = option(
-        None, "train a document's end to predict the next one (default: if they see each other, or --order megatron)"
+        RECIPE, None, "predict across document ends (default: with cross-document attention or --order megatron)"
     )
 
     @model_validator(mode="after")
@@ -142,10 +135,10 @@ class OrderOptions(Options):
     """mixing and order"""
 
     data_weights: Annotated[list[Positive], BeforeValidator(_numbers)] = option(
-        [], "each --data's share of the examples, separated by commas (default: by size)"
+        RECIPE, [], "mixing weight of each --data, comma-separated (default: by size)"
     )
-    order: Literal["shuffled", "megatron"] = option("shuffled", "of pre-training samples; the second is Megatron's")
-    consumed_samples: Index = option(0, "pre-training samples to pass over, because another run has learnt them")
+    order: Literal["shuffled", "megatron"] = option(RECIPE, "shuffled", "order of pre-training samples")
+    consumed_samples: Index = option(RECIPE, 0, "pre-training samples to skip, which an earlier run trained on")
 
     @model_validator(mode="after")
     def _fits_the_data(self) -> Self:
@@ -162,15 +155,17 @@ class OrderOptions(Options):
 
 
 class HeldOutOptions(Options):
-    """evaluation while training"""
+    """validation"""
 
-    eval_data: Paths = option([], "file to evaluate on; repeatable")
-    eval_fraction: Share | None = option(None, "share of the records of --data to hold out instead")
-    eval_steps: Count | None = option(None, "steps between evaluations (default: a tenth of the run, 10 to 500)")
+    eval_data: Paths = option(OUTPUT, [], "validation file; repeatable")
+    eval_fraction: Fraction | None = option(RECIPE, None, "fraction of --data to hold out instead")
+    eval_steps: Count | None = option(
+        OUTPUT, None, "steps between evaluations (default: a tenth of the run, 10 to 500)", all_ranks=True
+    )
 
 
 class PrepareOptions(FileOptions, ModelOptions):
     """Tokenise a corpus into Megatron's .bin and .idx files."""
 
-    output: PathText = Field(description="the files' path, without .bin and .idx")
-    overwrite: bool = option(False, "replace those files if they exist")
+    output: PathText = option(OUTPUT, ..., "path of the files, without .bin and .idx")
+    overwrite: bool = option(OUTPUT, False, "replace those files if they exist")

@@ -1,11 +1,11 @@
-"""The types that options have, and what every group of them shares."""
+"""The types of option values, with their conversions and limits."""
 
 import os
 import re
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from glmtune.core.system.sizes import parse_size
 
@@ -40,7 +40,7 @@ def split_commas(value: Any) -> Any:
 
 
 def _tokens(value: Any) -> list[Any]:
-    """Names and ids. `auto` is the empty list."""
+    """Parse token names and ids. `auto` is the empty list."""
     items = split_commas(value if isinstance(value, list | tuple) else ["none" if value is False else value])
     if words := {item.lower() for item in items} & {"auto", "none"}:
         if len(items) > 1:
@@ -50,7 +50,7 @@ def _tokens(value: Any) -> list[Any]:
 
 
 def _in_brackets(value: Any) -> Any:
-    """Unquoted in YAML, [sMASK] is a list."""
+    """Restore the brackets of [sMASK], which YAML reads as a list."""
     name = value[0] if isinstance(value, list) and len(value) == 1 else value
     return f"[{name.strip('[]')}]" if isinstance(name, str) else value
 
@@ -68,41 +68,10 @@ Names = Annotated[list[str], BeforeValidator(_as_list)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
-NotNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
-Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_boolean)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 MaskToken = Annotated[Literal["[MASK]", "[sMASK]", "[gMASK]"], BeforeValidator(_in_brackets)]
 Tokens = Annotated[list[Any], BeforeValidator(_tokens)]
 MethodName = Literal["lora", "ptuning", "freeze", "full"]
-
-ALTERNATIVES = [("epochs", "max_steps"), ("eval_data", "eval_fraction"), ("warmup_ratio", "warmup_steps")]
-"""Pairs of options that set the same thing, so only one of each may be given."""
-
-METHOD_OPTIONS: dict[MethodName, tuple[str, ...]] = {
-    "lora": ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "dora", "rslora", "trainable_tokens"),
-    "ptuning": ("prefix_length", "prefix_projection", "prefix_dropout"),
-    "freeze": ("freeze_layers",),
-    "full": (),
-}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def option(default: Any, description: str, **limits: Any) -> Any:
-    return Field(default=default, description=description, **limits)
-
-
-class Options(BaseModel):
-    """A direct subclass is a group in `--help`, titled by its docstring."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @model_validator(mode="after")
-    def _one_of_each_pair(self) -> Self:
-        for first, second in ALTERNATIVES:
-            if all(getattr(self, name, None) not in (None, []) for name in (first, second)):
-                raise ValueError(f"{flag(first)} and {flag(second)} set the same thing: give one of them")
-        return self

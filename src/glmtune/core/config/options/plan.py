@@ -1,27 +1,28 @@
-"""How a job is computed."""
+"""Options for devices, memory and distributed training."""
 
 from typing import Literal
 
-from glmtune.core.config.options.fields import Count, Index, Options, PathText, Positive, Size, option
+from glmtune.core.config.options.base import PLAN, Options, option
+from glmtune.core.config.options.fields import Count, Index, PathText, Positive, Size
 
 
 class PlanOptions(Options):
-    """plan (how it is computed; does not change what is learnt)"""
+    """device and memory"""
 
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "cuda if there is one")
-    memory_limit: Size | None = option(None, "for each process, such as 24GiB (default: what is free)")
-    micro_batch_tokens: Count | None = option(None, "tokens in one forward pass (default: planned)")
-    loss_chunk_tokens: Count | None = option(None, "targets scored at once (default: planned)")
+    device: Literal["auto", "cpu", "cuda"] = option(PLAN, "auto", "device; auto prefers cuda")
+    memory_limit: Size | None = option(PLAN, None, "memory per process, such as 24GiB (default: what is free)")
+    micro_batch_tokens: Count | None = option(PLAN, None, "tokens per forward pass (default: planned)")
+    loss_chunk_tokens: Count | None = option(PLAN, None, "tokens whose logits exist at once (default: planned)")
 
 
 class EngineOptions(Options):
-    """many devices (does not change what is learnt)"""
+    """distributed"""
 
-    nproc: Count | None = option(None, "processes to start (default: to train, one for each visible GPU)")
-    engine: Literal["auto", "ddp", "fsdp", "deepspeed"] = option("auto", "ddp, or fsdp if that does not fit")
-    tensor_parallel: Count = option(1, "split each layer over this many processes")
-    offload: bool | None = option(None, "keep sharded weights and optimizer state in host memory (default: planned)")
-    zero_stage: Index | None = option(None, "of --engine deepspeed (default: the file's, or 2)", le=3)
-    deepspeed: PathText | None = option(None, "a DeepSpeed JSON file; options that are given hold over it")
-    accelerate_config: PathText | None = option(None, "an accelerate YAML file; options that are given hold over it")
-    stall_timeout: Positive = option(300.0, "seconds without progress after which all the processes are ended")
+    nproc: Count | None = option(PLAN, None, "processes to launch (default: one per visible GPU in training)")
+    engine: Literal["auto", "ddp", "fsdp", "deepspeed"] = option(PLAN, "auto", "auto is ddp, or fsdp if needed")
+    tensor_parallel: Count = option(PLAN, 1, "split each layer over this many processes")
+    offload: bool | None = option(PLAN, None, "offload sharded weights and optimizer state to CPU (default: planned)")
+    zero_stage: Index | None = option(PLAN, None, "DeepSpeed's ZeRO stage (default: the file's, or 2)", le=3)
+    deepspeed: PathText | None = option(PLAN, None, "DeepSpeed JSON file; explicit options override it")
+    accelerate_config: PathText | None = option(PLAN, None, "accelerate YAML file; explicit options override it")
+    stall_timeout: Positive = option(PLAN, 300.0, "seconds without progress before all processes are stopped")

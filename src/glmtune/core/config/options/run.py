@@ -1,23 +1,35 @@
-"""The run folder."""
+"""Options for the run folder, checkpoints and logging."""
 
-from glmtune.core.config.options.fields import Count, Index, Options, PathText, Text, option
+from glmtune.core.config.options.base import OUTPUT, PLAN, Options, option
+from glmtune.core.config.options.fields import Count, Index, PathText, Text
 
 
 class RunOptions(Options):
     """run"""
 
-    output: PathText | None = option(None, "the run folder; the same command on the same folder resumes")
-    overwrite: bool = option(False, "start again, removing only what glmtune wrote")
-    recompute: bool | None = option(None, "recompute every layer in the backward pass, or none (default: planned)")
-    share_starts: bool = option(True, "compute once the tokens that a step's examples begin with in common")
-    compile: bool = option(False, "pass each layer through torch.compile; the start is slower, and the gain unmeasured")
-    save_steps: Count | None = option(None, "steps between checkpoints (default: a tenth of the run, 10 to 500)")
-    keep_checkpoints: Index = option(2, "how many of the latest checkpoints to keep; 0 for all")
-    keep_best: bool | None = option(
-        None, "keep the weights with the lowest evaluation loss in best/ (default: of an adapter)"
+    output: PathText | None = option(OUTPUT, None, "run folder; repeating the command resumes the run")
+    overwrite: bool = option(OUTPUT, False, "start again, removing only what glmtune wrote")
+    recompute: bool | None = option(
+        PLAN, None, "gradient checkpointing of all layers, or none (default: planned)", alias="gradient_checkpointing"
     )
-    patience: Count | None = option(None, "stop after this many evaluations without a lower loss; implies --keep-best")
-    sample_replies: Index = option(3, "replies before and after training to show in report.html; 0 for none")
-    sample_tokens: Count | None = option(None, "most tokens in one of those (default: one for each step, 16 to 256)")
-    tensorboard: bool = option(False, "also log the metrics for TensorBoard, in the run folder")
-    wandb: Text | None = option(None, "also send the metrics and the options to this Weights & Biases project")
+    share_starts: bool = option(PLAN, True, "compute a batch's shared prefixes once", alias="share_prefixes")
+    compile: bool = option(PLAN, False, "torch.compile each layer; the start is slower, and the gain unmeasured")
+    save_steps: Count | None = option(
+        OUTPUT, None, "steps between checkpoints (default: a tenth of the run, 10 to 500)", all_ranks=True
+    )
+    keep_checkpoints: Index = option(OUTPUT, 2, "latest checkpoints to keep; 0 for all", alias="save_total_limit")
+    keep_best: bool | None = option(
+        OUTPUT,
+        None,
+        "save the weights with the lowest evaluation loss in best/ (default: for adapters)",
+        all_ranks=True,
+    )
+    patience: Count | None = option(
+        OUTPUT, None, "stop early after this many evaluations without a lower loss; implies --keep-best", all_ranks=True
+    )
+    sample_replies: Index = option(
+        OUTPUT, 3, "replies before and after training in report.html; skipped where slow or sharded"
+    )
+    sample_tokens: Count | None = option(OUTPUT, None, "maximum tokens per sample (default: one per step, 16 to 256)")
+    tensorboard: bool = option(OUTPUT, False, "log metrics for TensorBoard in the run folder")
+    wandb: Text | None = option(OUTPUT, None, "log metrics and options to this Weights & Biases project")

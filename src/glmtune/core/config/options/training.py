@@ -1,20 +1,19 @@
-"""What is trained, and how it learns."""
+"""Options for the method, the optimizer and the schedule."""
 
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
+from glmtune.core.config.options.base import RECIPE, Options, option
 from glmtune.core.config.options.fields import (
     Count,
+    Fraction,
     Index,
     MethodName,
-    NotNegative,
-    Options,
+    NonNegative,
     Positive,
     Seed,
-    Share,
     Tokens,
-    option,
     split_commas,
 )
 
@@ -22,44 +21,58 @@ from glmtune.core.config.options.fields import (
 class MethodOptions(Options):
     """method"""
 
-    method: MethodName = option("lora", "what is trained")
-    lora_rank: Count = option(8, "rank of each LoRA update")
-    lora_alpha: Positive = option(16.0, "the update is scaled by alpha / rank")
-    lora_dropout: Share = option(0.0, "dropout on the input of each update")
+    method: MethodName = option(RECIPE, "lora", "LoRA, P-tuning v2, the upper layers only, or all weights")
+    lora_rank: Count = option(RECIPE, 8, "LoRA rank", method="lora")
+    lora_alpha: Positive = option(RECIPE, 16.0, "LoRA is scaled by alpha / rank", method="lora")
+    lora_dropout: Fraction = option(RECIPE, 0.0, "dropout on LoRA's input", method="lora")
     lora_targets: Annotated[list[str], BeforeValidator(split_commas)] = option(
-        [], "names of the layers to adapt, separated by commas (default: all linear layers but the head)"
-    )
-    dora: bool = option(False, "learn each weight's magnitude apart from its direction (DoRA)")
-    rslora: bool = option(False, "scale by alpha / sqrt(rank) (rsLoRA)")
-    trainable_tokens: Tokens = option(
+        RECIPE,
         [],
-        "tokens whose embedding and head rows are trained beside LoRA: names or ids separated by commas, or none "
-        "(default: the data's control tokens whose rows were never trained)",
+        "modules to adapt, comma-separated (default: all linear but the head)",
+        method="lora",
+        alias="target_modules",
     )
-    prefix_length: Count = option(128, "learnt keys and values in front of every layer")
-    prefix_projection: bool = option(False, "produce the prefix with a two-layer network")
-    prefix_dropout: Share = option(0.0, "dropout on the prefix")
-    freeze_layers: Index | None = option(None, "lower layers to freeze (default: three quarters of them)")
+    dora: bool = option(RECIPE, False, "use weight-decomposed LoRA (DoRA)", method="lora")
+    rslora: bool = option(RECIPE, False, "scale by alpha / sqrt(rank) (rsLoRA)", method="lora")
+    trainable_tokens: Tokens = option(
+        RECIPE,
+        [],
+        "tokens whose embedding and head rows are trained too: comma-separated names or ids, or none "
+        "(default: the data's untrained special tokens)",
+        method="lora",
+    )
+    prefix_length: Count = option(RECIPE, 128, "virtual tokens per layer", method="ptuning", alias="num_virtual_tokens")
+    prefix_projection: bool = option(RECIPE, False, "compute the prefix with a two-layer MLP", method="ptuning")
+    prefix_dropout: Fraction = option(RECIPE, 0.0, "dropout on the prefix", method="ptuning")
+    freeze_layers: Index | None = option(
+        RECIPE, None, "lower layers to freeze (default: three quarters)", method="freeze"
+    )
 
 
 class RecipeOptions(Options):
-    """recipe"""
+    """optimisation"""
 
-    batch_size: Count = option(8, "examples in one optimizer step")
-    learning_rate: NotNegative | None = option(None, "peak learning rate (default: by method)")
-    epochs: Positive | None = option(None, "passes over the data (default: 3)")
-    max_steps: Count | None = option(None, "optimizer steps, instead of --epochs")
-    schedule: Literal["linear", "cosine", "constant"] = option("linear", "how the rate falls after the warm-up")
-    final_rate_ratio: Share = option(0.0, "the share of the peak that the rate falls towards")
-    warmup_ratio: Share | None = option(None, "share of the steps that warm up (default: 0.03)")
-    warmup_steps: Index | None = option(None, "steps that warm up, instead of --warmup-ratio")
-    warmup_shape: Literal["linear", "log"] = option("linear", "how the rate rises; log is DeepSpeed's default")
-    weight_decay: NotNegative = option(0.0, "AdamW's decay, on matrices only")
-    optimizer: Literal["adamw", "adamw-8bit"] = option("adamw", "the second keeps its state in a quarter of the memory")
-    adam_beta1: Share = option(0.9, "AdamW's memory of the gradient")
-    adam_beta2: Share = option(0.999, "AdamW's memory of its square")
-    adam_epsilon: Positive = option(1e-8, "AdamW's floor under its divisor")
-    model_dropout: bool = option(False, "use the dropout in the model's own config; the plan then affects the result")
-    max_grad_norm: NotNegative = option(1.0, "clip the gradient to this norm; 0 for no clipping")
-    label_smoothing: Share = option(0.0, "in the training loss only")
-    seed: Seed = option(42, "fixes the order of examples, new weights and dropout")
+    batch_size: Count = option(RECIPE, 8, "global batch size: examples per optimizer step")
+    learning_rate: NonNegative | None = option(RECIPE, None, "peak learning rate (default: by method)")
+    epochs: Positive | None = option(
+        RECIPE, None, "passes over the data (default: 3, or 1 in pre-training)", indirect=True
+    )
+    max_steps: Count | None = option(RECIPE, None, "optimizer steps, instead of --epochs", indirect=True)
+    schedule: Literal["linear", "cosine", "constant"] = option(
+        RECIPE, "linear", "learning rate decay after the warm-up", alias="lr_scheduler_type"
+    )
+    final_rate_ratio: Fraction = option(
+        RECIPE, 0.0, "final learning rate as a fraction of the peak", alias="min_lr_ratio"
+    )
+    warmup_ratio: Fraction | None = option(RECIPE, None, "fraction of the steps that warm up (default: 0.03)")
+    warmup_steps: Index | None = option(RECIPE, None, "warm-up steps, instead of --warmup-ratio")
+    warmup_shape: Literal["linear", "log"] = option(RECIPE, "linear", "warm-up curve", alias="warmup_type")
+    weight_decay: NonNegative = option(RECIPE, 0.0, "AdamW's weight decay, on matrices only")
+    optimizer: Literal["adamw", "adamw-8bit"] = option(RECIPE, "adamw", "8-bit state takes a quarter of the memory")
+    adam_beta1: Fraction = option(RECIPE, 0.9, "AdamW's first-moment decay")
+    adam_beta2: Fraction = option(RECIPE, 0.999, "AdamW's second-moment decay")
+    adam_epsilon: Positive = option(RECIPE, 1e-8, "AdamW's epsilon")
+    model_dropout: bool = option(RECIPE, False, "use the model config's dropout; the plan then affects the result")
+    max_grad_norm: NonNegative = option(RECIPE, 1.0, "gradient clipping norm; 0 for off")
+    label_smoothing: Fraction = option(RECIPE, 0.0, "label smoothing, in the training loss only")
+    seed: Seed = option(RECIPE, 42, "random seed for data order, initialisation and dropout")
