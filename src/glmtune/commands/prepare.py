@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from glmtune.builders.data.tokenization import meter, naming_bad_records
+from glmtune.builders.data.settings import read_settings
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import PrepareOptions
 from glmtune.core.errors import InputError
@@ -18,7 +18,7 @@ from glmtune.data.pretraining.corpus import CorpusReader
 from glmtune.data.pretraining.indexed import Indexed, Writer
 from glmtune.data.report import DataReport, Omission
 from glmtune.data.sources import Source, find_source
-from glmtune.data.store.building import announce
+from glmtune.data.store.building import announce, reporting_bad_records
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +34,12 @@ def run(options: PrepareOptions) -> dict[str, Any]:
     if not options.overwrite and (taken := next(filter(Path.exists, targets), None)):
         raise InputError(f"{taken} exists.", "Choose another --output, or pass --overwrite.")
     sources, setup = [find_source(name, TRAINING_SPLITS) for name in options.data], Setup(options)
-    reader = CorpusReader(setup.template, setup.family.architecture.vocab_size, options, meter)
+    reader = CorpusReader(setup.template, setup.family.architecture.vocab_size, read_settings(options))
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".prepare-", prefix.parent) as scratch:
             partials = [Path(scratch, target.name) for target in targets]
-            with naming_bad_records(sources, options):
+            with reporting_bad_records(sources, reader.settings):
                 result = _write(sources, reader, *partials)
             targets[1].unlink(missing_ok=True)  # A crash must not leave the old index beside the new tokens.
             for partial, target in zip(partials, targets, strict=True):

@@ -12,7 +12,7 @@ from glmtune.core.storage.files import did_you_mean_path
 from glmtune.core.system.extras import import_extra
 from glmtune.core.system.messages import inert_line
 from glmtune.data.formats.paired_files import PAIRED_SUFFIXES, SCORING_SPLITS, VALIDATION_SPLITS, has_split
-from glmtune.data.formats.readers import DATA_SUFFIXES, suffix_of
+from glmtune.data.formats.readers import data_suffixes, suffix_of
 from glmtune.data.formats.records import DataFile
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def _in_folder(folder: Path, splits: Sequence[str]) -> list[Path]:
     if not chosen:
         raise InputError(
             f"{folder} is a folder with no data files for {splits[0]!r}.",
-            f"Name a file, or add {splits[0]}.source and {splits[0]}.target, or one of {', '.join(DATA_SUFFIXES)}.",
+            f"Name a file, or add {splits[0]}.source and {splits[0]}.target, or one of {', '.join(data_suffixes())}.",
         )
     read = {*chosen, *(path.with_suffix(other) for path in chosen for other in (".bin", ".target"))}
     if others := [path.relative_to(folder) for path in _files(folder) if path not in read]:
@@ -108,7 +108,7 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    suffixes = (*DATA_SUFFIXES, ".idx")
+    suffixes = (*data_suffixes(), ".idx")
     return [path for path in _files(folder) if suffix_of(path) in suffixes and not _ABOUT_THE_DATA.match(path.name)]
 
 

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from glmtune.builders.data.tokenization import meter, naming_bad_records
+from glmtune.builders.data.settings import order_settings, read_settings
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import DataOptions, TrainOptions
+from glmtune.core.config.options.data import split_shares
 from glmtune.core.errors import InputError
 from glmtune.core.example import Example
 from glmtune.data.dataset import Dataset
-from glmtune.data.pretraining.corpus import Corpus, CorpusReader
+from glmtune.data.pretraining.corpus import CorpusReader
 from glmtune.data.pretraining.datasets import Part, in_megatron_order, in_one_pass, shuffled, split_parts
-from glmtune.data.pretraining.sample_builders import Continuation, Infilling, NextToken, Objective
+from glmtune.data.pretraining.sample_builders import Continuation, Infilling, NextToken, SampleBuilder
 from glmtune.data.report import DataReport
 from glmtune.data.sources import Source
 
@@ -27,58 +28,52 @@ def load_scored(
     sources: Sequence[Source], splits: Sequence[str], options: DataOptions, setup: Setup, purpose: str
 ) -> Dataset:
     """`--split` divides `--data` only, so not the `--eval-data` of a training job."""
-    objective = _objective(options, setup)
-    groups, report = _open(sources, options, setup)
     split = None if isinstance(options, TrainOptions) else options.split
-    divided = [split_parts(corpus, split) for group in groups for corpus in group]
+    builder, groups, report = _load(sources, options, setup, split)
+    divided = [parts for group in groups for parts in group]
     chosen = next(name for name in (*splits, "train") if name in divided[0])
     if split:
         log.info("Scoring the %s share of --split %s.", _SPLIT_NAMES[chosen], split)
-    return _evaluation([_filled(parts, chosen) for parts in divided], objective, report, purpose)
+    return _evaluation([_filled(parts, chosen) for parts in divided], builder, report, purpose)
 
 
 def load_share(
     sources: Sequence[Source], share: str, options: DataOptions, setup: Setup, fraction: float | None = None
 ) -> Dataset:
     """The "val" or "test" share of a training corpus, as `--split` or a held-out `fraction` divides it."""
-    objective = _objective(options, setup)
-    groups, _ = _open(sources, options, setup)
-    parts = [_filled(split_parts(corpus, options.split, fraction), share) for group in groups for corpus in group]
-    return _evaluation(parts, objective, DataReport())
+    builder, groups, _ = _load(sources, options, setup, options.split, fraction)
+    return _evaluation([_filled(parts, share) for group in groups for parts in group], builder, DataReport())
 
 
 def load_training(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
-    objective = _objective(options, setup)
-    groups, report = _open(sources, options, setup)
-    divided = [[split_parts(corpus, options.split, options.eval_fraction) for corpus in group] for group in groups]
+    builder, divided, report = _load(sources, options, setup, options.split, options.eval_fraction)
     trained = [[_filled(parts, "train") for parts in group] for group in divided]
     held = [_filled(parts, "val") for group in divided for parts in group if "val" in parts]
     if options.order == "shuffled":
-        data = shuffled(trained, objective, options, report)
-    elif isinstance(objective, NextToken):
-        data = in_megatron_order(trained, objective, options, report)
+        data = shuffled(trained, builder, order_settings(options), report)
+    elif isinstance(builder, NextToken):
+        data = in_megatron_order(trained, builder, order_settings(options), report)
     else:
         raise InputError(
-            f"--order megatron gives a causal model's samples, and {setup.family.folder.name} reads both ways.",
+            f"--order megatron gives a causal model's samples, and {setup.family.folder.name} is bidirectional.",
             "Leave --order out.",
         )
     _announce("Training", [part for group in trained for part in group], data)
     if held and options.eval_data:
         log.info("The validation share of --split is not used, because there is --eval-data.")
-    return data, _evaluation(held, objective, DataReport()) if held and not options.eval_data else None
+    return data, _evaluation(held, builder, DataReport()) if held and not options.eval_data else None
 
 
-def _open(sources: Sequence[Source], options: DataOptions, setup: Setup) -> tuple[list[list[Corpus]], DataReport]:
-    reader = CorpusReader(setup.template, setup.family.architecture.vocab_size, options, meter)
-    with naming_bad_records(sources, options):
-        groups = [reader.open(source) for source in sources]
-    report = DataReport.of(omission for group in groups for corpus in group for omission in corpus.omissions)
-    if not options.skip_bad_records:
-        report.refuse_bad_records()
-    return groups, report
+def _load(
+    sources: Sequence[Source], options: DataOptions, setup: Setup, split: str | None, fraction: float | None = None
+) -> tuple[SampleBuilder, list[list[dict[str, Part]]], DataReport]:
+    builder, shares = _sample_builder(options, setup), split_shares(split or "1")
+    reader = CorpusReader(setup.template, setup.family.architecture.vocab_size, read_settings(options))
+    groups, report = reader.load(sources)
+    return builder, [[split_parts(corpus, shares, fraction) for corpus in group] for group in groups], report
 
 
-def _objective(options: DataOptions, setup: Setup) -> Objective:
+def _sample_builder(options: DataOptions, setup: Setup) -> SampleBuilder:
     length, form, model = setup.max_length, setup.template.text_format, setup.family.folder.name
     blank = np.zeros(1, dtype=np.int32)
     setup.check_examples([Example(np.broadcast_to(blank, length), blank, blank[None] + length - 1, 0, "A sample")])
@@ -117,8 +112,8 @@ def _filled(parts: dict[str, Part], split: str) -> Part:
     )
 
 
-def _evaluation(parts: list[Part], objective: Objective, report: DataReport, purpose: str = "Evaluation") -> Dataset:
-    data = in_one_pass(parts, objective, report)
+def _evaluation(parts: list[Part], builder: SampleBuilder, report: DataReport, purpose: str = "Evaluation") -> Dataset:
+    data = in_one_pass(parts, builder, report)
     _announce(purpose, parts, data)
     return data
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from glmtune.builders.data import corpora
-from glmtune.builders.data.tokenization import meter, naming_bad_records
+from glmtune.builders.data.settings import read_settings
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import DataOptions, RunEvalOptions, TrainOptions
 from glmtune.core.errors import InputError
@@ -13,9 +13,8 @@ from glmtune.data.formats.paired_files import SCORING_SPLITS, TRAINING_SPLITS, V
 from glmtune.data.preprocessing.record_tokenizer import RecordTokenizer
 from glmtune.data.report import DataReport
 from glmtune.data.sources import Source, find_source, has_validation
-from glmtune.data.store.building import announce, check_records
+from glmtune.data.store.building import check_records
 from glmtune.data.store.selection import Selection
-from glmtune.data.store.token_store import Store
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +24,8 @@ def load_dataset(
 ) -> Dataset:
     sources = [find_source(name, splits) for name in names]
     if options.task == "sft":
-        data = _dataset(_select(sources, options, setup), purpose, sources, options, setup)
-    else:
-        data = corpora.load_scored(sources, splits, options, setup, purpose)
-    return data
+        return _dataset(_select(sources, options, setup), purpose, sources, setup)
+    return corpora.load_scored(sources, splits, options, setup, purpose)
 
 
 def load_fraction(sources: Sequence[Source], options: RunEvalOptions, setup: Setup) -> tuple[Dataset, Dataset]:
@@ -37,13 +34,13 @@ def load_fraction(sources: Sequence[Source], options: RunEvalOptions, setup: Set
     kept, held = _select(sources, options, setup).divide(options.eval_fraction, options.training_seed)
     weights, report = options.data_weights, DataReport()
     training = kept.mixed(report, weights, options.training_seed) if weights else kept.dataset(report)
-    return _dataset(held, "Evaluation", sources, options, setup), training
+    return _dataset(held, "Evaluation", sources, setup), training
 
 
 def check_scoring_data(names: Sequence[str], options: DataOptions) -> None:
     """Refuse now what an evaluation after training would refuse."""
     for name in names:
-        if not check_records([find_source(name, SCORING_SPLITS)], options):
+        if not check_records([find_source(name, SCORING_SPLITS)], read_settings(options)):
             raise InputError(f"{name}: the evaluation data has no targets.", "It needs a record with a reply.")
 
 
@@ -62,7 +59,7 @@ def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup
     kept, held = _select(sources, options, setup), None
     if options.eval_fraction and kept.records:
         kept, held = kept.divide(options.eval_fraction, options.seed)
-    training = _dataset(kept, "Training", sources, options, setup)
+    training = _dataset(kept, "Training", sources, setup)
     if options.data_weights:
         if 0 in kept.sizes:
             raise InputError(
@@ -73,28 +70,18 @@ def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup
             share = weight / sum(options.data_weights)
             passes = share * len(training.examples) / size
             log.info("%s gives %.3g%% of the examples: %.3g passes over it an epoch.", source.name, 100 * share, passes)
-    return training, _dataset(held, "Evaluation", sources, options, setup) if held else None
-
-
-def _tokeniser(options: DataOptions, setup: Setup) -> RecordTokenizer:
-    return RecordTokenizer(
-        setup.template, setup.max_length, options.overflow, setup.system, setup.prompt_prefix, setup.thinking
-    )
+    return training, _dataset(held, "Evaluation", sources, setup) if held else None
 
 
 def _select(sources: Sequence[Source], options: DataOptions, setup: Setup) -> Selection:
-    for prefix in (prefix for source in sources for prefix in source.prefixes):
-        raise InputError(f"{prefix} is a tokenised corpus, with no prompts or replies.", "Use --task pretrain.")
-    with naming_bad_records(sources, options):
-        stores = [Store(source, _tokeniser(options, setup), options, meter) for source in sources]
-    announce(note for store in stores for note in store.notes)
-    if not options.skip_bad_records:
-        DataReport.of(each for store in stores for _, each in store.omissions() if each.is_bad).refuse_bad_records()
-    return Selection.of(stores)
+    tokeniser = RecordTokenizer(
+        setup.template, setup.max_length, options.overflow, setup.system, setup.prompt_prefix, setup.thinking
+    )
+    return Selection.load(sources, tokeniser, read_settings(options))
 
 
-def _dataset(chosen: Selection, purpose: str, sources: Sequence[Source], options: DataOptions, setup: Setup) -> Dataset:
-    report = chosen.report(_tokeniser(options, setup))
+def _dataset(chosen: Selection, purpose: str, sources: Sequence[Source], setup: Setup) -> Dataset:
+    report = chosen.report()
     dataset = chosen.dataset(report)
     if not dataset.examples:
         names = ", ".join(source.name for source in sources)

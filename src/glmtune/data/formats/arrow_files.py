@@ -18,10 +18,12 @@ _MOST_ROW_BYTES = 2**28
 _Reader = Callable[[Any], Any]
 
 
-def read_arrow(reading: Reading, magic: bytes) -> Iterator[Record]:
+def read_arrow(reading: Reading) -> Iterator[Record]:
     arrow = import_extra("pyarrow", "parquet", reading.name)
     row = 0
     with open_bytes(reading.path) as file:
+        magic = file.read(6)
+        file.seek(0)
         reading.follow(file)
         try:
             if magic.startswith(b"PAR1"):

@@ -48,7 +48,7 @@ def _has_a_list_a_line(head: str, reading: Reading) -> bool:
         return False
     if not isinstance(value, list):
         return False
-    if reading.options.converter:
+    if reading.settings.converter:
         return True
     return is_message_list(value) and not reading.is_header(list(next(filter(is_message, value))))
 
@@ -56,7 +56,7 @@ def _has_a_list_a_line(head: str, reading: Reading) -> bool:
 def _opens_a_dialogue(value: Any, reading: Reading) -> bool:
     """Whether an array's first item shows that it is one record. With other fields, it may be a log of many."""
     is_plain = is_message(value) and value.keys() <= _PLAIN_MESSAGE
-    return is_plain and not reading.options.converter and not reading.is_header(list(value))
+    return is_plain and not reading.settings.converter and not reading.is_header(list(value))
 
 
 def _read_line(line: str, origin: str) -> Record:

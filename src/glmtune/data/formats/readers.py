@@ -1,8 +1,8 @@
 """Records, each with its line. A file's content decides how it is read, and its name where that leaves doubt."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from glmtune.core.errors import InputError
 from glmtune.data.formats.arrow_files import read_arrow
@@ -14,9 +14,7 @@ from glmtune.data.formats.text_files import lines_of, open_bytes, open_text
 from glmtune.data.formats.xlsx.workbooks import read_workbook
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab")
-_BINARY = (".xlsx", ".xlsm", ".parquet", ".arrow")
 _PROSE = (".txt", ".text", ".md")
-DATA_SUFFIXES = (*_JSON, *_TABLES, *_BINARY, ".txt")
 
 _HEAD_CHARACTERS = 2**20
 _UNPACK = "Unpack it. Only gzip is read as it is."
@@ -33,6 +31,18 @@ _NOT_READ = {
 }
 
 
+class FileFormat(NamedTuple):
+    """A reader and its files. `magic` lists how a binary format may start; without it, the suffix decides."""
+
+    read: Callable[[Reading], Iterator[Record]]
+    suffixes: tuple[str, ...]
+    magic: tuple[bytes, ...] = ()
+
+
+def data_suffixes() -> list[str]:
+    return [suffix for each in FORMATS for suffix in each.suffixes]
+
+
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -42,16 +52,15 @@ def read_records(reading: Reading) -> Iterator[Record]:
         return read_pairs(reading)
     with open_bytes(reading.path) as file:
         magic = file.read(32)
+    if by_content := next((each for each in FORMATS if magic.startswith(each.magic)), None):
+        return by_content.read(reading)
     for start, (what, remedy) in _NOT_READ.items():
         if magic.startswith(start):
             raise InputError(f"{reading.name} is {what}.", remedy)
-    if magic.startswith(b"PK\x03\x04"):
-        return read_workbook(reading)
-    if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        return read_arrow(reading, magic)
-    if magic and suffix_of(reading.path) in _BINARY:
+    by_name = next((each for each in FORMATS if magic and suffix_of(reading.path) in each.suffixes), FORMATS[0])
+    if by_name.magic:
         raise InputError(f"{reading.name} is damaged or packed, or is not what its name says.", "Copy or unpack it.")
-    return _read_text(reading)
+    return by_name.read(reading)
 
 
 def _read_text(reading: Reading) -> Iterator[Record]:
@@ -69,15 +78,15 @@ def _read_text(reading: Reading) -> Iterator[Record]:
         is_table = dialect and dialect.is_known and dialect.header.filled > 1
         if dialect and (suffix in _TABLES or (is_table and (dialect.header.line == 1 or dialect.separator == "\t"))):
             yield from read_csv(text, head, dialect, reading)
-        elif suffix not in _PROSE and getattr(reading.options, "task", None) == "sft":
+        elif suffix not in _PROSE and reading.settings.is_sft:
             yield from read_json(text, head, reading)  # For its errors: a wrong file must not pass as prose.
         else:
-            reading.notes.say(f"{reading.name} is plain text, one document a {reading.options.text_unit}.")
+            reading.notes.say(f"{reading.name} is plain text, one document a {reading.settings.text_unit}.")
             yield from _read_documents(text, reading)
 
 
 def _read_documents(text: IO[str], reading: Reading) -> Iterator[Record]:
-    unit, column = reading.options.text_unit, reading.options.text_column or "text"
+    unit, column = reading.settings.text_unit, reading.settings.text_column or "text"
     lines: list[str] = []
     first = size = 0
 
@@ -99,3 +108,10 @@ def _read_documents(text: IO[str], reading: Reading) -> Iterator[Record]:
             lines, size = [], 0
     if size:
         yield document()
+
+
+FORMATS = [
+    FileFormat(_read_text, (*_JSON, *_TABLES, ".txt")),  # The default.
+    FileFormat(read_workbook, (".xlsx", ".xlsm"), (b"PK\x03\x04",)),
+    FileFormat(read_arrow, (".parquet", ".arrow"), (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")),
+]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from glmtune.core.config.options.data import FileOptions
+from glmtune.data.settings import ReadSettings
 
 MOST_CHARACTERS = 2**24
 MOST_LEVELS = 64
@@ -83,7 +83,7 @@ class Reading:
 
     name: str
     path: Path
-    options: FileOptions
+    settings: ReadSettings
     is_header: Callable[[Sequence[str]], bool]
     notes: Notes
     share_done: Callable[[], float] = lambda: 0.0

@@ -48,9 +48,9 @@ def open_text(reading: Reading, path: Path | None = None) -> Iterator[IO[str]]:
         encoding = guess_encoding(blocks)
         deque(blocks, maxlen=0)  # Here the limits cost milliseconds a megabyte, and line by line up to a second.
         if encoding not in MARKED:
-            encoding = reading.options.encoding or encoding
+            encoding = reading.settings.encoding or encoding
         if not encoding.startswith("utf-8"):
-            is_guess = not (reading.options.encoding or encoding in MARKED)
+            is_guess = not (reading.settings.encoding or encoding in MARKED)
             reading.notes.say(
                 f"{name} is read as {encoding.upper()}." + " If that is wrong, pass --encoding." * is_guess
             )

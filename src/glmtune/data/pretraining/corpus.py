@@ -4,7 +4,7 @@ import errno
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,23 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from glmtune.core.chat.template import Template
-from glmtune.core.config.options.data import FileOptions
 from glmtune.core.errors import InputError
 from glmtune.data.preprocessing.long_records import encode_documents
 from glmtune.data.preprocessing.special_tokens import SpeltControls
 from glmtune.data.pretraining.indexed import Indexed, Writer
-from glmtune.data.report import Omission
+from glmtune.data.report import DataReport, Omission
 from glmtune.data.schemas.conversations import Document, Items
+from glmtune.data.settings import ReadSettings
 from glmtune.data.sources import Source
-from glmtune.data.store.building import (
-    OMISSIONS,
-    Meter,
-    announce,
-    chunks_of,
-    omission_line,
-    store_settings,
-    stored_omissions,
-)
+from glmtune.data.store import building
 from glmtune.data.store.cache import Facts, cached
 from glmtune.data.store.mapped_file import BLOCK
 
@@ -50,11 +42,19 @@ class Corpus:
 class CorpusReader:
     template: Template
     vocab_size: int
-    options: FileOptions
-    meter: Meter
+    settings: ReadSettings
 
-    def open(self, source: Source) -> list[Corpus]:
-        return [*([self._from_text(source)] if source.files else []), *map(self.from_prefix, source.prefixes)]
+    def load(self, sources: Sequence[Source]) -> tuple[list[list[Corpus]], DataReport]:
+        """Return each source's corpora, and the report of skipped records."""
+        with building.reporting_bad_records(sources, self.settings):
+            groups = [
+                [*([self._from_text(source)] if source.files else []), *map(self.from_prefix, source.prefixes)]
+                for source in sources
+            ]
+        report = DataReport.of(omission for group in groups for corpus in group for omission in corpus.omissions)
+        if not self.settings.skip_bad_records:
+            report.refuse_bad_records()
+        return groups, report
 
     def from_prefix(self, prefix: str) -> Corpus:
         indexed, path = Indexed.open(prefix), Path(f"{prefix}.bin")
@@ -64,17 +64,17 @@ class CorpusReader:
             # Unlike the modification time, the time of the last change cannot be set back.
             status = path.stat()
             identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-            settings = ["scan", identity, indexed.dtype.str, self.vocab_size]
-            digest = cached(settings, [], lambda _: {"digest": self._scan(indexed, path)}).facts["digest"]
+            key = ["scan", identity, indexed.dtype.str, self.vocab_size]
+            digest = cached(key, [], lambda _: {"digest": self._scan(indexed, path)}).facts["digest"]
         log.info("%s: %d documents (Megatron, %s).", prefix, len(indexed.boundaries) - 1, indexed.dtype.name)
         return Corpus(indexed, _fingerprint(indexed, digest), [])
 
     def write_text(self, source: Source, writer: Writer, omit: Callable[[Omission], object]) -> list[tuple[int, str]]:
         """Returns the notes on its files."""
-        items, form = Items(source.files, self.options), self.template.text_format
+        items, form = Items(source.files, self.settings), self.template.text_format
         spelt = SpeltControls()
-        with self.meter(items.size) as show:
-            for chunk in chunks_of(items, self.options):
+        with building.progress_bar(items.size) as show:
+            for chunk in building.chunks_of(items, self.settings):
                 documents = [item for item in chunk if isinstance(item, Document)]
                 encoded = encode_documents(self.template, [document.text for document in documents])
                 for document in documents:
@@ -91,24 +91,24 @@ class CorpusReader:
         return items.notes.lines() + spelt.lines()
 
     def _from_text(self, source: Source) -> Corpus:
-        settings = store_settings(source, self.template, self.options, "documents", self.vocab_size)
-        entry = cached(settings, source.paths, partial(self._build, source))
-        announce(entry.facts["notes"])
+        key = building.store_key(source, self.template, self.settings, "documents", self.vocab_size)
+        entry = cached(key, source.paths, partial(self._build, source))
+        building.announce(entry.facts["notes"])
         indexed = Indexed(source.name, entry.files[_INDEX], entry.files[_TOKENS])
-        omissions = [omission for _, omission in stored_omissions(entry)]
+        omissions = [omission for _, omission in building.stored_omissions(entry)]
         return Corpus(indexed, _fingerprint(indexed, entry.facts["digest"]), omissions)
 
     def _build(self, source: Source, folder: Path) -> Facts:
-        with (folder / _TOKENS).open("wb") as tokens, (folder / OMISSIONS).open("wb") as omissions:
+        with (folder / _TOKENS).open("wb") as tokens, (folder / building.OMISSIONS).open("wb") as omissions:
             writer = Writer(tokens, self.vocab_size)
-            notes = self.write_text(source, writer, lambda omission: omissions.write(omission_line(-1, omission)))
+            notes = self.write_text(source, writer, lambda each: omissions.write(building.omission_line(-1, each)))
         writer.write_index(folder / _INDEX)
         return {"notes": notes, "digest": self._scan(Indexed.open(str(folder / "tokens")), folder / _TOKENS)}
 
     def _scan(self, indexed: Indexed, path: Path) -> str:
         """Checks every id, and returns a digest of them."""
         digest, width = hashlib.sha256(), indexed.dtype.itemsize
-        with self.meter(indexed.tokens.size // 256) as show:  # It is about so much faster than tokenising.
+        with building.progress_bar(indexed.tokens.size // 256) as show:  # It is about so much faster than tokenising.
             for start, block in _blocks(path):
                 ids = np.frombuffer(block, indexed.dtype, len(block) // width)
                 is_whole = indexed.dtype.kind != "f" or bool((ids == np.floor(ids)).all())

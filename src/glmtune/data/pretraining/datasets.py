@@ -10,8 +10,6 @@ from itertools import accumulate, pairwise
 import numpy as np
 import psutil
 
-from glmtune.core.config.options import TrainOptions
-from glmtune.core.config.options.data import split_shares
 from glmtune.core.errors import InputError
 from glmtune.core.example import Example
 from glmtune.core.system.sizes import show_size
@@ -19,9 +17,10 @@ from glmtune.data.batching.mixing import Mix
 from glmtune.data.dataset import Dataset, Lazy, Samples, Survey
 from glmtune.data.pretraining.corpus import Corpus
 from glmtune.data.pretraining.megatron_order import MegatronBlend
-from glmtune.data.pretraining.sample_builders import NextToken, Objective
+from glmtune.data.pretraining.sample_builders import NextToken, SampleBuilder
 from glmtune.data.pretraining.streams import Documents
 from glmtune.data.report import DataReport
+from glmtune.data.settings import OrderSettings
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +41,9 @@ class Part:
         return Documents(self.corpus.indexed, self.sequences, self.by_sequence)
 
 
-def split_parts(corpus: Corpus, split: str | None, fraction: float | None = None) -> dict[str, Part]:
+def split_parts(corpus: Corpus, shares: Sequence[float], fraction: float | None = None) -> dict[str, Part]:
     """Those of "train", "val" and "test" that have a share. Each is a run of sequences, as in Megatron."""
-    count, shares = len(corpus.indexed.lengths), split_shares(split or "1")
+    count = len(corpus.indexed.lengths)
     bounds = [round(bound * count) for bound in accumulate([0.0, *shares])]
     if fraction:
         shares, bounds = [1 - fraction, fraction, 0], [0, max(count - max(round(fraction * count), 1), 0), count, count]
@@ -52,9 +51,9 @@ def split_parts(corpus: Corpus, split: str | None, fraction: float | None = None
     return {name: Part(corpus, range(*ends)) for name, share, ends in ranges if share}
 
 
-def in_one_pass(parts: Sequence[Part], objective: Objective, report: DataReport) -> Dataset:
+def in_one_pass(parts: Sequence[Part], builder: SampleBuilder, report: DataReport) -> Dataset:
     """To evaluate on."""
-    each = [objective.samples(part.documents, None, 0) for part in parts]
+    each = [builder.samples(part.documents, None, 0) for part in parts]
     starts = [0, *accumulate(map(len, each))]
 
     def get(index: int) -> Example:
@@ -66,13 +65,13 @@ def in_one_pass(parts: Sequence[Part], objective: Objective, report: DataReport)
 
 
 def shuffled(
-    groups: Sequence[Sequence[Part]], objective: Objective, options: TrainOptions, report: DataReport
+    groups: Sequence[Sequence[Part]], builder: SampleBuilder, order: OrderSettings, report: DataReport
 ) -> Dataset:
     """Each group is one `--data`. Within it, and without weights, a corpus's share follows its size."""
     parts = [part for group in groups for part in group]
-    each = [objective.samples(part.documents, options.seed, source) for source, part in enumerate(parts)]
+    each = [builder.samples(part.documents, order.seed, source) for source, part in enumerate(parts)]
     sizes = [len(samples) for samples in each]
-    mix = Mix(_weights(groups, sizes, options) or sizes)
+    mix = Mix(_weights(groups, sizes, order) or sizes)
 
     def get(index: int) -> Example:
         source, drawn = mix.locate(index)
@@ -83,51 +82,49 @@ def shuffled(
 
 
 def in_megatron_order(
-    groups: Sequence[Sequence[Part]], objective: NextToken, options: TrainOptions, report: DataReport
+    groups: Sequence[Sequence[Part]], builder: NextToken, order: OrderSettings, report: DataReport
 ) -> Dataset:
-    if not options.max_steps and (options.data_weights or (options.epochs or 1) > 1):
+    if not order.max_steps and (order.data_weights or (order.epochs or 1) > 1):
         raise InputError(
             "--order megatron depends on the number of samples, unless it is one epoch with no weights.",
             "Give --max-steps.",
         )
-    wanted = options.consumed_samples + options.max_steps * options.batch_size if options.max_steps else None
+    wanted = order.consumed_samples + order.max_steps * order.batch_size if order.max_steps else None
     parts = [replace(part, by_sequence=True) for group in groups for part in group]
-    weights = _weights(groups, [part.documents.tokens for part in parts], options)
-    blend = MegatronBlend([part.documents for part in parts], weights, objective.length, wanted, options.seed)
+    weights = _weights(groups, [part.documents.tokens for part in parts], order)
+    blend = MegatronBlend([part.documents for part in parts], weights, builder.length, wanted, order.seed)
     if len(blend) < (wanted or 1):
         raise InputError(
             f"In Megatron's order this data is one epoch of {len(blend)} samples, and the run needs {wanted or 1}.",
             "Give --max-steps and --data-weights, or leave --order out.",
         )
-    _say_cost(blend, options)
+    _say_cost(blend, order)
 
     def get(index: int) -> Example:
         source, drawn = blend.locate(index)
         origin = f"{parts[source].documents.name} sample {drawn + 1}"
-        return objective.example(blend.streams[source].window(drawn), origin)
+        return builder.example(blend.streams[source].window(drawn), origin)
 
     # A longer run has the same order only while these stay the same.
     shuffles = [(stream.epochs, stream.last_is_apart) for stream in blend.streams]
-    return _dataset(Samples(len(blend), get, objective.length), parts, report, shuffles)
+    return _dataset(Samples(len(blend), get, builder.length), parts, report, shuffles)
 
 
-def _weights(groups: Sequence[Sequence[Part]], sizes: Sequence[int], options: TrainOptions) -> list[float]:
+def _weights(groups: Sequence[Sequence[Part]], sizes: Sequence[int], order: OrderSettings) -> list[float]:
     weights: list[float] = []
-    for weight, group in zip(options.data_weights, groups, strict=False):
+    for weight, group in zip(order.data_weights, groups, strict=False):
         own = sizes[len(weights) : len(weights) + len(group)]
         weights += [weight * (size / sum(own)) for size in own]
     return weights
 
 
-def _say_cost(blend: MegatronBlend, options: TrainOptions) -> None:
+def _say_cost(blend: MegatronBlend, order: OrderSettings) -> None:
     entries, epochs = sum(each.entries for each in blend.streams), max(each.epochs for each in blend.streams)
     cost = (
         f"--order megatron shuffles {entries:,} documents ({epochs:,} epochs) at every start, "
         f"and keeps {show_size(max(blend.index_bytes, 2**20))} in the memory of each process"
     )
-    free = psutil.virtual_memory().available
-    if options.device == "cpu" and options.memory_limit:
-        free = min(free, options.memory_limit)
+    free = min(psutil.virtual_memory().available, order.host_memory_limit or 2**63)
     if blend.index_bytes > free:
         raise InputError(
             f"{cost}, but there is room for {show_size(free)}.", "Leave --order out: the default order needs no index."

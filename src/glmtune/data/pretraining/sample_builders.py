@@ -14,7 +14,7 @@ from glmtune.data.preprocessing.blank_infilling import SENTENCE_ENDS, continuati
 from glmtune.data.pretraining.streams import Documents, Ids, Stream
 
 
-class Objective(Protocol):
+class SampleBuilder(Protocol):
     def samples(self, documents: Documents, seed: int | None, source: int) -> Samples:
         """Shuffled and endless. With no seed, one pass in the stored order, the same at every evaluation."""
 

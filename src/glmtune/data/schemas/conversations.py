@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from glmtune.core.chat.conversation import Conversation
-from glmtune.core.config.options import EvalOptions
-from glmtune.core.config.options.data import FileOptions
 from glmtune.core.errors import BadRecord, InputError, nearest, some
 from glmtune.data.formats.readers import read_records
 from glmtune.data.formats.records import DataFile, Doubtful, Fields, Notes, Reading, Record
@@ -20,6 +18,7 @@ from glmtune.data.schemas.converter import Converter
 from glmtune.data.schemas.known_layouts import candidate_layouts
 from glmtune.data.schemas.unknown_layouts import unknown_layout, unmatched
 from glmtune.data.schemas.unused_fields import warn_of_left_out
+from glmtune.data.settings import ReadSettings
 
 _RECORDS_TO_FIND_A_LAYOUT = 1000
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
@@ -47,12 +46,11 @@ class _Found:
 class Items:
     """Those of some files, read once."""
 
-    def __init__(self, files: Sequence[DataFile], options: FileOptions) -> None:
-        self._files, self._options = files, options
-        self._candidates = candidate_layouts(options)
-        self._reasoning_column: str | None = getattr(options, "reasoning_column", None)
+    def __init__(self, files: Sequence[DataFile], settings: ReadSettings) -> None:
+        self._files, self._settings = files, settings
+        self._candidates = candidate_layouts(settings)
         self.notes = Notes()
-        self._convert = Converter(options.converter, self.notes) if options.converter else None
+        self._convert = Converter(settings.converter, self.notes) if settings.converter else None
         self._sizes = [_size(file) for file in files]
         self.size = sum(self._sizes)
         self._current: tuple[int, Reading] | None = None
@@ -66,7 +64,7 @@ class Items:
     def __iter__(self) -> Iterator[Item]:
         for number, file in enumerate(self._files):
             detector = Detector(self._candidates, file.name)
-            reading = Reading(file.name, file.path, self._options, detector.is_header, self.notes)
+            reading = Reading(file.name, file.path, self._settings, detector.is_header, self.notes)
             self._current = number, reading
             yield from self._read_file(reading, detector)
 
@@ -80,7 +78,7 @@ class Items:
                 yield record
                 continue
             match, is_preference = detector.find(record.fields)
-            if is_preference and not (getattr(self._options, "response_column", None) or self._options.text_column):
+            if is_preference and not (self._settings.response_column or self._settings.text_column):
                 raise InputError(
                     f"{record.origin} is preference data, which glmtune does not support.",
                     "Keep the good replies only, as ordinary records.",
@@ -98,7 +96,7 @@ class Items:
                 found.layouts[match.layout.name] = None
                 yield self._item(record, match, found, reading.is_table)
         if not first and (waiting or not omitted):
-            raise unknown_layout(reading.name, waiting, self._options)
+            raise unknown_layout(reading.name, waiting, self._settings)
         if first:
             self._check_reasoning_column(reading.name, found)
             columns = f" Columns not used: {some(found.unused, 8)}." if found.unused else ""
@@ -116,7 +114,7 @@ class Items:
     def _item(self, record: Record, match: Match, found: _Found, in_table: bool) -> Item:
         origin, fields = record.origin, match.fields(record.fields)
         left_out = {name: record.fields[name] for name in match.unused}
-        found.has_reasoning |= self._reasoning_column in fields
+        found.has_reasoning |= self._settings.reasoning_column in fields
         try:
             read = match.layout.read(fields, left_out, origin)
         except BadRecord as error:
@@ -127,7 +125,7 @@ class Items:
         if isinstance(read, str):
             return Document(origin, read) if read and not read.isspace() else Omission(origin, "no text")
         whole = self._with_opening_as_context(read)
-        if not found.has_reasoning and self._reasoning_column:
+        if not found.has_reasoning and self._settings.reasoning_column:
             found.has_reasoning = any(each.reasoning for each in whole.messages)
         warn_of_left_out(left_out, whole, [*record.fields, *fields], self.notes)
         if not (trained := whole.trained_indices):
@@ -155,13 +153,10 @@ class Items:
         return replace(conversation, messages=(*opening, *messages[asked:]))
 
     def _check_reasoning_column(self, name: str, found: _Found) -> None:
-        """A record may lack it, and so may a file that is only scored, or is one of several."""
-        given = vars(self._options)
-        if not (column := self._reasoning_column) or found.has_reasoning:
+        if not (column := self._settings.reasoning_column) or found.has_reasoning:
             return
         likely = nearest(column, list(found.unused)[:200])
-        is_alone = len(self._files) == len(given["data"]) + len(given.get("eval_data", ())) == 1
-        if is_alone and not isinstance(self._options, EvalOptions):
+        if self._settings.requires_reasoning_column and len(self._files) == 1:
             remedy = f"Did you mean {likely!r}?" if likely else "Name another with --reasoning-column."
             raise InputError(f"{name} has no column {column!r} beside those of its prompt and reply.", remedy)
         remedy = f"Did you mean {likely!r}?" if likely else ""

@@ -4,8 +4,8 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from glmtune.core.config.options.data import FileOptions, TaskOptions
 from glmtune.data.schemas.layouts import Columns, Layout, Messages, Text
+from glmtune.data.settings import ReadSettings
 
 _PROMPTS = ("instruction", "question", "prompt", "query", "input")
 _REPLIES = ("answer", "response", "output", "completion")
@@ -54,23 +54,23 @@ _KNOWN: tuple[Columns | Messages, ...] = (
 )
 
 
-def candidate_layouts(options: FileOptions) -> list[Layout]:
+def candidate_layouts(settings: ReadSettings) -> list[Layout]:
     """The known layouts, with any column that the user named put in place of their own."""
-    texts: list[Layout] = [Text((options.text_column,))] if options.text_column else []
-    if not isinstance(options, TaskOptions) or options.task != "sft":
+    texts: list[Layout] = [Text((settings.text_column,))] if settings.text_column else []
+    if not settings.is_sft:
         return texts or [Text(("text",)), Text(("content",), alone=True)]
     named: dict[str, Any] = {}
-    if options.prompt_column:
-        named |= {"name": "named columns", "prompt": tuple(options.prompt_column), "before": (), "after": ()}
+    if settings.prompt_column:
+        named |= {"name": "named columns", "prompt": tuple(settings.prompt_column), "before": (), "after": ()}
         named |= {"yields_to": ()}
-    if options.response_column:
-        named |= {"name": "named columns", "response": options.response_column, "never_with": ()}
-    if options.history_column:
-        named |= {"history": options.history_column, "needs_history": True}
+    if settings.response_column:
+        named |= {"name": "named columns", "response": settings.response_column, "never_with": ()}
+    if settings.history_column:
+        named |= {"history": settings.history_column, "needs_history": True}
     known = [replace(layout, **named) for layout in _KNOWN if isinstance(layout, Columns)] if named else list(_KNOWN)
-    if not (options.prompt_column and options.response_column):
+    if not (settings.prompt_column and settings.response_column):
         known = [layout for layout in known if len(set(layout.required)) == len(layout.required)]
-    dialogues = dict.fromkeys(_settled(layout, options.reasoning_column) for layout in known)
+    dialogues = dict.fromkeys(_settled(layout, settings.reasoning_column) for layout in known)
     return [*dialogues, *texts] if named else [*texts, *dialogues, Text(("text",), alone=True)]
 
 

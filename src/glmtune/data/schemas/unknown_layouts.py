@@ -1,35 +1,34 @@
 """What to tell the user about a file, or a record, that fits no layout."""
 
-from glmtune.core.config.options.data import FileOptions
 from glmtune.core.errors import InputError, nearest, some
 from glmtune.data.formats.records import Record
 from glmtune.data.report import Omission
 from glmtune.data.schemas.columns import Match, spellings
+from glmtune.data.settings import ReadSettings
 
 _CONVERTER = "--converter FILE.py:NAME"
 
 
-def unknown_layout(name: str, records: list[Record], options: FileOptions) -> InputError:
+def unknown_layout(name: str, records: list[Record], settings: ReadSettings) -> InputError:
     """For a file in which no layout fits any of these, its first records."""
     if not records:
         return InputError(f"{name} has no records.", "Check that it was saved whole.")
     columns = list(dict.fromkeys(column for record in records for column in record.fields))
     if not columns:
         remedy = "Mend it. No record of the file can be read."
-        if options.converter:
+        if settings.converter:
             remedy = "Mend the converter or the file. No record can be read."
         elif records[0].bare is not None:
             remedy = f"Turn each into a record of a known layout with {_CONVERTER}."
         return InputError(f"{records[0].origin}: {records[0].problem or 'an empty object'}.", remedy)
-    listed, given = some((repr(column[:60]) for column in columns), 12), vars(options)
-    name = f"{name} (as converted)" if options.converter else name
-    named = [*given.get("prompt_column", ()), *map(given.get, ("response_column", "history_column", "text_column"))]
-    for column in named:
+    listed = some((repr(column[:60]) for column in columns), 12)
+    name = f"{name} (as converted)" if settings.converter else name
+    for column in (*settings.prompt_column, settings.response_column, settings.history_column, settings.text_column):
         if column and not spellings(column, columns):
             match = nearest(column, columns[:200])
             remedy = f"Did you mean {match!r}?" if match else "Name one of those."
             return InputError(f"{name} has no column {column!r}. Its columns are {listed}.", remedy)
-    if given.get("task") != "sft":
+    if not settings.is_sft:
         return InputError(
             f"{name}: none of its columns, {listed}, is 'text'.",
             f"Name the one to learn with --text-column, or make it with {_CONVERTER}. "
@@ -40,7 +39,7 @@ def unknown_layout(name: str, records: list[Record], options: FileOptions) -> In
         f"For any other layout, give {_CONVERTER}, a function that turns a record into a known one. "
         "A table needs a header row."
     )
-    if options.converter:
+    if settings.converter:
         remedy = "Have the --converter return one, such as {'prompt': ..., 'response': ...} or {'messages': [...]}."
     return InputError(f"{name}: its columns, {listed}, are not a layout that glmtune knows.", remedy)
 

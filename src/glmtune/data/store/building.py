@@ -3,40 +3,66 @@
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any
 
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.chat.template import Template
-from glmtune.core.config.options.data import FileOptions
 from glmtune.core.config.user_code import source_digest
+from glmtune.core.errors import InputError
+from glmtune.core.system.progress import Progress
 from glmtune.data.report import DataReport, Omission
 from glmtune.data.schemas.conversations import Document, Item, Items
+from glmtune.data.settings import ReadSettings
 from glmtune.data.sources import Source
 from glmtune.data.store.cache import Entry
 
 log = logging.getLogger(__name__)
 
-Meter = Callable[[int], AbstractContextManager[Callable[[float], None]]]
-"""For files of so many bytes, something that shows the share that is done."""
-
 OMISSIONS = "omissions.jsonl"
 _RECORDS_A_CHUNK, _CHARACTERS_A_CHUNK = 1000, 2**20
+_BYTES_WORTH_A_BAR = 2**20
 
 
-class Unreadable(Exception):
-    """A record is bad and must not be skipped, so tokenising the rest would be wasted."""
+class _BadRecordFound(Exception):
+    pass
 
 
-def store_settings(source: Source, template: Template, options: FileOptions, *more: Any) -> list[Any]:
-    """Names are among them because a store holds each record's place."""
-    names = {*FileOptions.model_fields, "reasoning_column"} - {"data", "skip_bad_records"}
-    reading = options.model_dump(include=names)
-    reading["converter_source"] = options.converter and source_digest(options.converter)
-    return [[file.name for file in source.files], template.fingerprint(), sorted(reading.items()), *more]
+@contextmanager
+def reporting_bad_records(sources: Sequence[Source], settings: ReadSettings) -> Iterator[None]:
+    """When `chunks_of` stops at a bad record, raise an error that counts the bad records of all files."""
+    try:
+        yield
+    except _BadRecordFound:
+        check_records(sources, settings)
+        raise InputError("The data changed while it was read.", "Start again.") from None
 
 
-def chunks_of(items: Iterable[Item], options: FileOptions) -> Iterator[list[Item]]:
+@contextmanager
+def progress_bar(size: int) -> Iterator[Callable[[float], None]]:
+    """Yield a function that shows the fraction done of `size` bytes."""
+    if size < _BYTES_WORTH_A_BAR:
+        yield lambda share: None
+        return
+    shown = 0
+
+    def show(share: float) -> None:
+        nonlocal shown
+        if (percent := min(max(int(100 * share), 1), 99)) > shown:
+            progress.update(shown := percent)
+
+    with Progress("reading data, %", 100) as progress:
+        yield show
+        progress.update(100)
+
+
+def store_key(source: Source, template: Template, settings: ReadSettings, *more: Any) -> list[Any]:
+    names = [file.name for file in source.files]  # A store holds each record's file and line.
+    converter = settings.converter and source_digest(settings.converter)
+    return [names, template.fingerprint(), repr(settings), converter, *more]
+
+
+def chunks_of(items: Iterable[Item], settings: ReadSettings) -> Iterator[list[Item]]:
     chunk: list[Item] = []
     size = 0
     for item in items:
@@ -44,8 +70,8 @@ def chunks_of(items: Iterable[Item], options: FileOptions) -> Iterator[list[Item
             size += len(item.text)
         elif isinstance(item, Conversation):
             size += sum(len(message.content) + len(message.reasoning) for message in item.messages)
-        elif item.is_bad and not options.skip_bad_records:
-            raise Unreadable
+        elif item.is_bad and not settings.skip_bad_records:
+            raise _BadRecordFound
         chunk.append(item)
         if len(chunk) >= _RECORDS_A_CHUNK or size >= _CHARACTERS_A_CHUNK:
             yield chunk
@@ -54,15 +80,15 @@ def chunks_of(items: Iterable[Item], options: FileOptions) -> Iterator[list[Item
         yield chunk
 
 
-def check_records(sources: Sequence[Source], options: FileOptions) -> int:
+def check_records(sources: Sequence[Source], settings: ReadSettings) -> int:
     """Without tokenising. Returns the number of good ones."""
     good, bad = 0, []
-    for item in Items([file for source in sources for file in source.files], options):
+    for item in Items([file for source in sources for file in source.files], settings):
         if not isinstance(item, Omission):
             good += 1
         elif item.is_bad:
             bad.append(item)
-    if not options.skip_bad_records:
+    if not settings.skip_bad_records:
         DataReport.of(bad).refuse_bad_records()
     return good
 

@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib import metadata
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_dir
 
 from glmtune.core.errors import InputError
 from glmtune.data.formats.text_files import open_bytes
@@ -27,6 +28,7 @@ from glmtune.data.store.mapped_file import Mapped
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_PACKAGE = Path(str(resources.files("glmtune")))
 _CONTENTS = "store.json"
 _OURS = re.compile(r"([0-9a-f]{32})(\.\w+\.partial)?")
 _DAYS_KEPT_UNUSED = 30
@@ -44,7 +46,8 @@ class Entry:
 def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Facts]) -> Entry:
     """`build` fills a folder, and is called only if no whole store has these settings and these inputs' content."""
     content = _digests(inputs)
-    key = hashlib.sha256(json.dumps([FORMAT_VERSION, _code(), settings, content]).encode()).hexdigest()[:32]
+    identity = json.dumps([FORMAT_VERSION, _code_digests(_PACKAGE), settings, content])
+    key = hashlib.sha256(identity.encode()).hexdigest()[:32]
     root = cache_folder() / "tokens"
     if entry := _open(root / key):
         return entry
@@ -78,8 +81,12 @@ def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Facts]
 
 
 def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("GLMTUNE_CACHE") or Path(base, "glmtune")))  # noqa: PTH111
+    base = os.environ.get("XDG_CACHE_HOME")  # platformdirs ignores it on Windows, or if it is relative.
+    given = os.environ.get("GLMTUNE_CACHE") or (base and Path(base, "glmtune"))
+    try:
+        return Path(given or user_cache_dir("glmtune", appauthor=False)).expanduser()
+    except RuntimeError:  # No home folder, as in some containers.
+        return _temporary_folder()
 
 
 def _digests(paths: Iterable[Path]) -> list[str]:
@@ -91,13 +98,9 @@ def _digests(paths: Iterable[Path]) -> list[str]:
 
 
 @cache
-def _code() -> list[str]:
-    """A checkout changes more often than its version number."""
-    package = Path(__file__).parents[2]
-    sources = sorted(
-        path for part in ("core", "data", "models", "tokenization") for path in (package / part).rglob("*.py")
-    )
-    return _digests(sources) + [metadata.version(name) for name in _LIBRARIES]
+def _code_digests(package: Path) -> list[str]:
+    """Hash every module, so that a change to a tokenizer is seen wherever that lives. It takes milliseconds."""
+    return _digests(sorted(package.rglob("[!.]*.py"))) + [metadata.version(name) for name in _LIBRARIES]
 
 
 def _seal(folder: Path, facts: Facts) -> None:

@@ -11,12 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glmtune.core.chat.usage import Usage
+from glmtune.core.errors import InputError
 from glmtune.core.example import Example
 from glmtune.data.batching.mixing import Mix
 from glmtune.data.batching.order import endless_shuffle, held_out
 from glmtune.data.dataset import Dataset, Examples, Lazy, Survey
 from glmtune.data.preprocessing.record_tokenizer import RecordTokenizer
 from glmtune.data.report import DataReport, Omission
+from glmtune.data.settings import ReadSettings
+from glmtune.data.sources import Source
+from glmtune.data.store.building import announce, reporting_bad_records
 from glmtune.data.store.cache import cached
 from glmtune.data.store.token_store import Store, fingerprinted
 
@@ -36,7 +40,15 @@ class Selection:
         self._examples = self._chained(Store.example, self._indices)
 
     @classmethod
-    def of(cls, stores: Sequence[Store]) -> "Selection":
+    def load(cls, sources: Sequence[Source], tokeniser: RecordTokenizer, settings: ReadSettings) -> "Selection":
+        """Open or build each source's token store, and select all its records."""
+        for prefix in (prefix for source in sources for prefix in source.prefixes):
+            raise InputError(f"{prefix} is a tokenised corpus, with no prompts or replies.", "Use --task pretrain.")
+        with reporting_bad_records(sources, settings):
+            stores = [Store(source, tokeniser, settings) for source in sources]
+        announce(note for store in stores for note in store.notes)
+        if not settings.skip_bad_records:
+            DataReport.of(each for store in stores for _, each in store.omissions() if each.is_bad).refuse_bad_records()
         return cls(stores, [np.ones(len(store.records), dtype=np.bool_) for store in stores])
 
     @property
@@ -53,7 +65,7 @@ class Selection:
         """If the model can take these, it can take all."""
         return [self._examples[self._column(name).argmax()] for name in ("positions_needed", "highest_id")]
 
-    def report(self, tokeniser: RecordTokenizer) -> DataReport:
+    def report(self) -> DataReport:
         report = DataReport.of(self._omissions())
         cut = np.flatnonzero(self._column("uncut_length") > self._column("length"))
         report.truncated = Lazy(len(cut), lambda index: self._examples[cut[index]].origin)
@@ -62,7 +74,7 @@ class Selection:
             altered = store.records["altered"] * mask
             if altered.any() and not report.altered_replies:
                 first = store.conversation(int((altered > 0).argmax()))
-                report.show_alteration(first.origin, *next(tokeniser.alterations(first)))
+                report.show_alteration(first.origin, *next(store.tokeniser.alterations(first)))
             report.altered_replies += int(altered.sum())
         return report
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from glmtune.core.chat.conversation import Call, Conversation, Message
 from glmtune.core.chat.usage import Usage
-from glmtune.core.config.options import DataOptions
 from glmtune.core.errors import BadRecord
 from glmtune.core.example import Example
 from glmtune.data.formats.records import Notes
@@ -22,8 +21,9 @@ from glmtune.data.preprocessing.record_tokenizer import Encoded, RecordTokenizer
 from glmtune.data.preprocessing.special_tokens import SpeltControls
 from glmtune.data.report import Omission
 from glmtune.data.schemas.conversations import Document, Item, Items
+from glmtune.data.settings import ReadSettings
 from glmtune.data.sources import Source
-from glmtune.data.store.building import OMISSIONS, Meter, chunks_of, omission_line, store_settings, stored_omissions
+from glmtune.data.store.building import OMISSIONS, chunks_of, omission_line, progress_bar, store_key, stored_omissions
 from glmtune.data.store.cache import Facts, cached
 from glmtune.data.store.workers import in_order
 
@@ -43,11 +43,11 @@ _MESSAGE_FIELDS = [each.name for each in fields(Message)]
 
 
 class Store:
-    def __init__(self, source: Source, tokeniser: RecordTokenizer, options: DataOptions, meter: Meter) -> None:
+    def __init__(self, source: Source, tokeniser: RecordTokenizer, settings: ReadSettings) -> None:
         fitting = [value for name, value in vars(tokeniser).items() if name != "template"]
-        columns = [options.prompt_column, options.response_column, options.history_column]
-        settings = store_settings(source, tokeniser.template, options, "examples", fitting, columns)
-        self._entry = cached(settings, source.paths, partial(_build, source, tokeniser, options, meter))
+        key = store_key(source, tokeniser.template, settings, "examples", fitting)
+        self._entry = cached(key, source.paths, partial(_build, source, tokeniser, settings))
+        self.tokeniser = tokeniser
         self.examples = self._entry.files[_EXAMPLES].view(_EXAMPLE)
         self.records = self._entry.files[_RECORDS].view(_RECORD)
         self.fingerprint: str = self._entry.facts["fingerprint"]
@@ -121,11 +121,12 @@ class _Chunk:
         self.conversations += line
 
 
-def _build(source: Source, tokeniser: RecordTokenizer, options: DataOptions, meter: Meter, folder: Path) -> Facts:
-    items, fingerprint, records_before = Items(source.files, options), hashlib.sha256(), 0
+def _build(source: Source, tokeniser: RecordTokenizer, settings: ReadSettings, folder: Path) -> Facts:
+    items, fingerprint, records_before = Items(source.files, settings), hashlib.sha256(), 0
     warnings, spelt, usage = Notes(), SpeltControls(), None
-    chunks = in_order(partial(_tokenise, tokeniser), chunks_of(items, options), options.data_workers, items.share_done)
-    with meter(items.size) as show, closing(chunks), ExitStack() as stack:
+    work = partial(_tokenise, tokeniser)
+    chunks = in_order(work, chunks_of(items, settings), settings.data_workers, items.share_done)
+    with progress_bar(items.size) as show, closing(chunks), ExitStack() as stack:
         names = _TOKENS, _EXAMPLES, _RECORDS, _CONVERSATIONS, OMISSIONS
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         for chunk in chunks:

@@ -1,20 +1,18 @@
-"""Apply one function to chunks of work, in order, in other processes once that pays.
+"""Map a function over chunks in order, in worker processes once that pays.
 
-The workers are fresh interpreters. A fork is not safe beside torch's threads, and multiprocessing's other ways would
-run the user's own script again.
+The pool is loky's: a fork is unsafe beside torch's threads, and multiprocessing's spawn would rerun the user's script.
 """
 
 import os
 import pickle
-import subprocess
-import sys
+import signal
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import BrokenExecutor, Future
 from itertools import chain
-from queue import SimpleQueue
+from multiprocessing import current_process
+from threading import Thread
 from typing import Any, TypeVar
 
 import psutil
@@ -28,6 +26,9 @@ Result = TypeVar("Result")
 _SECONDS_TO_JUDGE, _SECONDS_WORTH_WORKERS = 2.0, 20.0
 _MOST_WORKERS = 16
 _BYTES_A_WORKER = 2**30
+_ENVIRONMENT = {"PYTHONSAFEPATH": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+
+_work: Callable[[Any], Any]  # Sent to each worker once, because it holds the tokenizer.
 
 
 def in_order(
@@ -38,7 +39,7 @@ def in_order(
     for number, chunk in enumerate(chunks):
         spent, done = time.monotonic() - started, share_done()
         is_slow = spent > _SECONDS_TO_JUDGE and spent * (1 - done) > _SECONDS_WORTH_WORKERS * done
-        if count > 1 and number and (workers or is_slow):
+        if count > 1 and number and (workers or is_slow) and not current_process().daemon:
             yield from _in_workers(work, chain([chunk], chunks), count)
             return
         yield work(chunk)
@@ -49,80 +50,34 @@ def _affordable_workers() -> int:
 
 
 def _in_workers(work: Callable[[Chunk], Result], chunks: Iterator[Chunk], count: int) -> Iterator[Result]:
-    idle: SimpleQueue[_Worker] = SimpleQueue()
+    from joblib.externals.loky import ProcessPoolExecutor
 
-    def ask(chunk: Chunk) -> Result:
-        worker = idle.get()
-        try:
-            return worker.ask(chunk)
-        finally:
-            idle.put(worker)
-
-    greeting, workers, threads = pickle.dumps(work), [], ThreadPoolExecutor(count)
+    pool = ProcessPoolExecutor(count, initializer=_start, initargs=(pickle.dumps(work), os.getpid()), env=_ENVIRONMENT)
     pending: deque[Future[Result]] = deque()
     try:
-        for _ in range(count):
-            workers.append(_Worker(greeting))
-            idle.put(workers[-1])
-        for chunk in chunks:
-            pending.append(threads.submit(ask, chunk))
+        for chunk in chunks:  # Not pool.map, which would read all the data into memory first.
+            pending.append(pool.submit(_run, chunk))
             if len(pending) > 2 * count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except BrokenExecutor as error:
+        raise RunError("A tokenizer worker died, perhaps for lack of memory.", "Lower --data-workers.") from error
     finally:
-        for worker in workers:
-            worker.process.kill()
-        threads.shutdown(cancel_futures=True)
-        for worker in workers:
-            with suppress(OSError), worker.process:  # Closes its pipes, and waits for it.
-                pass
+        pool.shutdown(kill_workers=True)
 
 
-class _Worker:
-    """The pickles pass only between this process and its own child."""
-
-    def __init__(self, greeting: bytes) -> None:
-        self._greeting = greeting
-        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | settings,
-            start_new_session=True,  # Ctrl-C is for the parent, which ends its workers.
-        )
-
-    def ask(self, chunk: Any) -> Any:
-        assert self.process.stdin and self.process.stdout
-        try:
-            self.process.stdin.write(self._greeting + pickle.dumps(chunk))
-            self.process.stdin.flush()
-            self._greeting = b""
-            answer = pickle.load(self.process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            raise RunError(
-                "A process that was tokenising died, perhaps for lack of memory.", "Lower --data-workers."
-            ) from error
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+def _start(work: bytes, parent: int) -> None:
+    global _work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
+    _work = pickle.loads(work)
 
 
-def _serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Whatever a library prints must stay out of the answers.
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), answers:  # The parent has gone.
-        work = pickle.load(sys.stdin.buffer)
-        while True:
-            chunk = pickle.load(sys.stdin.buffer)
-            try:
-                answer = work(chunk)
-            except Exception as error:
-                answer = error
-            pickle.dump(answer, answers)
-            answers.flush()
+def _exit_with(parent: psutil.Process) -> None:
+    parent.wait()  # loky's workers would outlive a parent that is killed.
+    os._exit(1)
 
 
-if __name__ == "__main__":
-    _serve()
+def _run(chunk: Any) -> Any:
+    return _work(chunk)

@@ -159,7 +159,7 @@ def _formats(package: Package, part: str) -> list[_Format]:
 
 
 def _choose_sheet(book: _Workbook, reading: Reading) -> tuple[_Sheet, Row | None]:
-    wanted, titles = reading.options.sheet, some((repr(sheet.title) for sheet in book.sheets), 12)
+    wanted, titles = reading.settings.sheet, some((repr(sheet.title) for sheet in book.sheets), 12)
     offered = [sheet for sheet in book.sheets if (sheet.title == wanted if wanted else sheet.is_visible)]
     if not offered:
         raise InputError(f"{reading.name} has no sheet {wanted!r}. Its sheets are {titles}.", "Name one with --sheet.")
