@@ -1,13 +1,23 @@
-"""Write a data file and read it back, with no tokenizer."""
+"""Sample records, and helpers that write a data file and read it back."""
 
+import csv
+import io
 import json
 import logging
 
-from glmtune.core.config.options import DataOptions
+from glmtune.builders.data.datasets import load_training_data
+from glmtune.builders.data.settings import read_settings
+from glmtune.builders.setup import Setup
+from glmtune.core.config.options import DataOptions, TrainOptions
 from glmtune.data.formats.paired_files import TRAINING_SPLITS
 from glmtune.data.report import DataReport, Omission
 from glmtune.data.schemas.conversations import Document, Items
 from glmtune.data.sources import find_source
+
+ROWS = [["北京的天气，如何", 'It is "fine",\n很好'], ["a; b", "007"], ["NA", "1e5"]]
+EXPECTED = [[f"u:{prompt}", f"a*{reply}"] for prompt, reply in ROWS]
+RECORDS = [{"prompt": prompt, "response": reply} for prompt, reply in ROWS]
+HEADER = ["prompt", "response"]
 
 
 class Reader:
@@ -22,7 +32,7 @@ class Reader:
         return self.path(self.folder / name, **options)
 
     def path(self, path, **options):
-        items = Items(find_source(str(path), TRAINING_SPLITS).files, DataOptions(data=path, **options))
+        items = Items(find_source(str(path), TRAINING_SPLITS).files, read_settings(DataOptions(data=path, **options)))
         every = list(items)
         self.notes = "\n".join(text for _, text in items.notes.lines())
         self.warnings = "\n".join(text for level, text in items.notes.lines() if level >= logging.WARNING)
@@ -38,3 +48,14 @@ class Reader:
             else [m.role[0] + ("*" if m.trained else ":") + m.text for m in each.messages]
             for each in found
         ]
+
+
+def table(rows=(HEADER, *ROWS), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(rows)
+    return text.getvalue()
+
+
+def load(**given):
+    options = TrainOptions(**given)
+    return load_training_data(options, Setup(options))

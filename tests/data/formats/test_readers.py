@@ -1,12 +1,9 @@
-"""Encodings, tables, and the other kinds of file."""
+"""Every file format gives the same records, or an error that names the cause."""
 
 import csv
 import gzip
 import io
 import json
-import re
-import sys
-from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -16,30 +13,17 @@ from hypothesis import strategies as st
 
 import glmtune
 from glmtune import InputError
-from glmtune.core.config.resolve import read_config
-from glmtune.data.formats import json_files
-from glmtune.data.formats.records import MOST_CHARACTERS
+from glmtune.data.formats import json_files, readers
+from glmtune.data.formats.records import MOST_CHARACTERS, Record
 
 from support import tiny
-from support.reading import Reader
+from support.reading import EXPECTED, HEADER, RECORDS, ROWS, Reader, table
 from support.workbooks import workbook
-
-CASES = Path(__file__).parents[2] / "cases" / "files"
-ROWS = [["北京的天气，如何", 'It is "fine",\n很好'], ["a; b", "007"], ["NA", "1e5"]]
-EXPECTED = [[f"u:{prompt}", f"a*{reply}"] for prompt, reply in ROWS]
-RECORDS = [{"prompt": prompt, "response": reply} for prompt, reply in ROWS]
-HEADER = ["prompt", "response"]
 
 
 @pytest.fixture
 def read(tmp_path):
     return Reader(tmp_path)
-
-
-def table(rows=(HEADER, *ROWS), **dialect):
-    text = io.StringIO()
-    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(rows)
-    return text.getvalue()
 
 
 def parquet(records):
@@ -91,80 +75,6 @@ cells = st.text('a你,;\t|"\n7', min_size=1, max_size=8).filter(str.strip)
 def test_any_cell_survives_any_separator(tmp_path_factory, rows, separator, in_gbk):
     content = table([HEADER, *rows], delimiter=separator).encode("gbk" if in_gbk else "utf-8")
     assert Reader(tmp_path_factory.getbasetemp())(content, "any.csv") == [[f"u:{p}", f"a*{r}"] for p, r in rows]
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Où est la façade? C’est très près, à côté du café", "cp1252"),
-        ("Года Томезу", "cp1251"),
-        ("今日はいい天気ですね", "shift_jis"),
-        ("今天天氣很好，我們出去走走", "big5"),
-        ("오늘은 날씨가 좋아서 밖으로 산책을 나갑니다", "euc_kr"),
-    ],
-)
-def test_another_encoding_is_read_and_announced(read, text, encoding):
-    content = table([HEADER, [text, "b"]]).encode(encoding)
-    assert read(content, "d.csv") == [[f"u:{text}", "a*b"]]
-    assert re.search(r"d.csv is read as CP\d+. If that is wrong, pass --encoding", read.notes)
-
-
-def test_the_named_encoding_holds_over_a_guess_but_not_over_a_mark(read):
-    assert read(table([HEADER, ["38 ℃", "b"]]).encode("gbk"), "d.csv", encoding="gbk") == [["u:38 ℃", "a*b"]]
-    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
-        assert read(table().encode(encoding), "d.csv", encoding="gbk") == EXPECTED
-
-
-@pytest.mark.parametrize("text", ["好", "今天天氣很好，我們出去走走。", "Zoë 😀"])
-def test_gb18030_is_detected_in_little_or_unusual_text(read, text):
-    assert read(table([HEADER, [text, "b"]]).encode("gb18030"), "d.csv") == [[f"u:{text}", "a*b"]]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("start", ["", "a"])
-def test_the_sample_may_end_within_a_character(read, encoding, start):
-    text = start + "今天天气很好，我们一起出去走走。" * 99
-    assert read(table([["问题", "答案"], [text, "b"]]).encode(encoding), "d.csv") == [[f"u:{text}", "a*b"]]
-
-
-def test_utf8_does_not_pay_for_chardets_tables(read, monkeypatch):
-    monkeypatch.setitem(sys.modules, "chardet", None)
-    assert read(table(), "d.csv") == EXPECTED
-
-
-def test_windows_own_japanese_characters_are_read(read):
-    assert read.path(CASES / "sjis_circ.csv")[2] == ["u:①は？", "a*㈱です"]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
-def test_text_that_is_ascii_for_megabytes(read, encoding):
-    assert read(table([HEADER, *[["a" * 100_000, "b"]] * 25, *ROWS]).encode(encoding), "d.csv")[25:] == EXPECTED
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
-def test_a_bad_byte_spoils_only_its_record(read, encoding):
-    content = table().encode(encoding) + b"a\xff,b\n" + table(ROWS).encode(encoding)
-    assert read(content, "d.csv", skip_bad_records=True) == EXPECTED * 2
-    assert "d.csv:6: prompt has the byte 0xff" in read.report.bad[0]
-
-
-@pytest.mark.parametrize("text", ['<meta charset="gb2312">é', "+AGE- ~{<:Ky~}", "\x1b$B é", "a\0b"])
-def test_what_a_text_says_is_no_sign_of_its_encoding(read, text):
-    assert read(table([HEADER, [text, "b"]]), "d.csv") == [[f"u:{text}", "a*b"]]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
-def test_options_are_read_as_notepad_saves_them(tmp_path, encoding):
-    (tmp_path / "c.yaml").write_bytes("model: m\r\nsystem: 你是一个乐于助人的助手\r\n".encode(encoding))
-    assert read_config(tmp_path / "c.yaml")[0] == {"model": "m", "system": "你是一个乐于助人的助手"}
-
-
-def test_gbk_lines_in_a_utf8_file_spoil_only_themselves(read):
-    content = table([HEADER, ["今天天气很好", "b"]]).encode() + table([["我们一起出去走走看看吧", "c"]] * 3).encode(
-        "gbk"
-    )
-    assert read(content, "d.csv", skip_bad_records=True) == [["u:今天天气很好", "a*b"]]
-    assert "d.csv:3: prompt has the byte 0xce" in read.report.bad[0]
 
 
 @pytest.mark.parametrize(
@@ -237,37 +147,6 @@ def test_an_array_reads_the_same_through_a_small_window(read, block, monkeypatch
         read(broken)
 
 
-def test_folders_and_globs(read, tmp_path):
-    (tmp_path / "more").mkdir()
-    (tmp_path / "README.txt").write_text("About it")
-    tiny.write_jsonl(tmp_path / "a.jsonl", RECORDS[:1])
-    (tmp_path / "more" / "b.csv").write_text(table([HEADER, *ROWS[1:]]))
-    assert read.path(tmp_path) == EXPECTED
-    assert read.path(tmp_path / "**" / "*.csv") == EXPECTED[1:]
-    with pytest.raises(InputError, match="no such file"):
-        read.path(tmp_path / "*.tsv")
-
-
-def test_a_folders_test_set_is_not_trained_on(llama, tmp_path):
-    for name, count in (("train-0", 3), ("train-1", 2), ("dev", 2), ("test", 4)):
-        tiny.write_jsonl(tmp_path / f"{name}.jsonl", tiny.records(count))
-    result = glmtune.inspect(model=llama, data=tmp_path)
-    assert (result["examples"], result["eval_examples"]) == (5, 2)
-
-
-def test_a_hub_data_set(read, tmp_path, monkeypatch):
-    """The hub's library opens a folder as it does a repository."""
-    datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    (folder := tmp_path / "set").mkdir()
-    tiny.write_jsonl(folder / "train.jsonl", RECORDS[:2])
-    tiny.write_jsonl(folder / "test.jsonl", RECORDS[2:])
-    assert (read.path(f"hf:{folder}"), read.path(f"hf:{folder}@test")) == (EXPECTED[:2], EXPECTED[2:])
-    with pytest.raises(InputError, match="has no split 'dev'"):
-        read.path(f"hf:{folder}@dev")
-
-
 def test_every_public_file_reads_with_no_flags(read, shared):
     listed = [line.split("|") for line in (shared / "data" / "README.md").read_text(encoding="utf-8").split("\n")]
     counts = {row[1].strip(): int(row[3]) for row in listed if len(row) > 3 and row[3].strip().isdigit()}
@@ -287,3 +166,10 @@ def test_excels_files_give_the_tokens_of_their_source(llama, shared):
         return [(row["input_ids"], row["target_ids"]) for row in rows]
 
     assert tokens("adgen_excel_bom.csv") == tokens("adgen_excel_gbk.csv") == tokens("adgen_dev.json")
+
+
+@pytest.mark.parametrize("magic", [(), (b"DEMO",)])
+def test_one_entry_adds_a_file_format(read, magic, tmp_path, monkeypatch):
+    demo = readers.FileFormat(lambda reading: iter([Record(f"{reading.name}:1", RECORDS[0])]), (".demo",), magic)
+    monkeypatch.setattr(readers, "FORMATS", [*readers.FORMATS, demo])
+    assert read("DEMO", "d.demo") == read.path(tmp_path) == EXPECTED[:1]

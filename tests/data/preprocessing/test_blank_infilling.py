@@ -123,7 +123,7 @@ def test_a_two_way_sample_continues_each_document(model_folder, across, tmp_path
             assert across or any(set(text) <= set(document) for document in documents)
             seen.update(text)
     assert seen == dict.fromkeys(range(100, 156), 11)
-    with pytest.raises(glmtune.InputError, match="reads both ways"):
+    with pytest.raises(glmtune.InputError, match="is bidirectional"):
         glmtune.inspect(**job, order="megatron")
 
 

@@ -4,15 +4,12 @@ import json
 import random
 from pathlib import Path
 
-import joblib
 import pytest
 
 import glmtune
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import DecodingOptions, ModelOptions
-from glmtune.core.system import cores
 from glmtune.data.preprocessing import long_records, record_tokenizer
-from glmtune.data.store import workers
 from glmtune.serving.errors import ApiError
 from glmtune.serving.requests import ChatRequest, CompletionRequest
 from glmtune.serving.served import Served
@@ -130,12 +127,3 @@ def test_the_server_refuses_a_huge_prompt_without_tokenising_it(llama, kind, bod
     with pytest.raises(ApiError, match=rf"has over \d+ tokens, and the limit is {LIMIT}"):
         served.start(kind.parse(json.dumps(body).encode()), DecodingOptions())
     assert longest_tokenised() < 10_000
-
-
-def test_tokenising_workers_keep_to_a_containers_cpu_quota(monkeypatch):
-    monkeypatch.setattr("os.cpu_count", lambda: 64)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(joblib.externals.loky.backend.context, "_cpu_count_cgroup", lambda _: 3)
-    monkeypatch.setattr(workers, "usable_cores", cores.usable_cores.__wrapped__)
-    monkeypatch.setattr(workers, "_BYTES_A_WORKER", 1)
-    assert workers._affordable_workers() == 3

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import glmtune
+from glmtune.core.config.options.data import split_shares
 from glmtune.data.pretraining import megatron_order
 from glmtune.data.pretraining.corpus import Corpus
 from glmtune.data.pretraining.datasets import split_parts
@@ -36,7 +37,7 @@ def wide(tmp_path_factory):
 
 def sequences_of(folder, name, case, split):
     indexed = Indexed.open(str(folder / name))
-    part = split_parts(Corpus(indexed, "", []), case["split"]).get(SPLITS[split])
+    part = split_parts(Corpus(indexed, "", []), split_shares(case["split"] or "1")).get(SPLITS[split])
     return part and Documents(indexed, part.sequences, by_sequence=True)
 
 

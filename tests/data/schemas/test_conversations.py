@@ -1,11 +1,10 @@
-"""Readers and layouts."""
+"""Reading records into conversations, and refusing or skipping bad ones."""
 
 import json
 
 import pytest
 
 from glmtune import InputError
-from glmtune.data.batching.order import held_out, step_indices
 
 from support import tiny
 from support.reading import Reader
@@ -18,31 +17,6 @@ GOOD = LINES[1]
 @pytest.fixture
 def read(tmp_path):
     return Reader(tmp_path)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "\n".join(LINES),
-        "\n\n" + "\r\n \r\n".join(LINES) + "\r\n",
-        "\r".join(LINES),
-        "\n".join(LINES).encode("utf-8-sig"),
-        "\n".join(LINES).encode("utf-16"),
-        json.dumps(ROWS),
-        json.dumps(ROWS, indent=2),
-        "\n".join(json.dumps(row, indent=2) for row in ROWS),
-    ],
-    ids=["jsonl", "crlf", "cr", "bom", "utf-16", "array", "indented array", "indented objects"],
-)
-def test_ways_of_saving_the_same_records(read, content):
-    assert read(content) == [["u:你好\u2028a", "a*b\nc"], ["u:d", "a*e"]]
-
-
-def test_records_in_an_array_know_their_lines(read):
-    read(json.dumps(ROWS, indent=2))
-    assert read.lines == ["2", "6"]
-    read(json.dumps(ROWS))
-    assert read.lines == ["1 (record 1)", "1 (record 2)"]
 
 
 @pytest.mark.parametrize(
@@ -93,10 +67,6 @@ def test_unused_columns_and_message_fields_are_announced(read):
     record["messages"][1]["loss_mask"] = 0
     read([record])
     assert "not used: id, messages.loss_mask" in read.notes
-
-
-def test_numbers_stay_as_written(read):
-    assert read('{"prompt": 1e5, "response": 1.50}') == [["u:1e5", "a*1.50"]]
 
 
 @pytest.mark.parametrize(
@@ -159,22 +129,3 @@ def test_a_bad_file_is_refused(read, content, options, message):
 def test_records_with_no_reply_are_counted(read):
     assert len(read([tiny.chat_record("a"), tiny.chat_record("a", " "), tiny.chat_record("a", "b")])) == 1
     assert read.report.skipped_count == 2
-
-
-def test_each_epoch_has_every_example_once_in_a_new_order():
-    steps = [step_indices(step, 10, 4, seed=1) for step in range(1, 7)]
-    assert list(map(len, steps)) == [4, 4, 2] * 2
-    first, second = ([index for step in epoch for index in step] for epoch in (steps[:3], steps[3:]))
-    assert sorted(first) == sorted(second) == list(range(10))
-    assert first != second
-    assert step_indices(1, 10, 4, seed=2) != steps[0]
-
-
-def test_the_order_never_changes_because_stored_runs_resume_by_it():
-    assert [step_indices(step, 10, 4, seed=42) for step in (1, 4)] == [[5, 0, 6, 4], [3, 1, 2, 9]]
-
-
-def test_held_out_records_are_not_trained_on():
-    assert held_out(20, 0.2, seed=0).nonzero()[0].tolist() == [1, 8, 18, 19]  # Stored runs resume by these too.
-    with pytest.raises(InputError, match="leaves none"):
-        held_out(1, 0.1, seed=0)

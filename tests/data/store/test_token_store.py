@@ -1,25 +1,24 @@
-"""The token store, what is drawn from it, and what `inspect` tells of it."""
+"""The token store returns what was tokenized, and is never stale or damaged."""
 
 import hashlib
 import os
+import shutil
+import sys
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import glmtune
 from glmtune.builders.data.datasets import load_training_data
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import TrainOptions
-from glmtune.data.batching.mixing import Mix
-from glmtune.data.store import building, selection, token_store, workers
-from glmtune.training.schedule import Schedule
+from glmtune.data.store import building, token_store
+from glmtune.data.store import cache as cache_module
 
-from support import build, runs, tiny
+from support import build, tiny
+from support.reading import load
 
 
 @pytest.fixture(autouse=True)
@@ -33,11 +32,6 @@ def builds(monkeypatch):
     calls, plain = [], token_store._build
     monkeypatch.setattr(token_store, "_build", lambda *arguments: calls.append(1) or plain(*arguments))
     return calls
-
-
-def load(**given):
-    options = TrainOptions(**given)
-    return load_training_data(options, Setup(options))
 
 
 def contents(examples):
@@ -134,21 +128,6 @@ def test_it_works_with_no_cache_to_write_to(llama, data, monkeypatch, caplog):
     assert "Set GLMTUNE_CACHE" in caplog.text
 
 
-def test_workers_give_the_same_store_and_small_data_starts_none(llama, tmp_path, monkeypatch):
-    rows = [*tiny.records(9), {"prompt": "<|im_end|>", "response": "<|im_start|>" + " cat" * 40}, {"prompt": "a"}]
-    job = {"model": llama, "data": tiny.write_jsonl(tmp_path / "d.jsonl", rows * 2), "max_length": 50}
-    started, plain = [], workers._Worker
-    monkeypatch.setattr(workers, "_Worker", lambda greeting: started.append(plain(greeting)) or started[-1])
-    monkeypatch.setattr(building, "_RECORDS_A_CHUNK", 2)
-    alone, _ = load(**job, skip_bad_records=True)
-    assert not started
-    monkeypatch.setenv("GLMTUNE_CACHE", str(tmp_path / "other"))
-    together, _ = load(**job, skip_bad_records=True, data_workers=2)
-    assert [worker.process.poll() is not None for worker in started] == [True, True]
-    assert (together.fingerprint(), together.report.lines()) == (alone.fingerprint(), alone.report.lines())
-    assert list(together.conversations) == list(alone.conversations)
-
-
 def test_bad_records_of_all_files_are_counted_then_listed(llama, tmp_path):
     files = [tiny.write_jsonl(tmp_path / name, [*tiny.records(2), *[{"prompt": "a"}] * 4]) for name in "ab"]
     job = {"model": llama, "data": files, "max_steps": 1, "output": tmp_path / "run"}
@@ -159,25 +138,6 @@ def test_bad_records_of_all_files_are_counted_then_listed(llama, tmp_path):
     assert (tmp_path / "run" / "data-report.txt").read_text().count("has no 'response'") == 8
 
 
-def test_held_out_records_span_the_files_and_keep_their_own_report(llama, data, tmp_path):
-    long = tiny.write_jsonl(
-        tmp_path / "long.jsonl", [{"prompt": "a", "response": "cat " * (40 + n)} for n in range(10)]
-    )
-    whole, _ = load(model=llama, data=[data, long], max_length=40)
-    kept, held = load(model=llama, data=[data, long], max_length=40, eval_fraction=0.2, seed=0)
-    assert [each.origin for each in held.examples] == [whole.examples[at].origin for at in (1, 8, 18, 19)]
-    assert (len(kept.examples), len(kept.report.truncated), len(held.report.truncated)) == (16, 8, 2)
-    assert kept.tokens + held.tokens == whole.tokens
-
-
-def test_a_remembered_fingerprint_is_the_one_that_is_read(llama, data, monkeypatch):
-    parts = [each for seed in (0, 1) for each in load(model=llama, data=data, eval_fraction=0.3, seed=seed)]
-    read = [each.fingerprint() for each in parts]
-    monkeypatch.setattr(selection, "_EXAMPLES_WORTH_REMEMBERING", 0)
-    assert [each.fingerprint() for each in parts * 2] == read * 2
-    assert len(set(read)) == 4
-
-
 def test_generation_gets_the_prompt_prefix_once(llama, data):
     options = TrainOptions(model=llama, data=data, prompt_prefix="blue ", system="red")
     setup = Setup(options)
@@ -186,57 +146,33 @@ def test_generation_gets_the_prompt_prefix_once(llama, data):
     assert prompt.input_ids.tolist() == loaded.examples[0].input_ids[: len(prompt)].tolist()
 
 
-def test_inspect_tells_lengths_duplicates_and_overlap(llama, tmp_path):
-    rows = [{"prompt": f"q{n}", "response": "cat" + " cat" * n} for n in (0, 1, 1, 1, 2, 50)]
-    other = [rows[0], {"prompt": "q2", "response": "dog"}, {"prompt": "new", "response": "cat"}]
-    data, held = tiny.write_jsonl(tmp_path / "a.jsonl", rows), tiny.write_jsonl(tmp_path / "b.jsonl", other)
-    lengths = [len(row["input_ids"]) for row in glmtune.inspect(model=llama, data=data, limit=6)["rows"]]
-    result = glmtune.inspect(model=llama, data=data, eval_data=held, max_length=30)
-    assert [result[f"length_{name}"] for name in ("min", "median", "max")] == [lengths[0], lengths[2], lengths[5]]
-    assert [result[key] for key in ("truncated_share", "duplicates", "overlap", "prompt_overlap")] == [1 / 6, 2, 1, 2]
+def test_the_key_follows_a_template_to_any_folder(tmp_path, monkeypatch):
+    assert Path(glmtune.__file__).parent == cache_module._PACKAGE
+    package = shutil.copytree(cache_module._PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(cache_module, "_PACKAGE", package)
+    (package / "new").mkdir()
+    template = (package / "tokenization" / "jinja" / "template.py").rename(package / "new" / "template.py")
+
+    def stored(value):
+        cache_module._code_digests.cache_clear()
+        return cache_module.cached("settings", [], lambda _: {"value": value}).facts["value"]
+
+    assert (stored("first"), stored("second")) == ("first", "first")
+    template.write_bytes(template.read_bytes() + b"# An edit.")
+    assert stored("third") == "third"
 
 
-@settings(max_examples=30)
-@given(st.lists(st.sampled_from([0.05, 0.3, 1, 7.5]), min_size=1, max_size=5), st.sampled_from([0, 10**15]))
-def test_a_mix_draws_each_sources_examples_in_turn_and_in_proportion(weights, start):
-    located = [Mix(weights).locate(index) for index in range(start, start + 100)]
-    for source, weight in enumerate(weights):
-        drawn = [count for each, count in located if each == source]
-        assert set(np.diff(drawn)) <= {1}
-        assert abs(len(drawn) - 100 * weight / sum(weights)) <= 3
-        assert start or drawn[:1] in ([], [0])
-
-
-def test_replayed_data_takes_its_share_and_is_fresh_each_epoch(llama, data, tmp_path):
-    general = tiny.write_jsonl(tmp_path / "general.jsonl", [{"text": f"the cat {n}"} for n in range(40)])
-    job = {"model": llama, "data": [data, general], "data_weights": "2,1", "batch_size": 3}
-    mixed, _ = load(**job)
-    schedule = Schedule(TrainOptions(**job, epochs=4), len(mixed.examples))
-    steps = [[mixed.examples[at].origin for at in schedule.indices(step)] for step in range(1, schedule.total + 1)]
-    assert {sum("general" in origin for origin in step) for step in steps} == {1}
-    times = Counter(origin for step in steps for origin in step)
-    assert Counter(times.values()) == {4: 10, 1: 20}
-
-    job |= {"schedule": "constant", "warmup_steps": 0}
-    glmtune.train(**job, max_steps=7, output=tmp_path / "whole")
-    for steps in (3, 7):
-        glmtune.train(**job, max_steps=steps, output=tmp_path / "run")
-    runs.assert_same_run(tmp_path / "run", tmp_path / "whole")
-    with pytest.raises(glmtune.InputError, match="--data-weights"):
-        glmtune.train(**job | {"data_weights": [1, 1]}, max_steps=8, output=tmp_path / "run")
-
-
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have their own default")
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"data_weights": "1,2"}, "2 weights for 1 --data"),
-        ({"split": "9,1"}, "--split is for --task pretrain"),
-        ({"task": "pretrain", "split": "none"}, "up to three shares"),
-        ({"task": "pretrain", "consumed_samples": 8}, "needs --max-steps"),
-        ({"task": "infill"}, "is for GLM-10B"),
-        ({"encoding": "rot13"}, "a text encoding"),
-    ],
+    ("own", "xdg", "expected"),
+    [("", "", "/h/.cache/glmtune"), ("", "/x", "/x/glmtune"), ("", "~/x", "/h/x/glmtune"), ("~/g", "/x", "/h/g")],
 )
-def test_options_that_do_not_go_together(llama, data, options, message):
-    with pytest.raises(glmtune.InputError, match=message):
-        glmtune.inspect(model=llama, data=data, **options)
+def test_the_cache_folder_follows_the_environment(own, xdg, expected, monkeypatch):
+    for name, value in {"HOME": "/h", "GLMTUNE_CACHE": own, "XDG_CACHE_HOME": xdg}.items():
+        monkeypatch.setenv(name, value)
+    assert cache_module.cache_folder() == Path(expected)
+
+
+def test_it_works_with_no_home_folder(monkeypatch):
+    monkeypatch.setenv("GLMTUNE_CACHE", "~no-such-user/cache")
+    assert cache_module.cached("settings", [], lambda _: {"value": 1}).facts == {"value": 1}

@@ -13,7 +13,7 @@ from support import build, tiny
 from support.exports import write_adapter
 from support.real_templates import FERRY, OVEN, TOOLS, call, reply, result, user
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = Path(__file__).parents[2] / "cases"
 OVEN_CALL = '<tool_call>\n{"name": "set_oven", "arguments": {"degrees": 220}}\n</tool_call>'
 FERRY_CALL = '<tool_call>\n{{"name": "next_ferry", "arguments": {{"pier": "{}"}}}}\n</tool_call>'
 

@@ -12,7 +12,7 @@ from glmtune.data.formats.xlsx.number_formats import shown_number
 from support.reading import Reader
 from support.workbooks import SHEET, edited, with_cell, workbook
 
-CASES = Path(__file__).parents[2] / "cases" / "files"
+CASES = Path(__file__).parents[3] / "cases" / "files"
 HEADER = ["prompt", "response"]
 ACCOUNTING = r'_(* #,##0.00_);_(* \(#,##0.00\);_(* "-"??_);_(@_)'
 
