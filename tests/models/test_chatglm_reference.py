@@ -16,7 +16,7 @@ from glmtune.core.config.options import DecodingOptions, ModelOptions
 from glmtune.core.example import blank_filling_example, causal_example
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.generation.decoding import generate
-from glmtune.models.hf import glm_names
+from glmtune.models.registry import open_family
 from glmtune.weights.writing import Pending
 
 from support import build, plain, tiny
@@ -165,7 +165,7 @@ def test_logits_alone_and_packed(ref):
 
 
 def test_token_losses_and_gradients_alone_and_packed(ref):
-    module = ref.model.network.module
+    module, adapter = ref.model.network.module, open_family(str(ref.folder / "model")).state_dict_adapter
     for order in build.orders(list(ref.examples), pairs=ref.name == V1):
         module.zero_grad()
         losses = accumulate_gradients(ref.model, [ref.examples[name] for name in order])
@@ -175,7 +175,7 @@ def test_token_losses_and_gradients_alone_and_packed(ref):
         mean = sum(share * ref.cases[name]["loss"] for name, share in shares.items())
         assert losses.mean().item() == pytest.approx(mean, abs=ref.tolerance["loss_abs"])
         ours = {name: Pending.of(weight.grad) for name, weight in module.named_parameters()}
-        ours = ours if ref.name == V1 else glm_names.to_published(ours)
+        ours = adapter.to_files(ref.model.network, ours)
         for parameter in ref.expected["grad_parameters"]:
             gradient = sum(share * ref.arrays[f"train.{name}.grad.{parameter}"] for name, share in shares.items())
             assert (ours[parameter].whole() - gradient).abs().max() <= ref.tolerance[

@@ -63,7 +63,8 @@ def test_the_full_size_network_takes_exactly_the_published_tensors(reference, fa
     opened = open_family(str(published))
     weights = dict(opened.build(torch.float32).module.named_parameters())
     fused_rows = torch.empty((32 + 2 * 2) * 128, device="meta")
-    assert sorted(name for name, _ in opened.to_network((name, fused_rows) for name in names)) == sorted(weights)
+    renamed = opened.state_dict_adapter.from_files(dict.fromkeys(names, fused_rows))
+    assert sorted(name for name, _ in renamed) == sorted(weights)
     assert all(weight.is_meta for weight in weights.values())
     assert family != GLM or sum(weight.numel() for weight in weights.values()) == 9_879_633_920
 

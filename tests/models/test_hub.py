@@ -21,7 +21,7 @@ NAME = "someone/tiny"
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    with stand_in.layer_stubs(monkeypatch, tmp_path / "hub-cache") as hub:
+    with stand_in.standing_in(monkeypatch, tmp_path / "hub-cache") as hub:
         yield hub
 
 

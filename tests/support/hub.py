@@ -46,7 +46,7 @@ class Hub:
 
 
 @contextmanager
-def layer_stubs(monkeypatch, cache):
+def standing_in(monkeypatch, cache):
     hub, before = Hub(), _http._GLOBAL_CLIENT_FACTORY
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

@@ -9,7 +9,6 @@ from glmtune.core.chat.conversation import Conversation
 from glmtune.core.chat.template import Template
 from glmtune.core.chat.tools import HERMES_OFFER
 from glmtune.core.chat.usage import Usage
-from glmtune.models.glm.chatglm.templates import ChatGLM3Template
 from glmtune.tokenization.jinja.renderer import source_of
 from glmtune.tokenization.jinja.template import JinjaTemplate
 
@@ -156,7 +155,7 @@ def writes_tools_as_text(template: Template, usage: Usage) -> bool:
 def _tool_support(template: Template, usage: Usage) -> str:
     """For a format whose own template does not take OpenAI's `tools` and `tool_calls`."""
     offered = _OFFERED.replace("TOOL", _AS_TRAINED.get(usage.tools, "tool"))
-    if isinstance(template, ChatGLM3Template):
+    if template.name == "chatglm3":
         return offered + _TOOLS_ON_A_MESSAGE + _PYTHON_CALL + _AS_METADATA
     if writes_tools_as_text(template, usage):
         start, end = HERMES_OFFER.format("\0").split("\0")

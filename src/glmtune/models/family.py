@@ -1,4 +1,4 @@
-"""What a model family provides."""
+"""The interface of a model family: its architecture, chat templates, network and files."""
 
 import re
 from abc import ABC, abstractmethod
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,9 +14,12 @@ from torch import Tensor
 from glmtune.core.chat.template import Template
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
+from glmtune.models.state_dict_adapter import PeftLora, StateDict, StateDictAdapter
 from glmtune.weights.files import NamedTensors
-from glmtune.weights.writing import Pending
 
+PrefixFormat = Literal["ptuning", "peft"]
+Layout = Literal["transformers", "original"]
+"""Whose code reads the files: that of transformers, or that which the model was published with."""
 _RELEASES = {
     "ChatGLM-6B": r"chatglm[-_]6b",
     "ChatGLM2": r"chatglm2",
@@ -28,7 +31,7 @@ _RELEASES = {
 
 @dataclass(frozen=True)
 class LengthLimit:
-    """No example that needs more positions can be computed correctly."""
+    """The most positions that a model computes correctly, and why."""
 
     tokens: int
     reason: str
@@ -47,11 +50,11 @@ class Architecture:
     has_bidirectional_prompt: bool = False
     has_dropout: bool = False
     release: str | None = None
-    """Which of the GLM family it is, where that is known. Some share every shape."""
+    """The GLM release, if known. Some releases have identical shapes."""
 
     @property
     def shape(self) -> dict[str, str | int]:
-        """What an adapter's base must share with the model that it is put on."""
+        """The sizes in which a model must match an adapter's base."""
         return {"type": self.name, "layers": self.layers, "hidden size": self.hidden_size, "ids": self.vocab_size}
 
 
@@ -60,21 +63,24 @@ class TemplateChoice:
     name: str
     """Either "auto" or one of the family's `template_names`."""
     today: date
-    """Some templates write the date into the prompt."""
+    """The date, which some templates write into the prompt."""
     mask_token: str | None = None
     source: str | None = None
     """A Jinja chat template to use in place of the tokenizer's."""
 
 
 class Family(ABC):
-    """A model folder, understood but not loaded."""
+    """An opened model folder. It builds the network and finds its weights, but loads none."""
 
     folder: ModelFolder
     architecture: Architecture
     template_names: tuple[str, ...]
     tokenizer_path: Path
-    lora_aliases: Mapping[str, tuple[str, ...]] = {}
-    """Published names of linear layers that the network calls otherwise."""
+    layouts: tuple[Layout, ...]
+    """The layouts that it exports to, beginning with that of its own files."""
+    prefix_format: PrefixFormat | None = None
+    """How the model's own code stores a P-tuning prefix, if it can."""
+    state_dict_adapter = StateDictAdapter()
 
     @abstractmethod
     def template(self, choice: TemplateChoice) -> Template: ...
@@ -90,36 +96,40 @@ class Family(ABC):
 
     @abstractmethod
     def build(self, dtype: torch.dtype) -> Network:
-        """With its weights on the meta device."""
+        """Return the network, with its weights on the meta device."""
 
     @abstractmethod
     def stored_tensors(self, wanted: Collection[str]) -> Iterable[tuple[Path, NamedTensors]]:
-        """By file, under the network's names."""
+        """Return each weight file with its tensors, under the network's names."""
 
     def unstreamed_bytes(self, wanted: Collection[str]) -> int:
-        """Host memory that `stored_tensors` holds at once, where it cannot map a tensor at a time."""
+        """Return the host memory that `stored_tensors` needs for files that it cannot memory-map."""
         return self.folder.unmapped_bytes
 
     def verify(self, network: Network, dtype: torch.dtype) -> None:  # noqa: B027
-        """Refuse the model unless our path computes what its own does. Our own networks have only the one."""
-
-    def to_stored(self, network: Network, tensors: Mapping[str, Pending]) -> Mapping[str, Pending]:
-        """From the network's names to those of the files."""
-        return tensors
+        """Refuse the model if our packed forward pass differs from its stock one, where it has one."""
 
     @abstractmethod
     def save_settings(self, network: Network, template: Template, folder: Path) -> None:
-        """With the weights beside them, a folder that `--model` opens."""
+        """Write the config and tokenizer files that `--model` needs beside the weights."""
 
-    def import_lora(
-        self, config: dict[str, Any], tensors: dict[str, Tensor]
-    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """A stored LoRA adapter, under the network's names."""
-        return config, tensors
+    def save_for_transformers(self, network: Network, template: Template, folder: Path) -> dict[str, Any]:
+        """Write the tokenizer of the "transformers" layout, and return that layout's config."""
+        raise NotImplementedError
+
+    @property
+    def lora_aliases(self) -> Mapping[str, tuple[str, ...]]:
+        return self.state_dict_adapter.lora_aliases
+
+    def to_stored(self, network: Network, tensors: StateDict) -> StateDict:
+        return self.state_dict_adapter.to_files(network, tensors)
+
+    def import_lora(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> PeftLora:
+        return self.state_dict_adapter.lora_from_files(config, tensors)
 
 
 def release_named(name: object) -> str | None:
-    """The one release of the GLM family that a model's name or path ends in, if any."""
+    """Return the GLM release that the last part of a model's name or path mentions, if only one."""
     last = re.split(r"[/\\]", str(name or "").rstrip("/\\"))[-1].lower()
     found = [release for release, pattern in _RELEASES.items() if re.search(pattern, last)]
     return found[0] if len(found) == 1 else None

@@ -1,21 +1,24 @@
-"""Which family a folder belongs to."""
+"""Find the family that a model folder belongs to."""
 
 from collections.abc import Callable
-from importlib import import_module
+from pkgutil import resolve_name
 
 from glmtune.models.family import Family
 from glmtune.models.loading.folder import ModelFolder
 
-# The first whose test passes. A family's code is imported only when it is needed.
+# Each family's constructor, imported only when needed, and its test. The first match wins.
 _FAMILIES: list[tuple[str, Callable[[ModelFolder], bool]]] = [
     # Its model_type, "glm", is also transformers' name for GLM-4.
-    ("glm.glm10b", lambda folder: bool(folder.shard_folder) or "block_position_encoding" in folder.config),
     (
-        "glm.chatglm6b",
+        "glm.glm10b.family:GLM10B",
+        lambda folder: bool(folder.shard_folder) or "block_position_encoding" in folder.config,
+    ),
+    (
+        "glm.chatglm6b.family:ChatGLM6B",
         lambda folder: folder.config.get("model_type") == "chatglm" and "inner_hidden_size" in folder.config,
     ),
-    ("glm.chatglm", lambda folder: folder.config.get("model_type") == "chatglm"),
-    ("hf", lambda folder: True),
+    ("glm.chatglm.family:open_chatglm", lambda folder: folder.config.get("model_type") == "chatglm"),
+    ("hf.family:TransformersFamily", lambda folder: True),
 ]
 
 
@@ -27,5 +30,5 @@ def open_family(
     tokenizer_revision: str | None = None,
 ) -> Family:
     folder = ModelFolder(name, tokenizer, attention_heads, revision, tokenizer_revision)
-    package = next(package for package, recognises in _FAMILIES if recognises(folder))
-    return import_module(f"glmtune.models.{package}.family").open_folder(folder)
+    family = next(family for family, matches in _FAMILIES if matches(folder))
+    return resolve_name(f"glmtune.models.{family}")(folder)

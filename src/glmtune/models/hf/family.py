@@ -1,40 +1,34 @@
 """Open, load and save a model that transformers implements."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoTokenizer,
-)
-from transformers.core_model_loading import revert_weight_conversion
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import logging as library_logging
 
 from glmtune.core.chat.template import Template
 from glmtune.core.errors import BadRecord, GlmtuneError, InputError, first_line
 from glmtune.core.storage.files import check_not_lfs_pointer, json_text, read_json_object
-from glmtune.models.family import Architecture, Family, TemplateChoice
-from glmtune.models.hf import glm_names
+from glmtune.models.family import Architecture, Family, Layout, TemplateChoice
+from glmtune.models.hf.glm_names import GlmStateDictAdapter
 from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.hf.probe import probe
-from glmtune.models.hf.stored import StoredWeights
+from glmtune.models.hf.stored import StoredWeights, TransformersStateDictAdapter
 from glmtune.models.hf.support import Unsupported, check_config, has_dropout, length_limit
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
 from glmtune.tokenization.jinja.renderer import plain_template
 from glmtune.tokenization.jinja.template import JinjaTemplate
 from glmtune.weights.files import NamedTensors
-from glmtune.weights.writing import Pending
 
 _GENERATION_FILE = "generation_config.json"
 
 
-class Causal(Family):
+class TransformersFamily(Family):
+    layouts: tuple[Layout, ...] = ("transformers",)
     template_names: tuple[str, ...] = ("tokenizer", "plain")
 
     def __init__(self, folder: ModelFolder) -> None:
@@ -57,8 +51,8 @@ class Causal(Family):
                 limit=length_limit(text),
                 has_dropout=has_dropout(text),
             )
-        if config.model_type == "glm":
-            self.lora_aliases = glm_names.LORA_ALIASES
+        is_glm = config.model_type == "glm"
+        self.state_dict_adapter = GlmStateDictAdapter(text) if is_glm else TransformersStateDictAdapter()
         if config.model_type.startswith("glm"):
             self.template_names += ("glm4",)  # Another name for the tokenizer's.
 
@@ -87,7 +81,7 @@ class Causal(Family):
 
     def build(self, dtype: torch.dtype) -> Network:
         with self._reading("config.json"):
-            self._files = StoredWeights(self.folder, self._read_config(), dtype)
+            self._files = StoredWeights(self.folder, self._read_config(), dtype, self.state_dict_adapter)
             return CausalNetwork(self._files.empty_module())
 
     def stored_tensors(self, wanted: Collection[str]) -> Iterable[tuple[Path, NamedTensors]]:
@@ -109,15 +103,6 @@ class Causal(Family):
                     "Try --dtype bfloat16 or float32. If that fails too, its weights are damaged.",
                 ) from error
 
-    def to_stored(self, network: Network, tensors: Mapping[str, Pending]) -> Mapping[str, Pending]:
-        """The names that transformers would save them under, where that is only a renaming."""
-        blanks = {name: torch.empty(tuple(tensor.shape), device="meta") for name, tensor in tensors.items()}
-        by_blank = {id(blank): tensors[name] for name, blank in blanks.items()}
-        stored = revert_weight_conversion(network.module, blanks)  # type: ignore[arg-type]
-        if {id(blank) for blank in stored.values()} != by_blank.keys():
-            return tensors
-        return {name: by_blank[id(blank)] for name, blank in stored.items()}
-
     def save_settings(self, network: Network, template: Template, folder: Path) -> None:
         assert isinstance(network, CausalNetwork) and isinstance(template, JinjaTemplate)
         with _quiet():
@@ -132,10 +117,13 @@ class Causal(Family):
         generation = self._generation | {"eos_token_id": sorted(template.stop_ids)}
         (folder / _GENERATION_FILE).write_text(json_text(generation), encoding="utf-8")
 
-    def import_lora(
-        self, config: dict[str, Any], tensors: dict[str, torch.Tensor]
-    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        return glm_names.import_lora(config, tensors, self._text) if self.lora_aliases else (config, tensors)
+    def save_for_transformers(self, network: Network, template: Template, folder: Path) -> dict[str, Any]:
+        self.save_settings(network, template, folder)
+        config = read_json_object(folder / "config.json")
+        if config.get("model_type") != self._type or "text_config" in config:
+            return config
+        # The base's own keys, so that any version of transformers that reads the base reads this alike.
+        return self.folder.config | {"architectures": config["architectures"]}
 
     def _read_config(self) -> Any:
         path = self.folder.config_path
@@ -185,13 +173,9 @@ class Causal(Family):
             ) from error
 
 
-def open_folder(folder: ModelFolder) -> Family:
-    return Causal(folder)
-
-
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """What matters in transformers' loading report is said in our own words."""
+    """Silence transformers' log and progress bars. glmtune reports what matters in them."""
     verbosity, bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
     library_logging.set_verbosity_error()
     library_logging.disable_progress_bar()

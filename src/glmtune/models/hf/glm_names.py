@@ -1,14 +1,15 @@
-"""Between the tensor names that ChatGLM2, ChatGLM3 and GLM-4 were published with, and transformers' `glm` network."""
+"""Translate between the published tensor names of ChatGLM2, ChatGLM3 and GLM-4 and those of transformers' `glm`."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from glmtune.core.errors import InputError
+from glmtune.models.hf.stored import TransformersStateDictAdapter
+from glmtune.models.state_dict_adapter import PeftLora
 from glmtune.weights.files import NamedTensors
-from glmtune.weights.writing import Pending
 
 _MODULES = {
     "transformer.embedding.word_embeddings": "model.embed_tokens",
@@ -22,62 +23,58 @@ _MODULES = {
 }
 _FUSED = "query_key_value"
 _PARTS = ("q_proj", "k_proj", "v_proj")
-LORA_ALIASES = {
-    _FUSED: _PARTS,
-    "dense": ("o_proj",),
-    "dense_h_to_4h": ("gate_up_proj",),
-    "dense_4h_to_h": ("down_proj",),
-}
 
 
-def to_network(tensors: NamedTensors, config: Any) -> Iterator[tuple[str, Tensor]]:
-    """The fused projection's rows are all the queries, then the keys, then the values."""
-    rows = [config.num_attention_heads * config.head_dim, *[config.num_key_value_heads * config.head_dim] * 2]
-    for name, tensor in tensors:
-        name = _renamed(name, _MODULES)
-        if name.endswith("inv_freq"):
-            continue  # Stored, but computed anew by the original too.
-        if _FUSED in name and ".lora_A." in name:  # The three share an input, so each starts from the same A.
-            yield from ((name.replace(_FUSED, part), tensor.clone()) for part in _PARTS)
-        elif _FUSED in name and tensor.shape[:1] == (sum(rows),):
-            yield from zip((name.replace(_FUSED, part) for part in _PARTS), tensor.split(rows), strict=True)
-        else:
-            yield name, tensor  # A misshapen fused tensor keeps its name, and is refused by it.
+class GlmStateDictAdapter(TransformersStateDictAdapter):
+    """Lets transformers' `glm` network take LoRA adapters and targets that have the published names."""
+
+    lora_aliases: Mapping[str, tuple[str, ...]] = {
+        _FUSED: _PARTS,
+        "dense": ("o_proj",),
+        "dense_h_to_4h": ("gate_up_proj",),
+        "dense_4h_to_h": ("down_proj",),
+    }
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def from_published(self, tensors: Mapping[str, Tensor]) -> NamedTensors:
+        """Rename weights or LoRA matrices, and split the fused projection's rows into queries, keys and values."""
+        config = self._config
+        rows = [config.num_attention_heads * config.head_dim, *[config.num_key_value_heads * config.head_dim] * 2]
+        for name, tensor in tensors.items():
+            name = _renamed(name, _MODULES)
+            if name.endswith("inv_freq"):
+                continue  # Stored, but the original code recomputes it too.
+            if _FUSED in name and ".lora_A." in name:  # The three share an input, so each starts from the same A.
+                yield from ((name.replace(_FUSED, part), tensor.clone()) for part in _PARTS)
+            elif _FUSED in name and tensor.shape[:1] == (sum(rows),):
+                yield from zip((name.replace(_FUSED, part) for part in _PARTS), tensor.split(rows), strict=True)
+            else:
+                yield name, tensor  # A misshapen fused tensor keeps its name, so the loader refuses it.
+
+    def lora_from_files(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> PeftLora:
+        if not any(".transformer.encoder.layers." in name for name in tensors):
+            return config, tensors
+        for key in ("rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices"):
+            if config.get(key):
+                raise InputError(
+                    f"The adapter sets {key} on ChatGLM's original module names, which glmtune cannot translate.",
+                    "Merge it into its model with peft, and use the result as --model.",
+                )
+        tensors = dict(self.from_published(tensors))
+        # target_modules may be any pattern over the old names, so the tensors say what is adapted.
+        paths = sorted({name.removeprefix(self.lora_prefix).partition(".lora_")[0] for name in tensors})
+        some_layers = config.get("layers_to_transform") is not None or isinstance(config["target_modules"], str)
+        targets = paths if some_layers else sorted({path.rpartition(".")[2] for path in paths})
+        return config | {"target_modules": targets, "layers_to_transform": None, "layers_pattern": None}, tensors
 
 
-def to_published(tensors: Mapping[str, Pending]) -> dict[str, Pending]:
-    fused = {}
-    for name, tensor in tensors.items():
-        if _PARTS[0] in name:
-            parts = [tensors[name.replace(_PARTS[0], part)] for part in _PARTS]
-            fused[name.replace(_PARTS[0], _FUSED)] = Pending.stacked(parts)
-        elif not any(part in name for part in _PARTS):
-            fused[name] = tensor
-    names = {new: old for old, new in _MODULES.items()}
-    return {_renamed(name, names): tensor for name, tensor in fused.items()}
-
-
-def import_lora(
-    adapter: dict[str, Any], tensors: dict[str, Tensor], config: Any
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if not any(".transformer.encoder.layers." in name for name in tensors):
-        return adapter, tensors
-    for key in ("rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices"):
-        if adapter.get(key):
-            raise InputError(
-                f"The adapter sets {key} on ChatGLM's original module names, which glmtune cannot translate.",
-                "Merge it into its model with peft, and use the result as --model.",
-            )
-    tensors = dict(to_network(tensors.items(), config))
-    # Its target_modules may be any pattern over the old names, so the tensors say what is adapted.
-    paths = sorted({name.removeprefix("base_model.model.").partition(".lora_")[0] for name in tensors})
-    short = sorted({path.rpartition(".")[2] for path in paths})
-    some_layers = adapter.get("layers_to_transform") is not None or isinstance(adapter["target_modules"], str)
-    return adapter | {
-        "target_modules": paths if some_layers else short,
-        "layers_to_transform": None,
-        "layers_pattern": None,
-    }, tensors
+def to_published(name: str) -> tuple[str, list[str]]:
+    """Return the published name of a layer or tensor, and the names of all that are fused under it."""
+    fused = re.sub("|".join(_PARTS), _FUSED, name)
+    parts = [name] if fused == name else [fused.replace(_FUSED, part) for part in _PARTS]
+    return _renamed(fused, {new: old for old, new in _MODULES.items()}), parts
 
 
 def _renamed(name: str, modules: Mapping[str, str]) -> str:

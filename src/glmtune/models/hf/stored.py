@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 from glmtune.core.errors import InputError, some
 from glmtune.models.loading.folder import ModelFolder
+from glmtune.models.network import Network
+from glmtune.models.state_dict_adapter import StateDict, StateDictAdapter
 from glmtune.weights.files import NamedTensors, read_tensors
 from glmtune.weights.mapped import release_pages, row_tiles
 
@@ -22,11 +25,22 @@ log = logging.getLogger(__name__)
 _COMPUTED = (r"inv_freq$", r"position_ids$", r"\.attn\.(masked_)?bias$")
 
 
-class StoredWeights:
-    """Files that have the network's own names are streamed. Any others go through transformers, which renames them."""
+class TransformersStateDictAdapter(StateDictAdapter):
+    def to_files(self, network: Network, tensors: StateDict) -> StateDict:
+        """Use the names that transformers would save, if that takes only a renaming."""
+        blanks = {name: torch.empty(tuple(tensor.shape), device="meta") for name, tensor in tensors.items()}
+        by_blank = {id(blank): tensors[name] for name, blank in blanks.items()}
+        stored = revert_weight_conversion(network.module, blanks)  # type: ignore[arg-type]
+        if {id(blank) for blank in stored.values()} != by_blank.keys():
+            return tensors
+        return {name: by_blank[id(blank)] for name, blank in stored.items()}
 
-    def __init__(self, folder: ModelFolder, config: Any, dtype: torch.dtype) -> None:
-        self._folder, self._config, self._dtype = folder, config, dtype
+
+class StoredWeights:
+    """A model's weight files. They are streamed if their names are known, and otherwise loaded by transformers."""
+
+    def __init__(self, folder: ModelFolder, config: Any, dtype: torch.dtype, adapter: StateDictAdapter) -> None:
+        self._folder, self._config, self._dtype, self._adapter = folder, config, dtype, adapter
 
     def empty_module(self) -> Any:
         module = self._build()
@@ -43,10 +57,12 @@ class StoredWeights:
         known = (*self._aliases, *wanted)
         unused = [name for name in names.values() if name not in known]
         self._warn_of_unused([name for name in unused if not any(re.search(each, name) for each in self._ignored)])
-        return [
-            (path, ((names[name], tensor) for name, tensor in read_tensors([path]) if names[name] in wanted))
-            for path in paths
-        ]
+
+        def stream(path: Path) -> NamedTensors:
+            tensors = self._adapter.from_files(dict(read_tensors([path])))
+            yield from ((names[name], tensor) for name, tensor in tensors if names[name] in wanted)
+
+        return [(path, stream(path)) for path in paths]
 
     def unstreamed_bytes(self, wanted: Collection[str]) -> int:
         if not self._folder.has_weights_here or self._network_names(wanted) is not None:
@@ -68,9 +84,9 @@ class StoredWeights:
         return module
 
     def _network_names(self, wanted: Collection[str]) -> dict[str, str] | None:
-        """By stored name. A base model's checkpoint lacks the prefix."""
+        """Map stored names to the network's, adding the prefix that a base model's checkpoint lacks."""
         for prefix in ("", self._prefix):
-            names = {name: prefix + name for name in self._folder.outline or ()}
+            names = {name: prefix + name for name, _ in self._adapter.from_files(self._folder.outline or {})}
             if set(wanted) <= set(names.values()):
                 return names
         return None
@@ -121,7 +137,7 @@ def _equal_rows(one: Tensor, other: Tensor, rows: slice) -> bool:
 
 @contextmanager
 def _weights_on_meta() -> Iterator[None]:
-    """Not the buffers: many are computed, and no file has them."""
+    """Create parameters on the meta device. Buffers stay real, since many are computed and no file has them."""
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         empty: Any = weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)

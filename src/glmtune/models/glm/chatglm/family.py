@@ -1,7 +1,7 @@
 """Open, load and save ChatGLM2, ChatGLM3 and GLM-4 in their published layout."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,20 @@ from transformers import GlmForCausalLM
 
 from glmtune.core.chat.template import Template
 from glmtune.core.errors import InputError
-from glmtune.models.family import Family, TemplateChoice, release_named
+from glmtune.core.storage.files import json_text, read_json_object
+from glmtune.models.family import Family, PrefixFormat, TemplateChoice, release_named
 from glmtune.models.glm.chatglm.config import FIXED, Config
+from glmtune.models.glm.chatglm.fast_tokenizer import fast_tokenizer
 from glmtune.models.glm.chatglm.glm4_tokenizer import load_glm4_tokenizer
 from glmtune.models.glm.chatglm.templates import ChatGLM2Template, ChatGLM3Template
-from glmtune.models.glm.published import PublishedFamily, parse_config, save_published
+from glmtune.models.glm.published import PublishedFamily, inv_freq, parse_config
 from glmtune.models.hf import glm_names
-from glmtune.models.hf.family import Causal
+from glmtune.models.hf.family import TransformersFamily
 from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
+from glmtune.models.state_dict_adapter import StateDict
+from glmtune.tokenization.jinja.template import JinjaTemplate
 from glmtune.weights.files import NamedTensors
 from glmtune.weights.writing import Pending
 
@@ -30,12 +34,34 @@ log = logging.getLogger(__name__)
 _MORE_IDS_THAN_CHATGLM3 = 100_000
 
 
-class ChatGLM(PublishedFamily, Causal):
-    """As it stands, GLM-4, whose chat template is in its tokenizer's settings."""
+class ChatGLMStateDictAdapter(glm_names.GlmStateDictAdapter):
+    """Translates the published names, and the fused QKV projection, to and from those of transformers."""
+
+    def from_files(self, tensors: Mapping[str, torch.Tensor]) -> NamedTensors:
+        return self.from_published(tensors)
+
+    def to_files(self, network: Network, tensors: StateDict) -> StateDict:
+        layers = self.stored_layers(tensors).items()
+        return {name: Pending.stacked([tensors[part] for part in parts]) for name, parts in layers}
+
+    def extra_tensors(self, tensors: StateDict, dtype: torch.dtype) -> StateDict:
+        return {"transformer.rotary_pos_emb.inv_freq": inv_freq(self._config.head_dim, dtype)}
+
+    def stored_layers(self, paths: Iterable[str]) -> dict[str, list[str]]:
+        return dict(map(glm_names.to_published, paths))
+
+
+class ChatGLM(PublishedFamily, TransformersFamily):
+    """GLM-4 in its published layout, and the base class of ChatGLM2 and ChatGLM3."""
+
+    layouts = ("original", "transformers")
+    tokenizer_files = ("tokenizer.model", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+    prefix_format: PrefixFormat = "peft"
 
     def __init__(self, folder: ModelFolder, config: Config, release: str | None) -> None:
         self._config = config
         super().__init__(folder)
+        self.state_dict_adapter = ChatGLMStateDictAdapter(self._text)
         self.tokenizer_path = folder.tokenizer_file("tokenizer.model")
         self.architecture = replace(
             self.architecture,
@@ -50,16 +76,18 @@ class ChatGLM(PublishedFamily, Causal):
         module.model.rotary_emb = type(module.model.rotary_emb)(module.config)  # Computed, so no file will fill it.
         return CausalNetwork(module)
 
-    def to_network(self, tensors: NamedTensors) -> NamedTensors:
-        return glm_names.to_network(tensors, self._text)
-
-    def to_stored(self, network: Network, tensors: Mapping[str, Pending]) -> Mapping[str, Pending]:
-        return glm_names.to_published(tensors)
-
-    def save_settings(self, network: Network, template: Template, folder: Path) -> None:
-        names = ("tokenizer.model", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
-        files = {name: self.folder.tokenizer_file(name) for name in names}
-        save_published(self.folder.config, files, folder)
+    def save_for_transformers(self, network: Network, template: Template, folder: Path) -> dict[str, Any]:
+        assert isinstance(template, JinjaTemplate | ChatGLM2Template | ChatGLM3Template)
+        tokenizer = template.tokenizer if isinstance(template, JinjaTemplate) else fast_tokenizer(template)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.save_pretrained(folder)
+        settings = folder / "tokenizer_config.json"
+        settings.write_text(json_text(read_json_object(settings) | {"padding_side": "left"}), encoding="utf-8")
+        config: Any = network.module.config
+        # transformers 4 and other servers look for these at the top level, and silently assume other values.
+        rotary = {key: config.rope_parameters[key] for key in ("rope_theta", "partial_rotary_factor")}
+        tokens = {"eos_token_id": sorted(template.stop_ids), "pad_token_id": tokenizer.pad_token_id}
+        return config.to_diff_dict() | rotary | tokens | {"architectures": ["GlmForCausalLM"]}
 
     def _read_config(self) -> Any:
         return self._config.for_transformers()
@@ -69,7 +97,9 @@ class ChatGLM(PublishedFamily, Causal):
 
 
 class ChatGLM2Or3(ChatGLM):
-    """The two have the same weights' shapes and the same tokenizer, and different chat formats."""
+    """ChatGLM2 or ChatGLM3, which share their shapes and tokenizer but not their chat format."""
+
+    prefix_format = "ptuning"
 
     def __init__(self, folder: ModelFolder, config: Config) -> None:
         hints = {
@@ -103,7 +133,7 @@ class ChatGLM2Or3(ChatGLM):
         return template
 
 
-def open_folder(folder: ModelFolder) -> Family:
+def open_chatglm(folder: ModelFolder) -> Family:
     config = parse_config(Config, folder, FIXED)
     if not folder.config.get("original_rope", True):
         log.warning(

@@ -1,18 +1,19 @@
 """Open, load and save a ChatGLM-6B folder."""
 
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
 
 from glmtune.core.chat.template import Template
 from glmtune.core.errors import InputError
-from glmtune.models.family import Architecture, Family, TemplateChoice
+from glmtune.models.family import Architecture, TemplateChoice
 from glmtune.models.glm.chatglm6b.network import ChatGLMNetwork, Config
 from glmtune.models.glm.chatglm6b.template import ChatGLMTemplate
 from glmtune.models.glm.chatglm6b.tokenizer import IceText
-from glmtune.models.glm.published import PublishedFamily, parse_config, save_published
+from glmtune.models.glm.published import PublishedFamily, inv_freq, parse_config
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
+from glmtune.models.state_dict_adapter import StateDict, StateDictAdapter
 from glmtune.weights.files import NamedTensors
 
 _FIXED = {"position_encoding_2d": True, "quantization_embeddings": False}
@@ -20,13 +21,31 @@ _IMAGE_IDS = 20_000
 _ROWS_WITH_IMAGES = 150_528
 
 
+class ChatGLM6BStateDictAdapter(StateDictAdapter):
+    """Drops and restores the tied head and the rotary frequencies, which only the files hold."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    def from_files(self, tensors: Mapping[str, torch.Tensor]) -> NamedTensors:
+        return ((name, t) for name, t in tensors.items() if name != "lm_head.weight" and "inv_freq" not in name)
+
+    def extra_tensors(self, tensors: StateDict, dtype: torch.dtype) -> StateDict:
+        names = (f"transformer.layers.{n}.attention.rotary_emb.inv_freq" for n in range(self._config.num_layers))
+        rotary = dict.fromkeys(names, inv_freq(self._config.head_size, dtype))
+        return rotary | {"lm_head.weight": tensors["transformer.word_embeddings.weight"]}
+
+
 class ChatGLM6B(PublishedFamily):
     template_names = (ChatGLMTemplate.name,)
+    tokenizer_files = ("ice_text.model", "tokenizer_config.json")
+    prefix_format = "ptuning"
 
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder
         self.tokenizer_path = folder.tokenizer_file("ice_text.model")
         self._config = config = parse_config(Config, folder, _FIXED)
+        self.state_dict_adapter = ChatGLM6BStateDictAdapter(config)
         self.architecture = Architecture(
             name="chatglm-6b",
             layers=config.num_layers,
@@ -40,12 +59,15 @@ class ChatGLM6B(PublishedFamily):
         )
 
     def template(self, choice: TemplateChoice) -> Template:
-        pieces = IceText(self.tokenizer_path, _IMAGE_IDS if self._config.vocab_size == _ROWS_WITH_IMAGES else 0)
+        image_ids = _IMAGE_IDS if self._config.vocab_size == _ROWS_WITH_IMAGES else 0
+        pieces = IceText(self.tokenizer_path, image_ids)
         start = pieces.special("<sop>")
         pieces.check_fits(self._config.vocab_size)
+        settings = self.folder.tokenizer_config
+        same_ids = not settings or settings.get("num_image_tokens", _IMAGE_IDS) == image_ids
         stated = {
             self.folder.config_path: self.folder.config.get("bos_token_id", start) == start,
-            self.folder.tokenizer_file("tokenizer_config.json"): self._image_ids_agree(),
+            self.folder.tokenizer_file("tokenizer_config.json"): same_ids,
         }
         for path, agrees in stated.items():
             if not agrees:
@@ -58,20 +80,3 @@ class ChatGLM6B(PublishedFamily):
     def build(self, dtype: torch.dtype) -> Network:
         with torch.device("meta"):
             return ChatGLMNetwork(self._config)
-
-    def to_network(self, tensors: NamedTensors) -> NamedTensors:
-        """The head is the embedding, and the rotary frequencies are computed, though the files hold both."""
-        return ((name, tensor) for name, tensor in tensors if name != "lm_head.weight" and "inv_freq" not in name)
-
-    def save_settings(self, network: Network, template: Template, folder: Path) -> None:
-        files = {name: self.folder.tokenizer_file(name) for name in ("ice_text.model", "tokenizer_config.json")}
-        save_published(self.folder.config, files, folder)
-
-    def _image_ids_agree(self) -> bool:
-        stated = self.folder.tokenizer_config
-        has_images = self._config.vocab_size == _ROWS_WITH_IMAGES
-        return not stated or stated.get("num_image_tokens", _IMAGE_IDS) == (_IMAGE_IDS if has_images else 0)
-
-
-def open_folder(folder: ModelFolder) -> Family:
-    return ChatGLM6B(folder)

@@ -1,6 +1,6 @@
 """Open, load and save a blank-filling GLM, from either of its two releases."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +8,14 @@ import torch
 
 from glmtune.core.chat.template import Template
 from glmtune.core.errors import InputError
-from glmtune.models.family import Architecture, Family, LengthLimit, TemplateChoice
+from glmtune.models.family import Architecture, LengthLimit, TemplateChoice
 from glmtune.models.glm.glm10b.megatron import Shards
 from glmtune.models.glm.glm10b.network import Config, GLMNetwork
 from glmtune.models.glm.glm10b.template import DEFAULT_MASK, GLMTemplate
-from glmtune.models.glm.published import PublishedFamily, parse_config, save_published
+from glmtune.models.glm.published import PublishedFamily, parse_config
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
+from glmtune.models.state_dict_adapter import PeftLora, StateDictAdapter
 from glmtune.weights.files import NamedTensors
 
 _FIXED = {"block_position_encoding": True, "relative_encoding": False, "spell_length": None}
@@ -23,8 +24,22 @@ _LARGE, _10B = (24, 1024), (48, 4096)
 _KNOWN_HEADS = {_LARGE: 16, _10B: 64}
 
 
+class GLM10BStateDictAdapter(StateDictAdapter):
+    """Removes `glm.`, under which the hub's generation class holds the network."""
+
+    lora_prefix = "base_model.model.glm."
+
+    def from_files(self, tensors: Mapping[str, torch.Tensor]) -> NamedTensors:
+        return ((name.removeprefix("glm."), tensor) for name, tensor in tensors.items())
+
+    def lora_from_files(self, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> PeftLora:
+        return config, {name.replace(self.lora_prefix, "base_model.model."): t for name, t in tensors.items()}
+
+
 class GLM10B(PublishedFamily):
     template_names = (GLMTemplate.name,)
+    tokenizer_files = (_TOKENIZER, "tokenizer_config.json", "added_tokens.json")
+    state_dict_adapter = GLM10BStateDictAdapter()
 
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder
@@ -71,27 +86,9 @@ class GLM10B(PublishedFamily):
     def unstreamed_bytes(self, wanted: Collection[str]) -> int:
         return self._shards.merging_bytes() if self._shards else super().unstreamed_bytes(wanted)
 
-    def to_network(self, tensors: NamedTensors) -> NamedTensors:
-        """The hub's generation class saves everything under `glm.`."""
-        return ((name.removeprefix("glm."), tensor) for name, tensor in tensors)
-
-    def import_lora(
-        self, config: dict[str, Any], tensors: dict[str, torch.Tensor]
-    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        return config, {name.replace("base_model.model.glm.", "base_model.model."): t for name, t in tensors.items()}
-
-    def save_settings(self, network: Network, template: Template, folder: Path) -> None:
-        files = {name: self.folder.tokenizer_file(name) for name in ("tokenizer_config.json", "added_tokens.json")}
-        files[_TOKENIZER] = self.tokenizer_path
-        save_published(self.folder.config, files, folder)
-
-
-def open_folder(folder: ModelFolder) -> Family:
-    return GLM10B(folder)
-
 
 def _find_tokenizer(folder: ModelFolder) -> Path:
-    """The original checkpoints have none: their training code reads it from the working directory."""
+    """Look also in the working directory, where the original release's training code keeps it."""
     path = folder.tokenizer_file(_TOKENIZER)
     elsewhere = (
         [folder.shard_folder / _TOKENIZER, Path("chinese_sentencepiece", _TOKENIZER)] if folder.shard_folder else []

@@ -1,40 +1,20 @@
-"""What an export holds, and in which layout: chosen from the options, or refused."""
-
-from dataclasses import dataclass
-from typing import Literal
+"""Choose the export format that the options ask for, or refuse them."""
 
 from glmtune.core.config.options import ExportOptions
 from glmtune.core.errors import InputError
+from glmtune.exporting.formats.adapters import OriginalLora, PeftPrefix, PTuningPrefix, TransformersLora
+from glmtune.exporting.formats.base import ExportFormat
+from glmtune.exporting.formats.model import OriginalModel, TransformersModel
 from glmtune.methods.adapter import Adapter
 from glmtune.models.family import Family
-from glmtune.models.glm.chatglm.family import ChatGLM
-from glmtune.models.glm.chatglm6b.family import ChatGLM6B
-from glmtune.models.glm.published import PublishedFamily
-from glmtune.models.hf.family import Causal
 
 
-@dataclass(frozen=True)
-class Form:
-    content: Literal["model", "lora", "prefix"]
-    is_original: bool
-    """Whether it is for the model's own code. Otherwise it is for stock transformers."""
-
-    @property
-    def layout(self) -> str:
-        return "original" if self.is_original else "transformers"
-
-    @property
-    def has_chat_template(self) -> bool:
-        """One of its own, which holds all that training did to a prompt."""
-        return self.content == "model" and not self.is_original
-
-
-def choose_form(options: ExportOptions, family: Family, adapter: Adapter | None) -> Form:
+def choose_format(options: ExportOptions, family: Family, adapter: Adapter | None) -> type[ExportFormat]:
     name = family.architecture.release or family.folder.name
-    is_built_in, has_own_code = isinstance(family, Causal), isinstance(family, PublishedFamily)
+    is_built_in, has_own_code = "transformers" in family.layouts, "original" in family.layouts
     if adapter and adapter.method == "ptuning":
         _check_prefix(options, family, adapter)
-        return Form("prefix", True)
+        return PeftPrefix if family.prefix_format == "peft" else PTuningPrefix
     if options.layout == "transformers" and not is_built_in:
         raise InputError(
             f"--layout transformers: transformers has no network for {name}, whose prompt is two-way.",
@@ -46,14 +26,16 @@ def choose_form(options: ExportOptions, family: Family, adapter: Adapter | None)
             "Give --model the same weights as they were first published, such as THUDM/glm-4-9b-chat.",
         )
     if options.merge is not False:
-        return Form("model", has_own_code and (options.layout == "original" or not is_built_in))
+        return (
+            OriginalModel if has_own_code and (options.layout == "original" or not is_built_in) else TransformersModel
+        )
     if adapter is None:
         raise InputError("--no-merge writes an adapter alone, and --adapter is missing.", "Give one, or leave it out.")
-    return Form("lora", has_own_code and options.layout != "transformers")
+    return OriginalLora if has_own_code and options.layout != "transformers" else TransformersLora
 
 
 def _check_prefix(options: ExportOptions, family: Family, adapter: Adapter) -> None:
-    has_a_format = isinstance(family, ChatGLM | ChatGLM6B)
+    has_a_format = family.prefix_format is not None
     is_asked_for = options.layout == "original" or (options.layout == "auto" and options.merge is False)
     if has_a_format and is_asked_for and not options.merge:
         return

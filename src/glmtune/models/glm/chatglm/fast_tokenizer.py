@@ -61,7 +61,7 @@ _CHATGLM3 = r"""{{- '[gMASK]<sop>' }}
 """
 
 
-def stock_tokenizer(template: ChatGLM2Template | ChatGLM3Template) -> Any:
+def fast_tokenizer(template: ChatGLM2Template | ChatGLM3Template) -> Any:
     is_third = isinstance(template, ChatGLM3Template)
     backend = _converted(template.pieces.path)
     special = [*_OWN, *_ADDED, *(_ROLES if is_third else [])]

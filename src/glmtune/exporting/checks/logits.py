@@ -8,28 +8,27 @@ import torch
 from glmtune.core.errors import InputError, RunError
 from glmtune.core.example import Example
 from glmtune.exporting.checks.streamed import StreamedModel
-from glmtune.exporting.form import Form
 from glmtune.methods.adapter import read_adapter
 from glmtune.models.registry import open_family
 
-# Of the largest logit, since rounding errors grow with it. benchmarks/export.py shows what rounding alone causes.
-_TOLERATED_SHARE = {"auto": 2e-5, "float32": 2e-5, "float16": 1e-2, "bfloat16": 5e-2}
-_LEAST_TOLERANCE = 1e-4
+# Relative to the largest logit, since rounding errors grow with it. benchmarks/export.py measures them.
+_RELATIVE_TOLERANCE = {"auto": 2e-5, "float32": 2e-5, "float16": 1e-2, "bfloat16": 5e-2}
+_MIN_TOLERANCE = 1e-4
 
 
-class Drift:
+class LogitCheck:
     def __init__(self, trained: StreamedModel, prompts: Sequence[Example], dtype: str, tolerance: float | None) -> None:
         self._trained, self._prompts, self._dtype = trained, prompts, dtype
         self._logits = trained.logits(prompts)
         if not self._logits.isfinite().all():
             raise InputError("The trained model's logits are not finite.", "Export an earlier checkpoint.")
-        self.tolerance = tolerance or max(_TOLERATED_SHARE[dtype] * float(self._logits.abs().max()), _LEAST_TOLERANCE)
+        self.tolerance = tolerance or max(_RELATIVE_TOLERANCE[dtype] * float(self._logits.abs().max()), _MIN_TOLERANCE)
 
-    def measure(self, folder: Path, form: Form, quantization: str | None, scratch: Path) -> float:
-        """The largest difference. Past the tolerance it is an error."""
+    def measure(self, folder: Path, is_merged: bool, quantization: str | None, scratch: Path) -> float:
+        """Return the largest difference in a logit, or raise an error if it is past the tolerance."""
         family, device = self._trained.family, self._trained.model.plan.device
         try:
-            if form.content == "model":
+            if is_merged:
                 exported = StreamedModel(open_family(str(folder)), None, None, device, scratch)
             else:
                 exported = StreamedModel(family, read_adapter(folder).for_family(family), quantization, device, scratch)
