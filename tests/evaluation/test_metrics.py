@@ -12,7 +12,7 @@ import torch
 import glmtune
 from glmtune.builders.setup import Setup
 from glmtune.evaluation.metrics import repetition, text_metrics
-from glmtune.generation import decoding as batches
+from glmtune.generation.decoding import generate
 
 from support import build, runs, tiny
 
@@ -31,10 +31,10 @@ def test_100_adgen_pairs_score_as_with_the_libraries_themselves(shared, tmp_path
 
     monkeypatch.setattr(jieba.dt, "tmp_dir", str(tmp_path))
     texts = [row["summary"] for row in tiny.read_jsonl(shared / "data" / "adgen_dev.json")[:101]]
-    chance = random.Random(0)
-    # From another product's text to the very reference.
+    rng = random.Random(0)
+    # The predictions range from another product's text to the reference itself.
     references = texts[:100]
-    predictions = [own[: chance.randrange(len(own))] + other[20:] for own, other in itertools.pairwise(texts)]
+    predictions = [own[: rng.randrange(len(own))] + other[20:] for own, other in itertools.pairwise(texts)]
     predictions[:2] = texts[0], "好"
     wanted = []
     for prediction, reference in zip(predictions, references, strict=True):
@@ -115,25 +115,25 @@ def test_a_prompt_gets_its_prefix_once(llama, tmp_path):
 
 
 @pytest.mark.parametrize("decoding", [{"temperature": 1}, {"num_beams": 2}], ids=["sampling", "beams"])
-def test_generation_is_redone_smaller_with_the_same_replies(cli, llama, data, decoding, tmp_path, monkeypatch):
+def test_generation_is_retried_smaller_with_the_same_replies(cli, llama, data, decoding, tmp_path, monkeypatch):
     job = {"model": llama, "data": data, "max_new_tokens": 4, **decoding}
     glmtune.evaluate(**job, predictions=tmp_path / "plain.jsonl")
-    real, room = batches.generate, 2
+    real, capacity = generate, 2
 
     def failing(model, template, prompts, *rest):
-        if len(prompts) > room:
+        if len(prompts) > capacity:
             torch.empty(2**60, dtype=torch.uint8)
         return real(model, template, prompts, *rest)
 
-    monkeypatch.setattr(batches, "generate", failing)
+    monkeypatch.setattr("glmtune.generation.decoding.generate", failing)
     assert cli("eval", *runs.flags(job), "--predictions", tmp_path / "p.jsonl").err.count("ran out in generation") == 2
     assert tiny.read_jsonl(tmp_path / "p.jsonl") == tiny.read_jsonl(tmp_path / "plain.jsonl")
-    room = 0
+    capacity = 0
     with pytest.raises(glmtune.RunError, match="Out of memory"):
         glmtune.evaluate(**job, generate=True)
 
 
-def test_controls_without_effect_are_announced(cli, llama, data):
+def test_options_without_effect_get_a_warning(cli, llama, data):
     job = {"model": llama, "data": data, "top_k": 5, "length_penalty": 2, "min_new_tokens": 3, "max_new_tokens": 1}
     said = cli("eval", *runs.flags(job), "--generate").err
     assert all(text in said for text in ("--top-k has no", "--length-penalty has no", "short of --min-new-tokens"))

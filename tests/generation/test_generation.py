@@ -1,3 +1,5 @@
+"""Greedy decoding, sampling and beam search, against uncached and stock generation."""
+
 import itertools
 from types import SimpleNamespace
 
@@ -75,15 +77,15 @@ def test_beams_in_a_batch_equal_each_prompt_alone(model_folder, family, method):
 @pytest.mark.parametrize("penalty", [0, 0.7, 3])
 @torch.no_grad()
 def test_wide_beams_find_the_best_of_all_replies(llama, penalty, monkeypatch):
-    """With a vocabulary of three tokens, of which 0 stops."""
+    # A vocabulary of three tokens, of which 0 stops.
     model, template = build.tuned(llama), SimpleNamespace(stop_ids={0}, position_step=(1,))
     prompt, logits = causal_example([5, 9, 7], [False] * 3), model.network.logits
     monkeypatch.setattr(model.network, "logits", lambda hidden: logits(hidden)[..., :3])
 
     def score(ids):
         tokens = [*ids, 0][:3]
-        chances = plain.logits_alone(model, extended(prompt, ids))[len(prompt) - 1 :].log_softmax(1)
-        return float(chances[range(len(tokens)), tokens].sum()) / max(len(ids), 1) ** penalty
+        logprobs = plain.logits_alone(model, extended(prompt, ids))[len(prompt) - 1 :].log_softmax(1)
+        return float(logprobs[range(len(tokens)), tokens].sum()) / max(len(ids), 1) ** penalty
 
     best = max((ids for length in range(4) for ids in itertools.product([1, 2], repeat=length)), key=score)
     options = DecodingOptions(num_beams=16, max_new_tokens=3, length_penalty=penalty)

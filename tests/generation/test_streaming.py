@@ -1,4 +1,4 @@
-"""Replies that grow a token at a time, and the terminal chat that shows them."""
+"""Streamed replies, their detokenization, and the terminal chat."""
 
 import io
 import itertools
@@ -19,7 +19,7 @@ from glmtune.generation.streaming import Stream
 from support import build, tiny
 
 
-def pieces_of(model, streams):
+def deltas_of(model, streams):
     pieces = {stream: [] for stream in streams}
     batch = generator.Generator(model)
     with model.evaluating():
@@ -35,7 +35,7 @@ def pieces_of(model, streams):
 
 
 def say(monkeypatch, template, ids):
-    """Makes any model generate these, and then stop."""
+    """Make any model generate `ids`, and then stop."""
 
     def next_logits(model, continuations):
         tokens = [[*ids, min(template.stop_ids)][len(each.ids)] for each in continuations]
@@ -49,7 +49,7 @@ def template_with(tokenizer, tmp_path):
 
 
 def byte_fallback_tokenizer(template=tiny.CHATML):
-    """As Llama 2's: one bad byte spoils the whole run of bytes that it is in."""
+    """Build a tokenizer like Llama 2's, in which one bad byte corrupts its whole run of bytes."""
     pieces = ["▁", "▁a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
     backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [], byte_fallback=True))
     backend.add_special_tokens(tiny.SPECIAL)
@@ -64,14 +64,14 @@ def byte_fallback_tokenizer(template=tiny.CHATML):
 @pytest.mark.parametrize(
     "controls", [{}, {"temperature": 0.9, "top_k": 20, "repetition_penalty": 1.3}, {"num_beams": 2}]
 )
-def test_streams_together_give_what_generate_gives_alone(model_folder, family, controls):
+def test_streams_that_join_a_batch_give_what_generate_gives_alone(model_folder, family, controls):
     folder, options = model_folder(family), DecodingOptions(max_new_tokens=10, **controls)
     model, template = build.tuned(folder, "ptuning"), build.template_of(folder)
     prompts = [template.prompt(build.conversation(text)) for text in ("a cat", "你好 世界", "why is the tree red")]
     streams = [
         Stream(IncrementalDetokenizer(template), prompt, options, None, number) for number, prompt in enumerate(prompts)
     ]
-    for number, pieces in enumerate(pieces_of(model, streams)):
+    for number, pieces in enumerate(deltas_of(model, streams)):
         [reply] = generate(model, template, [prompts[number]], options, None, number)
         whole = template.reply_text(reply.ids)
         assert "".join(pieces) == streams[number].text == (whole if reply.stopped else whole.rstrip("\ufffd"))
@@ -79,7 +79,7 @@ def test_streams_together_give_what_generate_gives_alone(model_folder, family, c
 
 
 @pytest.mark.parametrize("kind", ["byte level", "byte fallback", "sentencepiece", "header"])
-def test_settled_text_is_never_taken_back(model_folder, kind, tmp_path):
+def test_stable_text_is_never_retracted(model_folder, kind, tmp_path):
     with_header = tiny.CHATML.replace("+ m.content", "+ ('\\n> ' if m.role == 'assistant' else '') + m.content")
     if kind == "sentencepiece":
         template = build.template_of(model_folder("chatglm"))
@@ -87,22 +87,22 @@ def test_settled_text_is_never_taken_back(model_folder, kind, tmp_path):
         tokenizer = byte_fallback_tokenizer() if kind == "byte fallback" else tiny.byte_tokenizer()
         tokenizer.chat_template = with_header if kind == "header" else tiny.CHATML
         template = template_with(tokenizer, tmp_path)
-    detokenizer, chance = IncrementalDetokenizer(template), random.Random(0)
+    detokenizer, rng = IncrementalDetokenizer(template), random.Random(0)
 
-    def spelt(text):
+    def encoded(text):
         return build.targets_of(template.encode(build.conversation("a", text)))[:-1]
 
-    clean = spelt("你🙂好 é\n龘b cat")
-    runs = [clean, spelt("<"), spelt("n")[-1:], spelt(">")[-1:], *([token] for token in range(400))]
+    clean = encoded("你🙂好 é\n龘b cat")
+    runs = [clean, encoded("<"), encoded("n")[-1:], encoded(">")[-1:], *([token] for token in range(400))]
     for ids in [
         clean,
-        *([t for run in chance.choices(runs, [60] * 4 + [1] * 400, k=5) for t in run] for _ in range(40)),
+        *([t for run in rng.choices(runs, [60] * 4 + [1] * 400, k=5) for t in run] for _ in range(40)),
     ]:
         assert all(
             detokenizer.whole(ids).startswith(detokenizer.settled(ids[:length])) for length in range(len(ids) + 1)
         )
     assert detokenizer.settled(clean).startswith("你🙂好 é\n龘")
-    cut = [detokenizer.cut_off(clean[:length]) for length in range(len(clean) + 1)]
+    cut = [detokenizer.truncated(clean[:length]) for length in range(len(clean) + 1)]
     assert not any("\ufffd" in text for text in cut) and {"你", "你🙂"} <= set(cut)
 
 
@@ -120,7 +120,7 @@ def test_a_tag_that_the_prompt_opened_comes_first(llama, tmp_path, monkeypatch):
     ids = template.tokenizer.encode("why</think>red")
     say(monkeypatch, template, ids)
     stream = Stream(IncrementalDetokenizer(template), template.prompt(build.conversation("a")), DecodingOptions(), None)
-    [pieces] = pieces_of(build.tuned(llama), [stream])
+    [pieces] = deltas_of(build.tuned(llama), [stream])
     assert (
         pieces[0].startswith("<think>w")
         and "".join(pieces) == template.reply_text(ids, True) == "<think>why</think>red"
@@ -130,13 +130,13 @@ def test_a_tag_that_the_prompt_opened_comes_first(llama, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("stops", "text"), [(["t sa", "zz"], "the ca"), (["mat!", "the dog"], "the cat sat on the mat")]
 )
-def test_no_part_of_a_stop_text_is_handed_out(llama, monkeypatch, stops, text):
+def test_no_part_of_a_stop_string_is_streamed(llama, monkeypatch, stops, text):
     template = build.template_of(llama)
     say(monkeypatch, template, template.tokenizer.encode("the cat sat on the mat"))
     stream = Stream(
         IncrementalDetokenizer(template), template.prompt(build.conversation("a")), DecodingOptions(), None, 0, stops
     )
-    assert "".join(pieces_of(build.tuned(llama), [stream])[0]) == text and stream.stopped
+    assert "".join(deltas_of(build.tuned(llama), [stream])[0]) == text and stream.stopped
 
 
 class Terminal(io.StringIO):

@@ -110,7 +110,7 @@ def test_the_probe_of_a_large_vocabulary_stays_within_the_plan_for_loading(tmp_p
 
 
 class Tf32(TorchDispatchMode):
-    """While cuBLAS's setting allows it, a float32 matmul keeps 10 bits of its operands, as on an Ampere card."""
+    """While cuBLAS's setting allows it, a float32 matmul keeps 10 bits of its operands, as on an Ampere GPU."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         is_matmul = func.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.addmm_)
@@ -164,16 +164,16 @@ def test_an_export_is_exact_with_tf32_on(llama, tf32, tmp_path):
 def test_the_fast_paths_check_themselves_without_tf32(llama, tf32, monkeypatch):
     seen = []
 
-    def noting(result):
+    def record(result):
         seen.append(torch.backends.cuda.matmul.fp32_precision)
         return result
 
-    monkeypatch.setattr(matmul, "_by_onednn", lambda *args: noting(torch.nn.functional.linear(*args)))
+    monkeypatch.setattr(matmul, "_by_onednn", lambda *args: record(torch.nn.functional.linear(*args)))
     with Tf32():
         assert matmul._passes_check.__wrapped__()
-    monkeypatch.setattr(varlen, "VarlenAttention", lambda *args: noting(varlen.SegmentAttention(*args[:2])))
+    monkeypatch.setattr(varlen, "VarlenAttention", lambda *args: record(varlen.SegmentAttention(*args[:2])))
     assert varlen.passes_check.__wrapped__(torch.device("cpu"), torch.bfloat16, 8)
-    monkeypatch.setattr(compiling, "_compiled", lambda forward: lambda *args, **named: noting(forward(*args, **named)))
+    monkeypatch.setattr(compiling, "_compiled", lambda forward: lambda *args, **named: record(forward(*args, **named)))
     compiling.compile_layers(build.tuned(llama, "lora"), build.example_of([5, 6, 7]))
     assert seen == ["ieee"] * 6
 

@@ -63,7 +63,7 @@ def facts(losses, evaluations=None, **others):
     return run
 
 
-def test_the_page_shows_the_run_and_keeps_text_as_text(job, tmp_path):
+def test_the_report_shows_the_run_and_escapes_its_text(job, tmp_path):
     rows = [{"prompt": HOSTILE, "response": "你好，世界"}, {"prompt": "long", "response": "cat " * 200}]
     data = tiny.write_jsonl(tmp_path / "<b>.jsonl", rows)
     summary = glmtune.train(**job | {"data": data}, eval_data=data, max_length=100)
@@ -71,7 +71,15 @@ def test_the_page_shows_the_run_and_keeps_text_as_text(job, tmp_path):
     assert not {"script", "img", "b", "link"} & set(shown.tags) and not {"src", "href"} & shown.attributes
     assert (shown.tags.count("svg"), shown.tags.count("polyline")) == (6, 4)
     memory = [show_size(summary[name]) for name in ("peak_bytes", "predicted_peak_bytes")]
-    for text in (HOSTILE, "你好，世界", "<b>.jsonl:2", "1 cut", "finished", f"{summary['eval_loss']:.4f}", *memory):
+    for text in (
+        HOSTILE,
+        "你好，世界",
+        "<b>.jsonl:2",
+        "1 truncated",
+        "finished",
+        f"{summary['eval_loss']:.4f}",
+        *memory,
+    ):
         assert text in shown.text
 
 
@@ -88,12 +96,12 @@ def test_samples_are_the_replies_before_and_after_and_change_nothing(job, method
     ask = functools.partial(glmtune.chat, prompt=sample["prompt"], max_new_tokens=5)
     after = ask(**{"model" if method == "full" else "adapter": final})["reply"]
     texts = ask(model=job["model"])["reply"], sample["before"]["text"], sample["after"]["text"], after
-    asked_before, before, sampled_after, after = (text.rstrip("\ufffd") for text in texts)  # chat prints no half one.
+    asked_before, before, sampled_after, after = (text.rstrip("\ufffd") for text in texts)  # As chat does.
     assert asked_before == before != sampled_after == after
 
 
 @pytest.mark.parametrize("is_main", [True, False])
-def test_every_process_samples_outside_the_training_time_and_one_writes(job, is_main, monkeypatch):
+def test_every_rank_samples_outside_the_training_time_and_one_writes(job, is_main, monkeypatch):
     clock, steps_done, real = time.perf_counter, [], sample_replies.generate
 
     def generate(*arguments):
@@ -109,11 +117,11 @@ def test_every_process_samples_outside_the_training_time_and_one_writes(job, is_
     assert [(job["output"] / name).exists() for name in ("report.html", "samples.json")] == [is_main] * 2
 
 
-def test_samples_go_only_as_many_at_once_as_fit(job, monkeypatch):
+def test_samples_are_batched_within_the_spare_memory(job, monkeypatch):
     sizes, real = [], sample_replies.generate
     monkeypatch.setattr(sample_replies, "generate", lambda *given: sizes.append(len(given[2])) or real(*given))
     costs = iter([0.6, 2, 0.3, 0.3])
-    monkeypatch.setattr(sample_replies.Sampler, "_bytes_to_answer", lambda self, _: int(next(costs) * self._spare))
+    monkeypatch.setattr(sample_replies.ReplySampler, "_bytes_to_answer", lambda self, _: int(next(costs) * self._spare))
     glmtune.train(**job)
     assert sizes == [2, 1, 2, 1]
     assert [sample["record"][-1] for sample in samples(job["output"])] == ["1", "3", "4"]
@@ -142,7 +150,7 @@ def test_a_model_that_loops_is_warned_of_and_a_good_one_is_not(job, tmp_path):
         (facts([4, 3], {2: None}), ["The evaluation loss is not finite"]),
         (facts([3, 3] * 10), ["The loss is not falling"]),
         (facts([1], peak_bytes=2**31), ["More memory than predicted"]),
-        (facts([1], data=[DataFacts("Data", 10, [64] * 10, 3, 2, 0, [])]), ["Replies are cut"]),
+        (facts([1], data=[DataFacts("Data", 10, [64] * 10, 3, 2, 0, [])]), ["Replies are truncated"]),
         (facts([]), []),
         (facts([0.0]), []),
     ],
@@ -166,14 +174,14 @@ def test_a_huge_data_set_is_only_sampled():
     assert len(found.lengths) <= 2000 and not examples.__iter__.called
 
 
-def test_the_page_is_refreshed_during_the_run_and_tells_of_a_failure(job, monkeypatch):
+def test_the_report_is_refreshed_during_the_run_and_shows_a_failure(job, monkeypatch):
     seen, step = [], Native.step
 
     def looking(*arguments):
         if done := len(runs.losses(job["output"])):
             seen.append(Page.of(job["output"]).text)
         if done == 2:
-            raise glmtune.RunError("The card fell out.")
+            raise glmtune.RunError("The GPU fell out.")
         return step(*arguments)
 
     monkeypatch.setattr(Native, "step", looking)
@@ -181,10 +189,10 @@ def test_the_page_is_refreshed_during_the_run_and_tells_of_a_failure(job, monkey
     with pytest.raises(glmtune.RunError):
         glmtune.train(**job | {"max_steps": 5})
     assert "running" in seen[0] and "1 of 5" in seen[0] and "2 of 5" in seen[1]
-    assert "failed" in Page.of(job["output"]).text and "The card fell out." in Page.of(job["output"]).text
+    assert "failed" in Page.of(job["output"]).text and "The GPU fell out." in Page.of(job["output"]).text
 
 
-def test_no_observer_can_lose_the_run(cli, job, monkeypatch):
+def test_a_failing_callback_does_not_end_the_run(cli, job, monkeypatch):
     wandb = mock.Mock(**{"init.return_value.log.side_effect": ConnectionError("no network")})
     monkeypatch.setattr(trackers, "import_wandb", lambda: wandb)
     monkeypatch.setattr(page, "render", mock.Mock(side_effect=OSError("no space")))

@@ -1,4 +1,4 @@
-"""A real server on a loopback port of its own choosing, and OpenAI's own client."""
+"""`glmtune serve`: a real server on a free loopback port, with OpenAI's client."""
 
 import http.client
 import json
@@ -59,7 +59,7 @@ def until(condition):
 @pytest.fixture(scope="module")
 def adapters(llama, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    job = {"model": llama, "data": data, "max_steps": 1, "device": "cpu", "system": "Be red."}
+    job = {"model": llama, "data": data, "max_steps": 1, "device": "cpu", "sample_replies": 0, "system": "Be red."}
     glmtune.train(**job, method="ptuning", prefix_length=4, output=folder / "prefix")
     return {"prefix": folder / "prefix" / "final", "sql": write_adapter(llama, "lora", folder / "lora")}
 
@@ -72,7 +72,7 @@ def server(adapters):
 
 @pytest.fixture(scope="module")
 def alone(llama, adapters):
-    """What `chat` answers, by model name."""
+    """A function that gives what `chat` answers, by model name."""
     models = {name: {"adapter": folder} for name, folder in adapters.items()} | {llama.name: {"model": llama}}
     chats = {name: Chat(ChatOptions(**LIMITS, **model)) for name, model in models.items()}
 
@@ -106,7 +106,7 @@ def answer(connection):
 
 @pytest.fixture
 def gate(monkeypatch):
-    """The worker takes a step only when it is let."""
+    """A semaphore that holds the worker before each step."""
     steps, step = threading.Semaphore(0), Generator.step
     monkeypatch.setattr(Generator, "step", lambda generator: steps.acquire(timeout=30) and step(generator))
     yield steps
@@ -123,7 +123,7 @@ def test_sixteen_clients_each_get_what_chat_gives(server, alone, llama):
     assert len(set(replies)) > 12
 
 
-def test_history_sampling_and_stop_texts(server, alone, adapters):
+def test_history_sampling_and_stop_strings(server, alone, adapters):
     first, second = alone("sql", "a cat", "why")
     assert ask(server, "sql", "a cat", first, "why") == second
     sampled = glmtune.chat(**LIMITS, adapter=adapters["sql"], prompt="a cat", temperature=1.5, top_p=0.9, seed=7)
@@ -208,7 +208,7 @@ def test_a_failed_step_is_a_500_and_the_server_carries_on(server, alone, monkeyp
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_generation_stops_when_the_client_leaves(server, gate, stream):
+def test_generation_stops_when_the_client_disconnects(server, gate, stream):
     connection = send(server, HELLO | {"stream": stream, "min_tokens": 100, "max_tokens": 100})
     until(lambda: server.worker._tasks)
     [task] = server.worker._tasks

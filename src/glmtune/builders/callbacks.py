@@ -1,4 +1,4 @@
-"""Whatever observes a run: the report, its sample replies, and the trackers."""
+"""Build a run's callback, which writes the report, generates sample replies and feeds the trackers."""
 
 import logging
 import time
@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from glmtune.builders.sample_replies import Sampler
+from glmtune.builders.sample_replies import ReplySampler
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
@@ -26,14 +26,14 @@ from glmtune.training.schedule import Schedule
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_PAGES = 5.0
-_TRAINING_PER_PAGE = 200
-"""The run goes on for at least this many times as long as a page took to write."""
+_MIN_TRAINING_RATIO = 200
+"""Between two reports, train at least this many times as long as one took to write."""
 _LENGTHS_CHARTED = 2000
 _RECORDS_LISTED = 20
 
 
 def check_callbacks(options: TrainOptions, held_out: Dataset | None) -> None:
-    """Before the plan is made: a tracker may be missing, and the plan must count its memory."""
+    """Check the options and import the trackers. Call it before planning, which must count their memory."""
     if (options.keep_best or options.patience) and not held_out:
         raise InputError(
             f"{'--patience' if options.patience else '--keep-best'} goes by the evaluation loss, and there is none.",
@@ -55,11 +55,11 @@ def make_callback(
     estimate: MemoryEstimate | None,
     is_main: bool,
 ) -> Callback:
-    """Every process generates the sample replies. Only the main one writes the report and talks to trackers."""
+    """Make this rank's callback. Every rank generates sample replies, and only the main one reports."""
     options, plan = schedule.options, model.plan.as_json()
-    sampler = Sampler(setup, model, schedule, (held_out or data).conversations, estimate)
+    sampler = ReplySampler(setup, model, schedule, (held_out or data).conversations, estimate)
     if not is_main:
-        return _Sampling(sampler)
+        return sampler
     settings = {
         "Model": setup.family.folder.name,
         "Method": options.method + (f" on {setup.quantization}" if setup.quantization else ""),
@@ -71,22 +71,14 @@ def make_callback(
     facts = RunFacts(folder.path.resolve().name, settings, schedule.total, setup.max_length, predicted)
     facts.keeps_best = options.keeps_best
     datasets = {"Training data": data} | ({"Evaluation data": held_out} if held_out else {})
-    return _Reporting(sampler, facts, datasets, folder, options)
+    return _ReportCallback(sampler, facts, datasets, folder, options)
 
 
-class _Sampling(Callback):
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
-
-    def on_step_end(self, step: int, is_last: bool) -> None:
-        self._sampler.sample_if_due(step, is_last)
-
-
-class _Reporting(Callback):
+class _ReportCallback(Callback):
     def __init__(
-        self, sampler: Sampler, facts: RunFacts, datasets: dict[str, Dataset], folder: RunFolder, options: TrainOptions
+        self, sampler: ReplySampler, facts: RunFacts, data: dict[str, Dataset], folder: RunFolder, options: TrainOptions
     ) -> None:
-        self._sampler, self._facts, self._datasets = sampler, facts, datasets
+        self._sampler, self._facts, self._datasets = sampler, facts, data
         self._folder, self._options = folder, options
         self._trackers: dict[str, trackers.Tracker] = {}
         self._failed: set[str] = set()
@@ -99,7 +91,7 @@ class _Reporting(Callback):
             facts.history.add(row)
         del rows  # A long run has many.
         if step:
-            self._recall_first_replies()
+            self._restore_first_replies()
         self._open_trackers(step)
         try:
             yield
@@ -110,7 +102,7 @@ class _Reporting(Callback):
             raise
         finally:
             for name, tracker in self._trackers.items():
-                with self._surviving(name):
+                with self._warn_on_error(name):
                     tracker.close(facts.state == "finished")
 
     def on_log(self, row: dict[str, Any], peak_bytes: int) -> None:
@@ -119,15 +111,16 @@ class _Reporting(Callback):
         values = {name: value for name, value in row.items() if name not in ("step", EVAL_SET) and value is not None}
         for name, tracker in self._trackers.items():
             if name not in self._failed:
-                with self._surviving(name):
+                with self._warn_on_error(name):
                     tracker.log(row["step"], values)
         if time.monotonic() >= self._next_page:
             self._write_page()
 
     def on_step_end(self, step: int, is_last: bool) -> None:
-        if self._sampler.sample_if_due(step, is_last):
+        if self._sampler.is_due(step, is_last):
+            self._sampler.on_step_end(step, is_last)
             samples = [asdict(sample) for sample in self._sampler.samples]
-            with self._surviving(str(self._folder.samples)):
+            with self._warn_on_error(str(self._folder.samples)):
                 write_atomically(self._folder.samples, json_text({"step": self._sampler.step, "samples": samples}))
 
     def on_train_end(self, summary: dict[str, Any]) -> None:
@@ -139,18 +132,18 @@ class _Reporting(Callback):
 
     def _write_page(self) -> bool:
         facts, sampler, started, written = self._facts, self._sampler, time.monotonic(), False
-        with self._surviving(str(self._folder.report)):
+        with self._warn_on_error(str(self._folder.report)):
             if is_first := not facts.data:  # Only now, so that the first step did not wait for it.
                 facts.data = [_data_facts(name, dataset) for name, dataset in self._datasets.items()]
             facts.samples, facts.sampled_step, facts.samples_note = sampler.samples, sampler.step, sampler.note
             write_atomically(self._folder.report, page.render(facts))
             written = True
         now = time.monotonic()
-        self._next_page = now + max(_SECONDS_BETWEEN_PAGES, 0 if is_first else _TRAINING_PER_PAGE * (now - started))
+        self._next_page = now + max(_SECONDS_BETWEEN_PAGES, 0 if is_first else _MIN_TRAINING_RATIO * (now - started))
         return written
 
-    def _recall_first_replies(self) -> None:
-        """The weights that gave them may be gone. Without the file, the page says that they were not sampled."""
+    def _restore_first_replies(self) -> None:
+        """Read back the replies from before training, whose weights a resumed run may no longer have."""
         with suppress(InputError, KeyError, TypeError):
             stored = {each["prompt"]: each["before"] for each in read_json_object(self._folder.samples)["samples"]}
             for sample in self._sampler.samples:
@@ -166,12 +159,12 @@ class _Reporting(Callback):
             config = options.model_dump()
             openers["Weights & Biases"] = lambda: trackers.WeightsAndBiases(folder.path, project, config, step)
         for name, opener in openers.items():
-            with self._surviving(name):
+            with self._warn_on_error(name):
                 self._trackers[name] = opener()
 
     @contextmanager
-    def _surviving(self, place: str) -> Iterator[None]:
-        """Nothing that only observes a run is worth losing it for."""
+    def _warn_on_error(self, place: str) -> Iterator[None]:
+        """Turn an error into one warning, since reporting must not end the run."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""A few short replies before and after training, for the report. Nothing here depends on which process it is in."""
+"""Generate a few short replies before and after training, for the report. Every rank does the same."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -21,19 +21,20 @@ from glmtune.generation.decoding import generate
 from glmtune.methods.tuned import TunedModel
 from glmtune.planning.estimator.estimate import MemoryEstimate
 from glmtune.reporting.facts import Sample, SampleReply
+from glmtune.training.callback import Callback
 from glmtune.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
 _STEPS_BETWEEN = 1000
-_FEWEST_TOKENS, _MOST_TOKENS = 16, 256
+_MIN_TOKENS, _MAX_TOKENS = 16, 256
 _RECORDS_TRIED, _SHORT_PROMPT = 64, 256
 _SHOWN_CHARACTERS = 600
 _LARGE_ON_A_CPU = 10**9
 _MORE_REPETITION = 0.25
-_ALWAYS_SPARE = 16 * MIB
-_WIDTHS_IN_A_LAYER = 16
-"""How many hidden states' worth a token holds in the widest part of a layer, generously."""
+_MIN_SPARE = 16 * MIB
+_ACTIVATION_FACTOR = 16
+"""An upper bound on a token's activations in one layer, in hidden sizes."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,16 @@ class _Case:
     prompt: Example
     reference_tokens: int
     reference_repetition: float
-    room: int
-    cost: int
+    max_new_tokens: int
+    bytes: int
     shared = 0
 
     def __len__(self) -> int:
-        """Its bytes, by which `micro_batches` groups it."""
-        return self.cost
+        """Return its memory, which is the size that `micro_batches` packs by."""
+        return self.bytes
 
 
-class Sampler:
+class ReplySampler(Callback):
     def __init__(
         self,
         setup: Setup,
@@ -65,14 +66,14 @@ class Sampler:
         self._is_too_slow = "sample_replies" not in options.model_fields_set and _is_slow(setup, model, schedule)
         self._count = 0 if self._is_too_slow else options.sample_replies
         # A token costs far less than a step, so a short run stays short.
-        self._tokens = options.sample_tokens or min(max(schedule.total, _FEWEST_TOKENS), _MOST_TOKENS)
-        self._base_stays = options.method in ("lora", "ptuning") and not setup.adapter
+        self._tokens = options.sample_tokens or min(max(schedule.total, _MIN_TOKENS), _MAX_TOKENS)
+        self._keeps_base = options.method in ("lora", "ptuning") and not setup.adapter
         step = estimate.phases["train"] if estimate else None
-        self._spare = max(step.gradients + step.activations + step.loss if step else 0, _ALWAYS_SPARE)
-        """What a step holds at its peak and has freed by its end."""
+        self._spare = max(step.gradients + step.activations + step.loss if step else 0, _MIN_SPARE)
+        """The memory that is free between training steps."""
         self._failure = ""
         self.step: int | None = None
-        """Of the latest replies."""
+        """The step of the latest replies."""
 
     @property
     def samples(self) -> list[Sample]:
@@ -88,20 +89,20 @@ class Sampler:
             return "There is no record with a prompt that is short enough to answer within training's memory."
         return self._failure or f"Greedy, and at most {self._tokens} tokens long. See --sample-tokens."
 
-    def sample_if_due(self, step: int, is_last: bool) -> bool:
-        """Whether it did."""
-        is_due = not self._base_stays if step == 0 else is_last or (step % _STEPS_BETWEEN == 0 and step < self._total)
-        if not is_due or step == self.step or self._failure or not self._cases:
-            return False
-        try:
-            self._sample(step)
-        except Exception as error:  # They are not worth a run.
-            self._failure = f"The sample replies failed at step {step}, and are left out: {first_line(error)}"
-            log.warning("%s", self._failure)
-        return True
+    def is_due(self, step: int, is_last: bool) -> bool:
+        is_time = not self._keeps_base if step == 0 else is_last or (step % _STEPS_BETWEEN == 0 and step < self._total)
+        return is_time and step != self.step and not self._failure and bool(self._cases)
+
+    def on_step_end(self, step: int, is_last: bool) -> None:
+        if self.is_due(step, is_last):
+            try:
+                self._sample(step)
+            except Exception as error:  # Samples must not end the run.
+                self._failure = f"The sample replies failed at step {step}, and are left out: {first_line(error)}"
+                log.warning("%s", self._failure)
 
     def _sample(self, step: int) -> None:
-        if self._base_stays and self.step is None:  # Only now, so that the first step did not wait for it.
+        if self._keeps_base and self.step is None:  # Only now, so that the first step did not wait for it.
             with self._model.without_adapter():
                 for sample, reply in self._replies():
                     sample.before = reply
@@ -115,13 +116,13 @@ class Sampler:
     def _replies(self) -> Iterator[tuple[Sample, SampleReply]]:
         setup = self._setup
         for cases in micro_batches(self._cases, self._spare):
-            options = DecodingOptions(max_new_tokens=max(case.room for case in cases))
+            options = DecodingOptions(max_new_tokens=max(case.max_new_tokens for case in cases))
             prompts = [case.prompt for case in cases]
             replies = generate(self._model, setup.template, prompts, options, setup.position_limit)
             for case, reply in zip(cases, replies, strict=True):
-                yield case.sample, self._judged(case, reply)
+                yield case.sample, self._assess(case, reply)
 
-    def _judged(self, case: _Case, reply: Reply) -> SampleReply:
+    def _assess(self, case: _Case, reply: Reply) -> SampleReply:
         template = self._setup.template
         text = template.reply_text(reply.ids, template.opens_reasoning(case.prompt))
         ran_on = not reply.stopped and len(reply.ids) >= 1.5 * case.reference_tokens + 4
@@ -129,7 +130,7 @@ class Sampler:
 
     @cached_property
     def _cases(self) -> list[_Case]:
-        """The first records with short prompts. If none is short, the one with the shortest."""
+        """The first records with short prompts, or else the one with the shortest."""
         short: list[_Case] = []
         long: list[_Case] = []
         for index in range(min(len(self._conversations), _RECORDS_TRIED + self._count)):
@@ -147,28 +148,28 @@ class Sampler:
         if len(prompt) >= min(setup.max_length, setup.position_limit or setup.max_length):
             return None
         reference_tokens = setup.template.encode(conversation.only_reply(-1)).target_count
-        room = min(self._tokens, 2 * reference_tokens + _FEWEST_TOKENS)
+        limit = min(self._tokens, 2 * reference_tokens + _MIN_TOKENS)
         if (cost := self._bytes_to_answer(prompt)) > self._spare:
             return None
         turns = [message for message in asked if message.role != "system"]
         shown = "\n".join(f"{turn.role}: {turn.text}" if len(turns) > 1 else turn.text for turn in turns)
         reference = f"{THINK.opening}{answer.reasoning}{THINK.closing}" * bool(answer.reasoning) + answer.text
         sample = Sample(conversation.origin, _abridged(shown), _abridged(reference))
-        return _Case(sample, prompt, reference_tokens, repetition(reference), room, cost)
+        return _Case(sample, prompt, reference_tokens, repetition(reference), limit, cost)
 
     def _bytes_to_answer(self, prompt: Example) -> int:
-        """From above: as if every head had its own keys and values."""
+        """Return an upper bound on the memory, as if every head had its own keys and values."""
         shape, model = self._setup.family.architecture, self._model
         tokens = model.prefix_length + len(prompt) + self._tokens
         cache = tokens * 2 * shape.layers * shape.hidden_size * model.plan.dtype.itemsize
-        return cache + 4 * _WIDTHS_IN_A_LAYER * shape.hidden_size * len(prompt) + 12 * shape.vocab_size
+        return cache + 4 * _ACTIVATION_FACTOR * shape.hidden_size * len(prompt) + 12 * shape.vocab_size
 
 
 def _is_slow(setup: Setup, model: TunedModel, schedule: Schedule) -> bool:
-    """Each token gathers the whole of a sharded model, and on a CPU reads the whole of a large one."""
+    """Whether generating is slow: each token gathers all of a sharded model, or reads a large one on a CPU."""
     shape, plan = setup.family.architecture, model.plan
     is_large = 12 * shape.layers * shape.hidden_size**2 > _LARGE_ON_A_CPU
-    return plan.layout.shards_weights or (plan.device.type == "cpu" and is_large and schedule.total < _MOST_TOKENS)
+    return plan.layout.shards_weights or (plan.device.type == "cpu" and is_large and schedule.total < _MAX_TOKENS)
 
 
 def _abridged(text: str) -> str:

@@ -1,4 +1,4 @@
-"""`glmtune chat` for a person: each reply appears as it is generated."""
+"""The terminal interface of `glmtune chat`, which streams each reply."""
 
 import sys
 from collections.abc import Iterator
@@ -44,5 +44,5 @@ def _lines(interactive: bool) -> Iterator[str]:
                 yield line
 
 
-def _show(piece: str, is_last: bool) -> None:
-    print(inert(piece), end="\n" if is_last else "", flush=True)
+def _show(delta: str, is_last: bool) -> None:
+    print(inert(delta), end="\n" if is_last else "", flush=True)

@@ -1,4 +1,4 @@
-"""`glmtune chat`."""
+"""`glmtune chat`: answer a prompt, or hold a dialogue."""
 
 import logging
 from collections.abc import Callable
@@ -20,8 +20,8 @@ from glmtune.planning.workload import Shape
 log = logging.getLogger(__name__)
 
 _LESS_MEMORY = "Lower --max-length, or use --dtype bfloat16."
-_FRAMING = 128
-"""More tokens than a template adds. The text itself has no more tokens than bytes."""
+_TEMPLATE_TOKENS = 128
+"""An upper bound on what a chat template adds. The text itself has no more tokens than bytes."""
 
 
 class Chat:
@@ -37,14 +37,14 @@ class Chat:
             length = setup.max_length  # A dialogue may grow to the limit.
             if options.prompt is not None:
                 texts = (options.prompt, setup.system or "", setup.prompt_prefix or "")
-                length = min(len("".join(texts).encode()) + _FRAMING, length)
+                length = min(len("".join(texts).encode()) + _TEMPLATE_TOKENS, length)
             generation = Generation(prompt_shape(setup, length), options.max_new_tokens, options.num_beams)
             self._model = setup.load(fit(setup.job(generation=generation), options, options.dtype).plan)
         self._detokenizer = IncrementalDetokenizer(setup.template)
         self.history: list[Message] = []
 
     def reply(self, text: str, show: Callable[[str, bool], None] | None = None) -> str:
-        """`show` gets the text piece by piece, and whether that is the last. An interrupted turn is not kept."""
+        """Answer `text`, calling `show(delta, is_last)` as the reply grows. An interrupted turn is not kept."""
         setup, options = self._setup, self._options
         _check_prompt(text)
         asked = Message("user", text)

@@ -1,4 +1,4 @@
-"""`glmtune serve`."""
+"""`glmtune serve`: load a base model and its adapters behind an OpenAI-compatible server."""
 
 import copy
 import os
@@ -37,27 +37,27 @@ def run(options: ServeOptions) -> dict[str, Any]:
 
 @contextmanager
 def opened(options: ServeOptions) -> Iterator["Server"]:
-    """With its models loaded and its port reserved."""
+    """Yield a server with its port bound and its models loaded."""
     for library in ("fastapi", "uvicorn"):
         import_extra(library, "serve", "glmtune serve")
-    from glmtune.serving.server import Server, reserve
+    from glmtune.serving.server import Server, bind
 
     options = options.model_copy(update={"api_key": options.api_key or os.environ.get(_KEY_VARIABLE)})
-    with reserve(options) as reserved, managing_memory(options, _LESS_MEMORY):
+    with bind(options) as listener, managing_memory(options, _LESS_MEMORY):
         setups = _open_models(options)
         *tuned, base = setups.values()
         plan = _plan(tuned, base, options)
         loaded = base.load(plan)
-        models = [*(_on_base(loaded, setup) for setup in tuned), loaded]
+        models = [*(_load_adapter(loaded, setup) for setup in tuned), loaded]
         served = {
             name: Served(model, each.template, each.frame, each.check_examples, each.max_length, each.position_limit)
             for (name, each), model in zip(setups.items(), models, strict=True)
         }
-        yield Server(reserved, served, plan.replies_at_once, options)
+        yield Server(listener, served, plan.replies_at_once, options)
 
 
 def _open_models(options: ServeOptions) -> dict[str, Setup]:
-    """By the names that clients use: the adapters, then their base."""
+    """Return the adapters and then their base model, by the names that clients use."""
     shared = ModelOptions(**options.model_dump(include=set(ModelOptions.model_fields) - {"adapter"}))
     named = [
         (name, Setup(shared.model_copy(update={"adapter": folder}))) for name, folder in map(_named, options.adapter)
@@ -89,13 +89,13 @@ def _named(adapter: str) -> tuple[str, str]:
 
 
 def _folder_name(folder: str) -> str:
-    """Every run's result is called `final`, so it gets the run's name."""
+    """Name a model after its folder, or after its run if the folder is `final`."""
     path = Path(folder).resolve()
     return path.parent.name if path.name == "final" else path.name
 
 
 def _without_adapter(tuned: Setup, options: ModelOptions) -> Setup:
-    """The adapter may be all that tells which template the base takes."""
+    """Return the base model's setup. Its template may be known only from the adapter."""
     model = copy.copy(tuned)
     model.adapter = None
     is_known = options.template != "auto" or model.family.architecture.release
@@ -104,7 +104,7 @@ def _without_adapter(tuned: Setup, options: ModelOptions) -> Setup:
 
 
 def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> Plan:
-    """Made for the most demanding adapter, with the others' weights added."""
+    """Plan for the most demanding adapter, and check that the others' weights fit too."""
 
     def size(setup: Setup) -> int:
         return 4 * sum(tensor.numel() for tensor in setup.adapter.tensors.values()) if setup.adapter else 0
@@ -122,7 +122,7 @@ def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> Plan:
     return fitted.plan
 
 
-def _on_base(base: TunedModel, setup: Setup) -> TunedModel:
+def _load_adapter(base: TunedModel, setup: Setup) -> TunedModel:
     assert setup.adapter
     setup.adapter.warn_of_other_weights(setup.family)
     model = TunedModel(setup.family, setup.job().method(), base.plan, setup.quantization)

@@ -19,15 +19,14 @@ class Request:
         self, template: Template, prompt: Example, options: DecodingOptions, position_limit: int | None, number: int = 0
     ) -> None:
         """Sampling is seeded by `options.seed` and `number`."""
-        self.prompt, self.options = prompt, options
+        self.prompt, self.uses_beams = prompt, options.num_beams > 1
         self.reply: Reply | None = None
         position = int(prompt.positions[:, -1] @ template.position_step)
         limit = min(options.max_new_tokens, position_limit - position) if position_limit else options.max_new_tokens
-        self.max_length, searches = len(prompt) + limit, options.num_beams > 1
-        self._decoder = BeamSearch(template, options, limit) if searches else Sampler(template, options, limit, number)
+        self.max_length, settings = len(prompt) + limit, (template, options, limit)
+        self._decoder = BeamSearch(*settings) if self.uses_beams else Sampler(*settings, number)
 
     def advance(self, sequences: list[Continuation], logits: torch.Tensor) -> list[Continuation]:
-        """Choose each sequence's next token, and return the sequences that go on."""
         result = self._decoder.advance(sequences, logits)
         if isinstance(result, Reply):
             self.reply, result = result, []
@@ -49,7 +48,7 @@ class Generator:
         """Give every running request a token, inside `model.evaluating()`. After an error, they must be aborted."""
         running = list(self.running.items())
         logits = next_logits(self._model, [each for _, sequences in running for each in sequences])
-        if all(request.options.num_beams == 1 for request in self.running):
+        if not any(request.uses_beams for request in self.running):
             logits = logits.cpu()  # One transfer, not one for each sampler.
         for (request, sequences), rows in zip(running, logits.split([len(own) for _, own in running]), strict=True):
             self.running[request] = request.advance(sequences, rows)

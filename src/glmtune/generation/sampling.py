@@ -21,6 +21,7 @@ class Sampler:
         self._random = torch.Generator().manual_seed(int(seed))
 
     def advance(self, sequences: list[Continuation], logits: torch.Tensor) -> list[Continuation] | Reply:
+        """Choose the next token. Return the sequences that go on, or the finished reply."""
         [sequence], [scores] = sequences, logits.cpu()  # The CPU draws the same tokens for any device.
         apply_penalties(scores, sequence.ids, self._template, self._options)
         token = self._sample(scores) if self._options.temperature else int(scores.argmax())

@@ -36,8 +36,8 @@ class Stream(Request):
         sequences = super().advance(sequences, logits)
         if self.reply:
             ids = self.reply.ids
-            text = self._detokenizer.whole(ids) if self.stopped else self._detokenizer.cut_off(ids)
-        elif self.options.num_beams > 1:  # Any beam may yet win, so there is no text until the end.
+            text = self._detokenizer.whole(ids) if self.stopped else self._detokenizer.truncated(ids)
+        elif self.uses_beams:  # Any beam may yet win, so there is no text until the end.
             return sequences
         else:
             text = self._detokenizer.settled(ids := sequences[0].ids)

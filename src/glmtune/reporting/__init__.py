@@ -1,1 +1,1 @@
-"""Private. The page that shows a run, and the trackers that it can be sent to."""
+"""A run's HTML report (start at `page`) and its experiment trackers."""

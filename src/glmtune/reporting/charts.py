@@ -1,4 +1,4 @@
-"""The geometry of the page's charts, in SVG's coordinates. A chart's size does not grow with the run."""
+"""The geometry of the report's charts, in SVG coordinates. A chart's size does not grow with the run."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,8 @@ from glmtune.reporting.facts import Points
 
 WIDTH, HEIGHT = 480, 190
 LEFT, RIGHT, TOP, BOTTOM = 56, 462, 10, 166
-_MOST_POINTS = 400
-_MOST_BARS = 32
+_MAX_POINTS = 400
+_MAX_BARS = 32
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Axis:
     end: int
 
     @classmethod
-    def covering(cls, low: float, high: float, start: int, end: int, least_step: float = 0) -> "Axis":
-        """From one round number to another."""
+    def covering(cls, low: float, high: float, start: int, end: int, min_step: float = 0) -> "Axis":
+        """Make an axis whose ends and ticks are round numbers."""
         rough = max(high - low, abs(high) / 100) / 5 or 1
         power = 10.0 ** math.floor(math.log10(rough))
-        step = max(next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough), least_step)
+        step = max(next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough), min_step)
         first = math.floor(low / step)
         return cls(first * step, max(math.ceil(high / step), first + 1) * step, step, start, end)
 
@@ -48,27 +48,27 @@ class Chart:
     y: Axis
     lines: dict[str, list[list[float]]] = field(default_factory=dict)
     bars: list[tuple[float, float, float, str]] = field(default_factory=list)
-    """Left, width, top and description."""
+    """Each bar's left edge, width, top and tooltip."""
 
 
 def line_chart(curves: Mapping[str, Points], total_steps: int, keep_spikes: bool = False) -> Chart | None:
-    """None until there is something to draw."""
+    """Lay out the curves, or return None if they have no finite point."""
     finite = {name: points[np.isfinite(points[:, 1])] for name, points in curves.items()}
-    thinned = {name: _thinned(points, keep_spikes) for name, points in finite.items() if len(points)}
-    if not thinned:
+    shown = {name: _downsampled(points, keep_spikes) for name, points in finite.items() if len(points)}
+    if not shown:
         return None
-    values = np.concatenate([points[:, 1] for points in thinned.values()])
-    x = Axis.covering(0, total_steps, LEFT, RIGHT, least_step=1)
+    values = np.concatenate([points[:, 1] for points in shown.values()])
+    x = Axis.covering(0, total_steps, LEFT, RIGHT, min_step=1)
     y = Axis.covering(values.min(), values.max(), BOTTOM, TOP)
-    placed = {name: np.column_stack([x.place(each[:, 0]), y.place(each[:, 1])]) for name, each in thinned.items()}
+    placed = {name: np.column_stack([x.place(each[:, 0]), y.place(each[:, 1])]) for name, each in shown.items()}
     return Chart(x, y, lines={name: points.tolist() for name, points in placed.items()})
 
 
 def histogram(lengths: Sequence[int]) -> Chart:
-    width = math.ceil(max(lengths) / _MOST_BARS)
+    width = math.ceil(max(lengths) / _MAX_BARS)
     counts = np.bincount((np.array(lengths) - 1) // width)
-    x = Axis.covering(0, len(counts) * width, LEFT, RIGHT, least_step=1)
-    y = Axis.covering(0, counts.max(), BOTTOM, TOP, least_step=1)
+    x = Axis.covering(0, len(counts) * width, LEFT, RIGHT, min_step=1)
+    y = Axis.covering(0, counts.max(), BOTTOM, TOP, min_step=1)
     edges, tops = x.place(np.arange(len(counts) + 1) * width).tolist(), y.place(counts).tolist()
     bars = [
         (edges[at], round(edges[1] - edges[0], 1), tops[at], f"{at * width + 1} to {(at + 1) * width} tokens: {count}")
@@ -84,9 +84,9 @@ def _label(value: float) -> str:
     return f"{value / 1e6:g}M" if 1e6 <= value < 1e9 else f"{value:g}"
 
 
-def _thinned(points: Points, keep_spikes: bool) -> Points:
-    """Each run of neighbours becomes its mean, or its highest."""
-    if len(points) <= _MOST_POINTS:
+def _downsampled(points: Points, keep_spikes: bool) -> Points:
+    """Replace each bucket of points by its mean, or by its maximum to keep spikes."""
+    if len(points) <= _MAX_POINTS:
         return points
-    parts = np.array_split(points, _MOST_POINTS)
+    parts = np.array_split(points, _MAX_POINTS)
     return np.array([part[part[:, 1].argmax()] if keep_spikes else part.mean(axis=0) for part in parts])

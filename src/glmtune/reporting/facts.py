@@ -1,4 +1,4 @@
-"""What the page shows of a run, as plain data."""
+"""What the report shows of a run, as plain data."""
 
 import math
 from array import array
@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 Points = NDArray[np.float64]
-"""[points, 2]: step and value."""
+"""A curve as [points, 2]: step and value."""
 
 CURVES = ("loss", "eval_loss", "learning_rate", "grad_norm")
 
 
 class History:
-    """The curves of the log, at 16 bytes a point."""
+    """The curves of the metrics log, at 16 bytes a point."""
 
     def __init__(self) -> None:
         self.step = 0
@@ -37,12 +37,12 @@ class DataFacts:
     name: str
     examples: int
     lengths: list[int]
-    """Of all the examples, or of an evenly spaced sample."""
-    cut: int
-    cut_replies: int
+    """Token counts of all the examples, or of an evenly spaced sample."""
+    truncated: int
+    truncated_replies: int
     skipped: int
     lines: list[str]
-    """The first of the records that were cut or skipped."""
+    """Descriptions of the first truncated or skipped records."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class SampleReply:
     text: str
     stopped: bool
     ran_on: bool
-    """It did not stop, though it had far more room than the reference needs."""
+    """Whether it went far past the reference's length without stopping."""
     repeats: bool
 
 
@@ -70,7 +70,7 @@ class RunFacts:
     total_steps: int
     max_length: int
     predicted: dict[str, int]
-    """The peak of each phase, in bytes."""
+    """Peak memory by phase, in bytes."""
     keeps_best: bool = False
     state: Literal["running", "finished", "stopped", "failed"] = "running"
     error: str = ""

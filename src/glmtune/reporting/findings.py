@@ -1,4 +1,4 @@
-"""The page's warnings: what seems wrong with a run, and what to try."""
+"""The report's warnings: what seems wrong with a run, and what to try."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ import numpy as np
 from glmtune.core.system.sizes import show_size
 from glmtune.reporting.facts import RunFacts
 
-_RISE, _LEAST_RISE = 0.02, 0.01
+_RISE, _MIN_RISE = 0.02, 0.01
 _STEPS_FOR_A_TREND = 20
-_MANY_CUT_REPLIES = 0.05
+_MANY_TRUNCATED = 0.05
 _OVER_PREDICTION = 1.15
 
 
@@ -22,10 +22,10 @@ class Finding:
 
 
 def find_problems(run: RunFacts) -> list[Finding]:
-    return [*_of_evaluations(run), *_of_the_loss(run), *_of_replies(run), *_of_resources(run)]
+    return [*_check_eval_loss(run), *_check_loss(run), *_check_replies(run), *_check_limits(run)]
 
 
-def _of_evaluations(run: RunFacts) -> Iterator[Finding]:
+def _check_eval_loss(run: RunFacts) -> Iterator[Finding]:
     evaluations, losses = run.history.points("eval_loss"), run.history.points("loss")
     if not len(evaluations):
         return
@@ -34,11 +34,11 @@ def _of_evaluations(run: RunFacts) -> Iterator[Finding]:
         yield Finding(
             "The evaluation loss is not finite",
             f"At step {last_step:.0f} it is not a number.",
-            "Lower --learning-rate, or change float16 for --dtype bfloat16 or float32.",
+            "Lower --learning-rate, or use --dtype bfloat16 or float32 instead of float16.",
         )
         return
     best_step, lowest = evaluations[np.nanargmin(evaluations[:, 1])]
-    if last - lowest <= max(_RISE * lowest, _LEAST_RISE):
+    if last - lowest <= max(_RISE * lowest, _MIN_RISE):
         return
     rise = f"The evaluation loss was {lowest:.4f} at step {best_step:.0f}, and is {last:.4f} at step {last_step:.0f}"
     earlier, later = (losses[losses[:, 0] <= step, 1] for step in (best_step, last_step))
@@ -51,7 +51,7 @@ def _of_evaluations(run: RunFacts) -> Iterator[Finding]:
         yield Finding("The model is getting worse", f"{rise}, with no fall in training.", "Lower --learning-rate.")
 
 
-def _of_the_loss(run: RunFacts) -> Iterator[Finding]:
+def _check_loss(run: RunFacts) -> Iterator[Finding]:
     losses = run.history.points("loss")[:, 1]
     quarter = len(losses) // 4
     # Early in a run, the warm-up may still hold the rate near 0.
@@ -61,11 +61,11 @@ def _of_the_loss(run: RunFacts) -> Iterator[Finding]:
             yield Finding(
                 "The loss is not falling",
                 f"It averaged {first:.4f} over the first {quarter} steps, and {last:.4f} over the last {quarter}.",
-                "Try another --learning-rate, and check the targets with glmtune inspect.",
+                "Try another --learning-rate, and check the trained tokens with glmtune inspect.",
             )
 
 
-def _of_replies(run: RunFacts) -> Iterator[Finding]:
+def _check_replies(run: RunFacts) -> Iterator[Finding]:
     replies = [sample.after for sample in run.samples if sample.after]
     if count := sum(reply.repeats for reply in replies):
         yield Finding(
@@ -76,17 +76,17 @@ def _of_replies(run: RunFacts) -> Iterator[Finding]:
     if count := sum(reply.ran_on for reply in replies):
         yield Finding(
             "Replies that never stop",
-            f"The model runs on far past the reference's length in {count} of {len(replies)} sample replies.",
+            f"The model goes far past the reference's length in {count} of {len(replies)} sample replies.",
             "Measure it with glmtune eval --generate. Train for longer, and check --template.",
         )
 
 
-def _of_resources(run: RunFacts) -> Iterator[Finding]:
+def _check_limits(run: RunFacts) -> Iterator[Finding]:
     for data in run.data:
-        if data.cut_replies >= _MANY_CUT_REPLIES * data.examples:
+        if data.truncated_replies >= _MANY_TRUNCATED * data.examples:
             yield Finding(
-                "Replies are cut",
-                f"{data.name}: {data.cut_replies} of {data.examples} replies lose their end.",
+                "Replies are truncated",
+                f"{data.name}: {data.truncated_replies} of {data.examples} replies lose their end.",
                 "Raise --max-length, or use --overflow skip.",
             )
     predicted = max(run.predicted.values(), default=0)

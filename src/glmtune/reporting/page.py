@@ -1,8 +1,8 @@
-"""`report.html`: one file, with no script and nothing to fetch."""
+"""Render `report.html`: one file, with no script and nothing to fetch."""
 
 from datetime import timedelta
 from functools import cache
-from importlib import resources
+from pathlib import Path
 
 import jinja2
 import numpy as np
@@ -58,4 +58,4 @@ def _template() -> jinja2.Template:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["size"] = show_size
-    return environment.from_string(resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8"))
+    return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8"))

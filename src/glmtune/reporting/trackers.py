@@ -1,17 +1,11 @@
-"""TensorBoard and Weights & Biases. Each gets the rows of the log, and none of the data's text."""
+"""TensorBoard and Weights & Biases. Each gets the logged metrics, and none of the data's text."""
 
 import os
 import secrets
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from glmtune.core.system.extras import import_extra
-
-
-class Tracker(Protocol):
-    def log(self, step: int, values: dict[str, float]) -> None: ...
-
-    def close(self, finished: bool) -> None: ...
 
 
 def import_tensorboard() -> Any:
@@ -28,7 +22,7 @@ def import_wandb() -> Any:
 
 class TensorBoard:
     def __init__(self, folder: Path, suffix: str, step: int) -> None:
-        # The purge hides the steps that an earlier start logged after its last checkpoint.
+        # The purge hides the steps that an interrupted run logged after its last checkpoint.
         self._writer = import_tensorboard().SummaryWriter(
             str(folder), purge_step=step + 1, flush_secs=10, filename_suffix=suffix
         )
@@ -43,12 +37,12 @@ class TensorBoard:
 
 class WeightsAndBiases:
     def __init__(self, folder: Path, project: str, config: dict[str, Any], step: int) -> None:
-        """A resumed run goes on under the id that it had."""
+        """Start a W&B run, or resume it under the same id."""
         wandb, id_file = import_wandb(), folder / "wandb" / "glmtune-run-id"
         if not step or not id_file.is_file():
             id_file.parent.mkdir(exist_ok=True)
             id_file.write_text(secrets.token_hex(8), encoding="utf-8")
-        # Unasked, it would also upload the terminal's output, the code, and a description of the machine.
+        # By default it would also upload the terminal's output, the code, and a description of the machine.
         settings = wandb.Settings(console="off", save_code=False, disable_git=True, x_disable_meta=True)
         self._run = wandb.init(
             project=project,
@@ -67,3 +61,6 @@ class WeightsAndBiases:
 
     def close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)
+
+
+Tracker = TensorBoard | WeightsAndBiases

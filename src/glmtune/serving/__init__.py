@@ -1,1 +1,1 @@
-"""Private. OpenAI's HTTP interface to loaded models. Only `app` and `server` need FastAPI and uvicorn."""
+"""The OpenAI-compatible server. Start at `app`; only it and `server` need FastAPI and uvicorn."""

@@ -23,13 +23,13 @@ from glmtune.serving.worker import Event, Task, Worker
 
 log = logging.getLogger(__name__)
 
-_CLIENT_LEFT = 499
+_CLIENT_CLOSED = 499
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
 def make_app(models: Mapping[str, Served], worker: Worker, options: ServeOptions) -> FastAPI:
-    """The first of `models` answers a request that names none."""
+    """Build the app. The first of `models` is the default."""
     routes = _Routes(models, worker, options)
     # Without openapi_url there are no documentation pages, which would load scripts from the internet.
     app = FastAPI(openapi_url=None, telemetry=_NO_TELEMETRY, dependencies=[Depends(routes.check_key)])
@@ -46,8 +46,8 @@ class _Routes:
     def __init__(self, models: Mapping[str, Served], worker: Worker, options: ServeOptions) -> None:
         self._models, self._worker, self._options = models, worker, options
         self._started = int(time.time())
-        self._tokenising = asyncio.Lock()
-        self._callbacks: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
+        self._tokenizing = asyncio.Lock()
+        self._watchers: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
 
     async def check_key(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -75,34 +75,34 @@ class _Routes:
         return name or next(iter(self._models))
 
     async def _answer(self, request: Request, kind: type[GenerationRequest]) -> Response:
-        asked = kind.parse(await self._body(request))
-        name = self._known(asked.model)
+        body = kind.parse(await self._body(request))
+        name = self._known(body.model)
         served = self._models[name]
-        async with self._tokenising:  # A long prompt must not hold up the replies that are being sent.
-            self._worker.check_has_room()
-            stream = await asyncio.to_thread(served.start, asked, self._options)
+        async with self._tokenizing:  # A long prompt must not hold up the replies that are being sent.
+            self._worker.check_capacity()
+            stream = await asyncio.to_thread(served.start, body, self._options)
 
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
 
-        def tell(event: Event) -> None:
+        def notify(event: Event) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        task = Task(name, served.model, stream, tell)
+        task = Task(name, served.model, stream, notify)
         self._worker.submit(task)
-        callback = asyncio.create_task(self._abandon_when_gone(request, task))
-        self._callbacks.add(callback)
-        callback.add_done_callback(self._callbacks.discard)
+        watcher = asyncio.create_task(self._abort_on_disconnect(request, task))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
 
         completion = Completion(name, stream, kind is ChatRequest)
-        if asked.stream:
+        if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_chunks(completion, events, asked.wants_usage), 200, headers, "text/event-stream")
-        async for _ in _pieces(events):
+            return StreamingResponse(_chunks(completion, events, body.wants_usage), 200, headers, "text/event-stream")
+        async for _ in _deltas(events):
             pass
         return JSONResponse(completion.whole())
 
     async def _body(self, request: Request) -> bytes:
-        """Counted as it arrives, because Content-Length may be missing."""
+        """Read the body up to its size limit. Content-Length may be missing, so the bytes are counted."""
         body, limit = bytearray(), self._options.max_body_size
         async for chunk in request.stream():
             body += chunk
@@ -111,15 +111,15 @@ class _Routes:
                 raise ApiError(413, message, "body_too_large")
         return bytes(body)
 
-    async def _abandon_when_gone(self, request: Request, task: Task) -> None:
-        """The server reports a disconnection when the response is complete too, so this always ends."""
+    async def _abort_on_disconnect(self, request: Request, task: Task) -> None:
+        # A completed response also counts as a disconnection, so this always ends.
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self._worker.abandon(task)
-        task.tell(ApiError(_CLIENT_LEFT, "The client left."))
+        self._worker.abort(task)
+        task.notify(ApiError(_CLIENT_CLOSED, "The client disconnected."))
 
 
-async def _pieces(events: asyncio.Queue[Event]) -> AsyncIterator[str]:
+async def _deltas(events: asyncio.Queue[Event]) -> AsyncIterator[str]:
     while (event := await events.get()) is not None:
         if isinstance(event, ApiError):
             raise event
@@ -127,18 +127,18 @@ async def _pieces(events: asyncio.Queue[Event]) -> AsyncIterator[str]:
 
 
 async def _chunks(completion: Completion, events: asyncio.Queue[Event], with_usage: bool) -> AsyncIterator[str]:
-    def sent(*bodies: Json) -> str:
+    def sse(*bodies: Json) -> str:
         # As ASCII, because some clients also split lines at characters such as U+2028.
         return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies)
 
-    yield sent(*completion.opening())
+    yield sse(*completion.first_chunks())
     try:
-        async for piece in _pieces(events):
-            yield sent(completion.piece(piece))
+        async for delta in _deltas(events):
+            yield sse(completion.chunk(delta))
     except ApiError as error:  # The status has been sent, so the error is an event.
-        yield sent(error.body)
+        yield sse(error.body)
     else:
-        yield sent(*completion.closing(with_usage)) + "data: [DONE]\n\n"
+        yield sse(*completion.last_chunks(with_usage)) + "data: [DONE]\n\n"
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -146,9 +146,9 @@ async def _error_response(request: Request, error: Exception) -> Response:
         routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
         error = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}. There are {routes}.")
     elif isinstance(error, ClientDisconnect):
-        error = ApiError(_CLIENT_LEFT, "The client left.")
+        error = ApiError(_CLIENT_CLOSED, "The client disconnected.")
     elif not isinstance(error, ApiError):
         error = ApiError(500, f"{type(error).__name__}: {first_line(error)}")
-    if error.status != _CLIENT_LEFT:
+    if error.status != _CLIENT_CLOSED:
         log.info("Status %d: %s", error.status, error)
     return JSONResponse(error.body, error.status, _HEADERS.get(error.status))

@@ -1,4 +1,4 @@
-"""A failed request, in OpenAI's shape."""
+"""A failed request, with OpenAI's error body."""
 
 from typing import Any
 

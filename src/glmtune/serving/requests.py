@@ -1,4 +1,4 @@
-"""The bodies that clients send. A setting that would change the reply is honoured or refused, never ignored."""
+"""Validate request bodies. A setting that would change the reply is honoured or refused, never ignored."""
 
 import secrets
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ from glmtune.core.errors import nearest
 from glmtune.serving.errors import ApiError
 
 _ORIGIN = "The request"
-# Clients send these unasked. Each is accepted with the value that asks for nothing, or with none.
-_ONLY: Mapping[str, Any] = {
+# Unsupported parameters that clients send by default. Each is accepted at its neutral value, or as null.
+_NEUTRAL: Mapping[str, Any] = {
     **{"n": 1, "best_of": 1, "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "echo": False},
     **{"logprobs": False, "top_logprobs": 0, "suffix": "", "response_format": {"type": "text"}, "modalities": ["text"]},
     **{"tools": [], "functions": [], "tool_choice": "none", "function_call": "none"},
 }
-_NO_BEARING_ON_THE_REPLY = {
+_IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
 }
 
@@ -28,7 +28,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _only_text(value: Any) -> Any:
-    """Some clients put a lone prompt in a list."""
+    """Unwrap a single prompt, which some clients put in a list."""
     if isinstance(value, list) and len(value) != 1:
         raise ValueError("should be one text; send a request for each")
     return value[0] if isinstance(value, list) else value
@@ -85,36 +85,36 @@ class GenerationRequest(_Body):
             cause = problem["msg"].removeprefix("Value error, ")
             raise ApiError(400, f"{place or 'The body'}: {cause}.", "invalid_value", place or None) from error
         for name, value in (request.model_extra or {}).items():
-            if value is not None and name not in _NO_BEARING_ON_THE_REPLY:
-                cls._check_asks_nothing(name, value)
+            if value is not None and name not in _IGNORED:
+                cls._check_neutral(name, value)
         return request
 
     @property
     def wants_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def decoding(self, defaults: DecodingOptions, most_new_tokens: int) -> DecodingOptions:
-        """The server's options, with whatever the request sets."""
+    def decoding(self, defaults: DecodingOptions, token_limit: int) -> DecodingOptions:
+        """Return the server's defaults, overridden by the request."""
         wanted = self.max_completion_tokens or self.max_tokens or defaults.max_new_tokens
         changes = self.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty"}, exclude_none=True)
-        changes["max_new_tokens"] = min(wanted, most_new_tokens)
+        changes["max_new_tokens"] = min(wanted, token_limit)
         if self.min_tokens is not None:
             changes["min_new_tokens"] = self.min_tokens
         if self.temperature:
             changes["num_beams"] = 1
         if self.seed is not None:
             changes["seed"] = self.seed % 2**32
-        elif "seed" not in defaults.model_fields_set:  # Whoever asks again wants another sample.
+        elif "seed" not in defaults.model_fields_set:  # A repeated request should get a new sample.
             changes["seed"] = secrets.randbits(32)
         return defaults.model_copy(update=changes)
 
     @classmethod
-    def _check_asks_nothing(cls, name: str, value: Any) -> None:
-        if name not in _ONLY:
+    def _check_neutral(cls, name: str, value: Any) -> None:
+        if name not in _NEUTRAL:
             match = nearest(name[:64], cls.model_fields)
             remedy = f"Did you mean {match}?" if match else "Leave it out."
             raise ApiError(400, f"Unknown parameter {name[:64]}. {remedy}", "unknown_parameter", name[:64])
-        if value != _ONLY[name]:
+        if value != _NEUTRAL[name]:
             raise ApiError(400, f"glmtune does not support {name}. Leave it out.", "unsupported_parameter", name)
 
 

@@ -1,4 +1,4 @@
-"""A reply in OpenAI's shapes: whole, or as a stream's chunks."""
+"""OpenAI's response bodies: whole, or as a stream's chunks."""
 
 import secrets
 import time
@@ -20,13 +20,13 @@ class Completion:
         content = {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
         return self._body("chat.completion", [self._choice(content, is_last=True)]) | {"usage": self._usage()}
 
-    def opening(self) -> list[Json]:
+    def first_chunks(self) -> list[Json]:
         return [self._chunk({"role": "assistant", "content": ""})] if self._is_chat else []
 
-    def piece(self, text: str) -> Json:
+    def chunk(self, text: str) -> Json:
         return self._chunk({"content": text})
 
-    def closing(self, with_usage: bool) -> list[Json]:
+    def last_chunks(self, with_usage: bool) -> list[Json]:
         usage = self._body("chat.completion.chunk", []) | {"usage": self._usage()}
         return [self._chunk({}, is_last=True), *([usage] if with_usage else [])]
 

@@ -1,4 +1,4 @@
-"""A model under the name that clients ask for, and how a request becomes its prompt."""
+"""A served model, and how an API request becomes its prompt."""
 
 from collections.abc import Callable
 
@@ -30,12 +30,12 @@ class Served:
         self._template, self._frame, self._check_examples = template, frame, check_examples
         self._detokenizer, self._plain = IncrementalDetokenizer(template), PlainText(template)
         self._max_length, self._position_limit = max_length, position_limit
-        # A reply that counts on in the prompt's positions needs one of them at least.
+        # Leave at least one position for the reply.
         self._longest_prompt = min(max_length, position_limit - 1) if position_limit else max_length
         self._clipper = Clipper(template, self._longest_prompt)
 
     def start(self, request: GenerationRequest, defaults: DecodingOptions) -> Stream:
-        """Nothing is computed yet. An over-long prompt is refused, because a client would not see it being cut."""
+        """Tokenize a request. An over-long prompt is refused, because a client would not see it being truncated."""
         try:
             prompt, detokenizer, number, is_whole = self._prompt(request)
             if len(prompt) > self._longest_prompt:
@@ -55,9 +55,9 @@ class Served:
         return Stream(detokenizer, prompt, options, self._position_limit, number, request.stop or ())
 
     def _prompt(self, request: GenerationRequest) -> tuple[Example, IncrementalDetokenizer, int, bool]:
-        """With the number of its sampling's generator, which is the one that `chat` has at that turn.
+        """Return the prompt, its detokenizer, its seed's number (as in `chat`), and whether it is complete.
 
-        The last value is false if the request was far over the limit, so that only part of it was tokenised.
+        A request that is far over the limit is only partly tokenized.
         """
         if isinstance(request, ChatRequest):
             conversation = request.conversation()

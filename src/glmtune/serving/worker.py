@@ -1,4 +1,4 @@
-"""The one thread that runs the models. Replies are generated together, and join and leave at any token."""
+"""The request queue, and the one thread that generates for it."""
 
 import logging
 import threading
@@ -18,7 +18,7 @@ from glmtune.serving.errors import ApiError
 log = logging.getLogger(__name__)
 
 Event = str | ApiError | None
-"""More text, a failure, or None for the end."""
+"""A text delta, a failure, or None for the end."""
 
 
 @dataclass(eq=False)
@@ -26,16 +26,16 @@ class Task:
     name: str
     model: TunedModel
     stream: Stream
-    tell: Callable[[Event], None]
-    """Called on the worker's thread. It must not wait."""
+    notify: Callable[[Event], None]
+    """Called on the worker's thread. It must not block."""
 
 
 class Worker:
-    def __init__(self, models: Collection[TunedModel], at_once: int, max_queue: int) -> None:
+    def __init__(self, models: Collection[TunedModel], batch_size: int, max_queue: int) -> None:
         self._generators = {model: Generator(model) for model in models}  # Used only on the worker's thread.
-        self._at_once, self._capacity = at_once, at_once + max_queue
+        self._batch_size, self._capacity = batch_size, batch_size + max_queue
         self._tasks: deque[Task] = deque()
-        """In order of arrival. The first few are being generated."""
+        """Open requests, oldest first. The first `batch_size` are running."""
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="glmtune-worker", daemon=True)
@@ -45,13 +45,13 @@ class Worker:
         self._thread.start()
 
     def close(self) -> None:
-        """Every open request is told so. Returns after the token in progress."""
+        """Stop after the current step, and fail every open request."""
         with self._changed:
             self._closed = True
             self._changed.notify()
         self._thread.join()
 
-    def check_has_room(self) -> None:
+    def check_capacity(self) -> None:
         if self._closed:
             raise _shutting_down()
         if len(self._tasks) >= self._capacity:
@@ -59,18 +59,18 @@ class Worker:
 
     def submit(self, task: Task) -> None:
         with self._changed:
-            self.check_has_room()
+            self.check_capacity()
             self._tasks.append(task)
             self._changed.notify()
 
-    def abandon(self, task: Task) -> None:
-        """Harmless for one that has ended."""
+    def abort(self, task: Task) -> None:
+        """Drop a task, if it is still open."""
         if self._remove(task):
-            log.info("%s: the client left after %d tokens.", task.name, task.stream.tokens)
+            log.info("%s: the client disconnected after %d tokens.", task.name, task.stream.tokens)
 
     def _work(self) -> None:
         try:
-            with ExitStack() as evaluating:  # On this thread, which gradient mode belongs to.
+            with ExitStack() as evaluating:  # Here, because gradient mode is thread-local.
                 for model in self._generators:
                     evaluating.enter_context(model.evaluating())
                 while self._step():
@@ -79,19 +79,19 @@ class Worker:
             with self._changed:
                 self._closed = True
                 while self._tasks:
-                    self._tasks.popleft().tell(_shutting_down())
+                    self._tasks.popleft().notify(_shutting_down())
 
     def _step(self) -> bool:
         with self._changed:
-            # A request that was abandoned may still hold a cache.
+            # An aborted task may still hold a cache.
             is_busy = any(generator.running for generator in self._generators.values())
             self._changed.wait_for(lambda: is_busy or self._tasks or self._closed)
             if self._closed:
                 return False
-            running = list(self._tasks)[: self._at_once]
+            running = list(self._tasks)[: self._batch_size]
         for generator in self._generators.values():
-            for abandoned in generator.running.keys() - {task.stream for task in running}:
-                generator.abort(abandoned)
+            for aborted in generator.running.keys() - {task.stream for task in running}:
+                generator.abort(aborted)
         for model in dict.fromkeys(task.model for task in running):
             self._advance(self._generators[model], [task for task in running if task.model is model])
         return True
@@ -108,17 +108,17 @@ class Worker:
             for task in tasks:
                 generator.abort(task.stream)
                 if self._remove(task):
-                    task.tell(ApiError(500, failure))
+                    task.notify(ApiError(500, failure))
             torch.cuda.empty_cache()
             return
         for task in tasks:
             if task.stream.delta:
-                task.tell(task.stream.delta)
+                task.notify(task.stream.delta)
             if task.stream.reply and self._remove(task):
                 self.replies += 1
                 self.tokens += task.stream.tokens
                 log.info("%s: %d tokens in, %d out.", task.name, len(task.stream.prompt), task.stream.tokens)
-                task.tell(None)
+                task.notify(None)
 
     def _remove(self, task: Task) -> bool:
         with self._changed:

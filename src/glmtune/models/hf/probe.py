@@ -1,4 +1,4 @@
-"""Check, on the loaded weights, that our path gives the model's stock logits: alone, packed and cached."""
+"""Check at load time that our forward pass gives transformers' logits: alone, packed and with a cache."""
 
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -26,7 +26,7 @@ _ODD_HEAD = "logits that differ from ours, from a head that is more than its out
 @torch.no_grad()
 @without_tf32()
 def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> None:
-    """`longest` is the model's own limit on length. Raises FloatingPointError if the logits are not finite."""
+    """Raise if the logits differ, or FloatingPointError if they are not finite. `longest` is the context length."""
     if any(isinstance(module, nn.Conv1d) for layer in network.layers for module in layer.modules()):
         raise Unsupported("convolutions along the sequence, which would run from one example into the next")
     example, other = _examples(network, longest)
@@ -38,7 +38,7 @@ def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> No
         raise FloatingPointError
     ours = _our_logits(network, example, other)
     fault = _mismatch(ours, reference, dtype)
-    # What stock code rounds in the same way is no fault of our path.
+    # A difference is only rounding if stock code in the same dtype has it too.
     if not fault or (is_half and not _mismatch(ours, _stock_logits(network, example, dtype), dtype)):
         return
     if is_half:
@@ -54,7 +54,7 @@ def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> No
 
 
 def _our_logits(network: CausalNetwork, example: Example, other: Example) -> dict[str, list[Tensor]]:
-    """By case, the logits of `example` or of starts of it, so that one stock pass serves for all."""
+    """Return each case's logits. All are of `example` or its prefixes, so one stock pass checks them."""
     start = len(other)
     try:
         _check_attention_calls(network)
@@ -115,7 +115,7 @@ def _check_attention_calls(network: CausalNetwork) -> None:
 
 
 def _stock_logits(network: CausalNetwork, example: Example, dtype: torch.dtype) -> Tensor:
-    """The stock head is given only the last position. If ours agrees with it there, ours computes the rest."""
+    """Run the stock model. To save memory its head gets only the last position, and ours the rest if they agree."""
     ids = torch.from_numpy(example.input_ids).long().to(network.device)[None]
     head_inputs: list[Tensor] = []
 
@@ -146,7 +146,7 @@ def _sampled_logits(network: CausalNetwork, hidden: Tensor) -> Tensor:
 
 
 def _sample(logits: Tensor) -> Tensor:
-    """Evenly spaced columns, in float32. A row is NaN if any of its columns is not finite."""
+    """Take evenly spaced columns, in float32. A row is NaN if any of its columns is not finite."""
     columns = logits[:, :: -(-logits.shape[1] // _COLUMNS_COMPARED)].float()
     return columns.where(logits.isfinite().all(dim=1, keepdim=True), torch.nan)
 

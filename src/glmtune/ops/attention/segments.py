@@ -1,4 +1,4 @@
-"""The one attention rule: a token sees the prefix, its segment's ancestors, and its own segment."""
+"""The attention mask: a token sees the P-tuning prefix, its segment's ancestors, and its own segment."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -13,23 +13,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from glmtune.core.batch import Segment
 from glmtune.ops.attention.kv_cache import KVCache
 
-# cuDNN, the first choice on recent cards, compiles for 0.13 s at each new length.
+# cuDNN, the first choice on recent GPUs, compiles for 0.13 s at each new length.
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 KeysValues = tuple[Tensor, Tensor]
-"""Each [groups, tokens, head size]."""
+"""Keys and values, each [groups, tokens, head size]."""
 
 Cache = KVCache
 
 Attention = Callable[..., Tensor]
-"""Called as a `SegmentAttention` is."""
+"""A function with the signature of `SegmentAttention.__call__`."""
 
 
 class SegmentAttention:
     """Attention for one micro-batch, called by every layer.
 
-    Without `caches` a call changes nothing that a later one depends on, so a layer can be recomputed. With them, a
-    segment that has a cache goes on from it and adds to it.
+    Without `caches` it has no side effects, as gradient checkpointing requires. A segment that has a cache attends
+    to it and appends to it.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class SegmentAttention:
         caches: Mapping[int, KVCache] | None = None,
         as_on: torch.device | None = None,
     ) -> None:
-        """`as_on` is the device whose kernels to allow for, if the tensors are elsewhere."""
+        """`as_on` is the device to choose kernels for, if the tensors are elsewhere, as in a dry run."""
         self._as_on = as_on
         self._segments = segments
         self._prefix = prefix
@@ -60,8 +60,8 @@ class SegmentAttention:
         window: int | None = None,
         softcap: float | None = None,
     ) -> Tensor:
-        """From [heads or groups, tokens, head size] to [tokens, heads, head size]."""
-        dtype = value.dtype  # Under autocast, rotation may have widened the other two.
+        """Take [heads or groups, tokens, head size] inputs, and return [tokens, heads, head size]."""
+        dtype = value.dtype  # Under autocast, RoPE may have upcast the other two.
         lengths = [segment.length for segment in self._segments]
         # One split has one backward node; a slice for each segment would each allocate a full-size gradient.
         queries, keys, values = (tensor.to(dtype).split(lengths, dim=1) for tensor in (query, key, value))
@@ -93,7 +93,7 @@ class SegmentAttention:
         window: int | None,
         softcap: float | None,
     ) -> Tensor:
-        """The queries are the last of the keys, so the causal edge runs to the bottom right."""
+        """Attend for one segment. Its tokens are the last keys, so a causal mask is aligned bottom right."""
         own, total = query.shape[1], key.shape[1]
         earlier = total - own
         if window is not None and total - self._prefix_length <= window:
@@ -101,23 +101,23 @@ class SegmentAttention:
         if softcap is not None:
             mask = self._causal_mask(own, total, window, query) if causal else None
             return _soft_capped(query, key, value, mask, scale, dropout, softcap)
-        if own == 1:  # Decoding: a group's heads are rows of one query, so that the cache is read where it lies.
+        if own == 1:  # Decoding: a group's heads are rows of one query, so that the cache is read in place.
             mask = None if window is None or not causal else self._causal_mask(own, total, window, query)
-            return _fused(_by_group(query, key), key, value, mask, False, scale, dropout).reshape(len(query), 1, -1)
-        # On CUDA, grouped keys with a mask, in float32 or on an older card fall back to the quadratic kernel.
+            return _sdpa(_by_group(query, key), key, value, mask, False, scale, dropout).reshape(len(query), 1, -1)
+        # On CUDA, grouped keys with a mask, in float32 or on an older GPU fall back to the quadratic kernel.
         if (self._as_on or query.device).type != "cpu":
-            key, value = _one_per_head(key, query), _one_per_head(value, query)
+            key, value = _repeat_kv(key, query), _repeat_kv(value, query)
         if not causal:
-            return _fused(query, key, value, None, False, scale, dropout)
+            return _sdpa(query, key, value, None, False, scale, dropout)
         if window is None and earlier <= own:
-            # SDPA's own causal edge starts at the top left. Blank queries shift it for less work than a mask,
+            # SDPA's own causal mask is aligned top left. Padded queries shift it for less work than a mask,
             # and keep memory linear in a long example behind a short prefix.
             shifted = functional.pad(query, (0, 0, earlier, 0)) if earlier else query
-            return _fused(shifted, key, value, None, True, scale, dropout)[:, earlier:]
-        return _fused(query, key, value, self._causal_mask(own, total, window, query), False, scale, dropout)
+            return _sdpa(shifted, key, value, None, True, scale, dropout)[:, earlier:]
+        return _sdpa(query, key, value, self._causal_mask(own, total, window, query), False, scale, dropout)
 
     def _causal_mask(self, own: int, total: int, window: int | None, like: Tensor) -> Tensor:
-        """[own, total], to add to the scores. A window never hides the prefix."""
+        """Return an additive [own, total] mask. A sliding window never hides the prefix."""
         shape = own, total, window, like.dtype
         if shape not in self._masks:
             columns = torch.arange(total, device=like.device)
@@ -130,7 +130,7 @@ class SegmentAttention:
 
 
 def visible_rows(segments: Sequence[Segment], prefix_length: int) -> list[NDArray[np.int64]]:
-    """For each segment, the keys that it sees, its own last. They are numbered through the prefix, then the tokens."""
+    """Return the indices of the keys that each segment sees, its own last. The prefix is numbered first."""
     seen: list[NDArray[np.int64]] = []
     end = prefix_length
     for segment in segments:
@@ -139,7 +139,7 @@ def visible_rows(segments: Sequence[Segment], prefix_length: int) -> list[NDArra
     return seen
 
 
-def _fused(
+def _sdpa(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None, dropout: float
 ) -> Tensor:
     grouped = key.shape[0] != query.shape[0]
@@ -152,7 +152,7 @@ def _fused(
 def _soft_capped(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, dropout: float, cap: float
 ) -> Tensor:
-    """No fused kernel caps its scores, so this one holds them all."""
+    """Attend with soft-capped scores. No fused kernel does that, so all the scores are materialised."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     by_head = (*query.shape[:2], -1)
     # Scaled first, since the unscaled scores can overflow in half precision.
@@ -164,10 +164,10 @@ def _soft_capped(
 
 
 def _by_group(heads: Tensor, groups: Tensor) -> Tensor:
-    """From [heads, tokens, size] to [groups, heads in a group x tokens, size]."""
+    """Reshape [heads, tokens, size] to [groups, heads in a group x tokens, size]."""
     return heads.reshape(len(groups), -1, heads.shape[-1])
 
 
-def _one_per_head(groups: Tensor, query: Tensor) -> Tensor:
+def _repeat_kv(groups: Tensor, query: Tensor) -> Tensor:
     # Not repeat_interleave: its backward pass adds in no fixed order on CUDA.
     return groups[:, None].expand(-1, query.shape[0] // groups.shape[0], -1, -1).flatten(0, 1)
