@@ -1,0 +1,114 @@
+# The record of a glmtune run. `glmtune train` accepts it as a config.
+format_version: 1
+model: model
+adapter: null
+template: tokenizer
+mask_token: null
+quantize: null
+tokenizer: null
+num_attention_heads: null
+dtype: float32
+system: null
+prompt_prefix: null
+max_length: 256
+data:
+- data.jsonl
+encoding: null
+sheet: null
+text_column: null
+text_unit: line
+skip_bad_records: false
+task: sft
+prompt_column: []
+response_column: null
+history_column: null
+overflow: truncate
+data_workers: null
+split: null
+cross_document_attention: false
+boundary_loss: null
+data_weights: []
+order: shuffled
+consumed_samples: 0
+eval_data: []
+eval_fraction: null
+eval_steps: null
+method: full
+lora_rank: 8
+lora_alpha: 16.0
+lora_dropout: 0.0
+lora_targets: []
+dora: false
+rslora: false
+prefix_length: 128
+prefix_projection: false
+prefix_dropout: 0.0
+freeze_layers: null
+batch_size: 2
+learning_rate: 0.02
+epochs: null
+max_steps: 2
+schedule: constant
+final_rate_ratio: 0.0
+warmup_ratio: 0.03
+warmup_steps: null
+weight_decay: 0.0
+optimizer: adamw
+adam_beta1: 0.9
+adam_beta2: 0.999
+adam_epsilon: 1.0e-08
+model_dropout: false
+max_grad_norm: 1.0
+label_smoothing: 0.0
+seed: 42
+device: cpu
+memory_limit: null
+micro_batch_tokens: 1024
+loss_chunk_tokens: 43690
+nproc: 1
+engine: auto
+tensor_parallel: 1
+offload: null
+zero_stage: null
+deepspeed: null
+accelerate_config: null
+stall_timeout: 300.0
+output: full
+recompute: null
+share_starts: true
+compile: false
+save_steps: 10
+keep_checkpoints: 2
+keep_best: false
+patience: null
+sample_replies: 0
+sample_tokens: null
+tensorboard: false
+wandb: null
+total_steps: 2
+started: 2026-12-29
+fingerprints:
+  model: fa7ace96afbd6b4b
+  adapter: null
+  data: 0c301ed71b03a67e
+versions:
+  glmtune: 0.1.0
+  torch: 2.13.0+cpu
+  transformers: 5.27.1
+  peft: 0.22.0
+plan:
+  device: cpu
+  dtype: float32
+  micro_batch_tokens: 1024
+  loss_chunk_tokens: 43690
+  recomputed_layers: 0
+  narrow_dtype: null
+  replies_at_once: 1
+  layout:
+    processes: 1
+    engine: ddp
+    tensor_parallel: 1
+    zero_stage: 0
+    offload: false
+  lanes: 1
+  reuses_memory: true
