@@ -1,5 +1,6 @@
-"""The wheel, the demo's data and the docs."""
+"""The wheel, the layout, the demo's data and the docs."""
 
+import ast
 import os
 import re
 import runpy
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 from glmtune.cli.parser import flags_of
@@ -36,6 +38,21 @@ def test_the_wheel_trains_away_from_the_checkout(llama, data, tmp_path):
     assert (tmp_path / "run" / "report.html").is_file()
 
 
+def test_no_folder_has_more_than_twelve_modules():
+    modules = [path for top in ("src", "tests") for path in (ROOT / top).rglob("*.py") if path.name != "__init__.py"]
+    counts = Counter(str(path.parent.relative_to(ROOT)) for path in modules)
+    assert {folder: count for folder, count in counts.items() if count > 12} == {}
+
+
+def test_every_package_says_what_it_does():
+    def is_described(init):
+        docstring = ast.get_docstring(ast.parse(init.read_bytes())) if init.exists() else None
+        return docstring and len(docstring.split()) >= 5 and not docstring.startswith("Private")
+
+    packages = {path.parent for path in (ROOT / "src" / "glmtune").rglob("*.py")}
+    assert sorted(str(each.relative_to(ROOT)) for each in packages if not is_described(each / "__init__.py")) == []
+
+
 def test_the_demo_data_is_what_its_script_writes_and_shares_no_table():
     folder = ROOT / "examples" / "text_to_sql"
     for name, text in runpy.run_path(str(folder / "make_data.py"))["files"]().items():
@@ -53,6 +70,23 @@ def test_the_option_reference_is_current_and_has_every_option():
     first_cells = "".join(re.findall(r"^\| (`--.*?) \|", page, re.MULTILINE))
     flags = {each for kind in COMMANDS.values() for name in kind.model_fields for each in flags_of(kind, name)}
     assert set(re.findall(r"--[\w-]+", first_cells)) == flags
+
+
+def test_every_link_between_pages_resolves():
+    def prose(page):
+        return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+    def anchors(page):
+        titles = re.findall(r"(?m)^#+ (.*)", prose(page))
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
 
 
 def test_both_readmes_give_the_same_commands_and_pages():
