@@ -1,3 +1,5 @@
+"""The command line: help, errors, YAML files and terminal output."""
+
 import contextlib
 import os
 import pty
@@ -69,7 +71,7 @@ def test_debug_shows_the_traceback_and_json_stays_json(cli):
     assert "--data is missing" in outcome.json["error"]
 
 
-def test_flags_win_over_yaml_and_hyphens_are_underscores(tmp_path):
+def test_flags_override_yaml_and_hyphens_are_underscores(tmp_path):
     config = tmp_path / "run.yaml"
     config.write_text("data: a.json\nlearning-rate: 1e-4\nbatch_size: 2\nepochs: 3\nlora_targets: [q, v]\nseed: 5\n")
     options = resolve(TrainOptions, config, {"seed": "6", "max-steps": 7})
@@ -116,7 +118,7 @@ def test_one_config_serves_every_command(cli, llama, data, tmp_path):
     assert len(cli("inspect", config, "--limit", 2).json["rows"]) == 2
 
 
-def test_inspect_marks_targets_and_keeps_text_inert(cli, llama, tmp_path):
+def test_inspect_marks_targets_and_escapes_control_characters(cli, llama, tmp_path):
     data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"prompt": "[bold]a[/x]\x1b[2J", "response": "cat"}])
     out = cli("inspect", "--model", llama, "--data", data).out
     assert "[bold]a[/x]\\x1b[2J" in out

@@ -112,7 +112,7 @@ def test_chatglm_tuning(cli, model_folder, tmp_path):
     assert cli("train", *words(both, **paths), "--output_dir", tmp_path / "more").json["steps"] == 3
 
 
-def test_an_adapter_settles_the_method():
+def test_an_adapter_determines_the_method():
     for command in ("train --do_train --train_file d --ptuning_checkpoint a", "train --data-dir d --adapter a"):
         assert "method" not in commands(command)[0][1]
 
@@ -130,7 +130,7 @@ def test_bad_test_data_is_refused_before_training(cli, model_folder, adgen, tmp_
     assert not (tmp_path / "run").exists()
 
 
-def test_a_deepspeed_file_holds_over_the_flags(tmp_path):
+def test_a_deepspeed_file_overrides_the_flags(tmp_path):
     config = tmp_path / "zero.json"
     settings = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": 3, "fp16": {"enabled": False}}
     config.write_text(json.dumps(settings))
@@ -157,12 +157,12 @@ def test_glms_recipe(cli, shared, tmp_path, monkeypatch):
         "adam_beta2": 0.95,
     }
     assert wanted.items() <= recorded(tmp_path / "saved" / "first").items()
-    assert re.search("holds over the flags, and sets .*--learning-rate 5e-06", outcome.err)
+    assert re.search("overrides the flags, and sets .*--learning-rate 5e-06", outcome.err)
     assert outcome.json["evaluations"][0]["loss"] == pytest.approx(outcome.json["eval_loss"], abs=0.01)
     assert len(tiny.read_jsonl(tmp_path / "saved" / "first" / "test-predictions.jsonl")) == 5
 
 
-def test_the_other_tools_defaults_hold_and_native_options_win():
+def test_the_other_tools_defaults_apply_and_native_options_override_them():
     [(_, options)] = commands(
         "train --load-pretrained m --data-dir d --save s --batch-size 2 --gradient-accumulation-steps 3"
     )

@@ -23,22 +23,19 @@ def nasty(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"], ["--debug", "--prompt-column", "x", "--response-column", "y"]])
-def test_inspect(llama, nasty, capsys, flags):
-    from glmtune.cli.main import main
-
-    main(["inspect", "--model", str(llama), "--data", str(nasty), *flags])
-    out, err = capsys.readouterr()
+def test_inspect_escapes_control_characters(llama, nasty, cli, flags):
+    _, out, err = cli("inspect", "--model", llama, "--data", nasty, *flags)
     assert SHOWN in err and not RAW.search(out + err) and "\nforged" not in out + err
     if "--json" in flags:
         assert NASTY in "".join(span["text"] for span in json.loads(out)["rows"][0]["spans"])
 
 
-def test_an_error_of_the_python_api(llama, tmp_path):
+def test_an_error_of_the_python_api_escapes_them(llama, tmp_path):
     with pytest.raises(InputError, match=re.escape(SHOWN)):
         glmtune.inspect(model=llama, data=tmp_path / NASTY)
 
 
-def test_logs_reports_and_the_model_card(llama, nasty, tmp_path, caplog):
+def test_logs_reports_and_the_model_card_escape_them(llama, nasty, tmp_path, caplog):
     run, exported = tmp_path / f"run{NASTY}", tmp_path / f"model{NASTY}"
     with caplog.at_level("INFO", "glmtune"):
         glmtune.train(model=llama, data=nasty, output=run, max_steps=1, batch_size=2, system=NASTY)

@@ -1,26 +1,18 @@
-"""A training file given to the commands that use a model, and the files that they write."""
+"""A training file given to the commands that use a model."""
 
-import csv
-import gzip
 import json
 import shutil
 from datetime import date
 from pathlib import Path
 
-import openpyxl
-import pyarrow.parquet
 import pytest
 import yaml
-from openpyxl.utils.escape import unescape
 
 import glmtune
 from glmtune.commands import train
 from glmtune.core.config.command_options import command_options
 from glmtune.core.config.options import ChatOptions, EvalOptions, ExportOptions, ServeOptions
-from glmtune.core.storage.table_files import TableFile
-from glmtune.core.system import extras
 from glmtune.data.batching.order import held_out
-from glmtune.methods.tuned import TunedModel
 
 from support import tiny
 
@@ -30,7 +22,7 @@ CORPUS = {"task": "pretrain", "data": "corpus.jsonl", "max_length": 16}
 
 @pytest.fixture
 def job(llama, tmp_path, monkeypatch):
-    """Writes train.yaml in a project folder, which becomes the working directory."""
+    """A function that writes train.yaml in a project folder, which becomes the working directory."""
     Path(tmp_path, "project", "splits").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "project")
     files = {"a": RECORDS[:10], "b": RECORDS[10:13], "splits/train": RECORDS[:10], "splits/val": RECORDS[10:12]}
@@ -110,7 +102,7 @@ def test_a_test_split_is_scored_where_there_is_no_validation_split(job):
     assert "test share" in glmtune.evaluate(job(**CORPUS, split="3,0,1"))["scored"]
 
 
-def test_flags_win_over_the_run(job, llama):
+def test_flags_override_the_run(job, llama):
     glmtune.train(job(eval_fraction=0.3))
     assert glmtune.evaluate("train.yaml", data="b.jsonl") == glmtune.evaluate(adapter="run/final", data="b.jsonl")
     both = glmtune.evaluate("train.yaml", compare_base=True)
@@ -177,67 +169,6 @@ def test_a_converter_that_only_the_run_names_is_not_run(job, caplog):
     record.write_text(yaml.safe_dump(yaml.safe_load(record.read_text()) | {"converter": "theirs.py:convert"}))
     assert getattr(command_options(EvalOptions, "train.yaml", {}), "converter", None) is None
     assert "--converter theirs.py:convert" in caplog.text
-
-
-TEXTS = ["你好，世界 🙂", '"a",b\tc\r\nd', " 007 ", "-5", "#N/A", "\x00\x1b[0m\uffff", "_x0041_ _x0042\x01"]
-FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=A1", " =A1", "＝A1"]
-
-
-def read_delimited(path, dialect):
-    assert path.read_bytes().startswith(b"\xef\xbb\xbf")
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file, dialect=dialect))
-
-
-def read_workbook(path):
-    cells = list(openpyxl.load_workbook(path).active.iter_rows())
-    assert {cell.data_type for row in cells for cell in row if cell.value is not None} <= {"s", "inlineStr"}
-    names, *rows = ([unescape(cell.value or "") for cell in row] for row in cells)
-    return [dict(zip(names, row, strict=True)) for row in rows]
-
-
-READERS = {
-    ".jsonl": tiny.read_jsonl,
-    ".txt": tiny.read_jsonl,
-    ".json": lambda path: json.loads(path.read_bytes()),
-    ".json.gz": lambda path: json.loads(gzip.decompress(path.read_bytes())),
-    ".CSV": lambda path: read_delimited(path, "excel"),
-    ".tsv": lambda path: read_delimited(path, "excel-tab"),
-    ".xlsx": read_workbook,
-    ".parquet": lambda path: pyarrow.parquet.read_table(path).to_pylist(),
-}
-
-
-@pytest.mark.parametrize("suffix", READERS)
-def test_a_table_has_the_format_of_its_extension_and_text_stays_text(suffix, tmp_path, caplog):
-    path, guard = tmp_path / f"table{suffix}", "'" * (suffix in (".CSV", ".tsv"))
-    rows = [{"text": text, "formula": formula} for text, formula in zip(TEXTS, FORMULAS, strict=True)]
-    TableFile(path, "--output").write(rows)
-    assert READERS[suffix](path) == [row | {"formula": guard + row["formula"]} for row in rows]
-    assert bool(caplog.text) == ("formula in row 2" in caplog.text) == bool(guard)
-
-
-@pytest.mark.parametrize("text", ["字" * 70_000, "🙂" * 20_000, "a\x01" * 20_000], ids=["wide", "emoji", "escaped"])
-def test_an_over_long_cell_goes_on_in_the_next_column(text, tmp_path, caplog):
-    TableFile(tmp_path / "t.xlsx", "--output").write([{"reply": text}, {"reply": "short"}])
-    long, short = read_workbook(tmp_path / "t.xlsx")
-    assert ("".join(long.values()), "".join(short.values())) == (text, "short")
-    assert all(len(piece.encode("utf-16-le")) <= 2 * 32_767 for piece in long.values())
-    assert "goes on in reply (2)" in caplog.text
-
-
-def test_predictions_follow_their_extension(llama, data, tmp_path, caplog):
-    for name in ("p.xls", "p.xlsx"):
-        glmtune.evaluate(model=llama, data=data, max_new_tokens=2, predictions=tmp_path / name)
-    assert read_workbook(tmp_path / "p.xlsx") == tiny.read_jsonl(tmp_path / "p.xls")
-    assert "will hold JSON Lines, not .xls." in caplog.text
-
-
-def test_a_missing_extra_is_refused_before_the_model_loads(llama, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: name != "pyarrow")
-    monkeypatch.setattr(TunedModel, "load", None)
-    with pytest.raises(glmtune.InputError, match=r"\[parquet\]"):
-        glmtune.evaluate(model=llama, data=data, predictions=tmp_path / "p.parquet")
 
 
 def test_an_export_that_is_named_like_a_file_says_that_it_is_a_folder(caplog):

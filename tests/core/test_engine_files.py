@@ -41,12 +41,12 @@ def test_each_published_file_trains_to_the_one_process_result(shared, llama, dat
         assert f"    zero_stage: {stage}\n    offload: {str(offload).lower()}" in record
 
 
-def test_options_hold_over_a_file_which_fills_the_rest_and_it_says_so(shared, caplog):
+def test_options_override_a_file_which_fills_the_rest(shared, caplog):
     path = shared / "configs" / "glm10b_zero2.json"
     with caplog.at_level(logging.INFO):
         options = settled(deepspeed=path, nproc=4, learning_rate=1e-3)
     assert (options.engine, options.batch_size, options.learning_rate, options.dtype) == ("deepspeed", 16, 1e-3, "auto")
-    for words in ("--learning-rate 0.001 holds over", "--batch-size 16", "float32 holds over the float16"):
+    for words in ("--learning-rate 0.001 overrides", "--batch-size 16", "float32 overrides the float16"):
         assert words in caplog.text
     assert settled(deepspeed=path, nproc=4, device="cuda").dtype == "float16"
     assert settled(deepspeed=path, nproc=4, tensor_parallel=2).batch_size == 8
@@ -85,7 +85,7 @@ def test_accelerate_files_and_its_launcher(tmp_path, monkeypatch):
         ({"fp16": True}, "cannot be honoured"),
     ],
 )
-def test_what_a_file_asks_in_vain_is_refused(content, message, tmp_path):
+def test_an_unsupported_setting_is_refused(content, message, tmp_path):
     (path := tmp_path / "zero.json").write_text(json.dumps(content))
     with pytest.raises(glmtune.InputError, match=f"{path}.*{message}"):
         settled(deepspeed=path, nproc=2)
@@ -104,7 +104,7 @@ def test_the_plan_shards_and_offloads_only_as_far_as_it_must(shared):
         assert answer["trainable_parameters"] == lora["trainable_parameters"]
 
 
-def test_accelerates_gpu_ids_choose_the_cards_unless_a_scheduler_has(tmp_path, monkeypatch, caplog):
+def test_accelerates_gpu_ids_choose_the_gpus_unless_a_scheduler_has(tmp_path, monkeypatch, caplog):
     path = tmp_path / "accelerate.yaml"
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     cases = [("2,3", None, "2,3"), ("0", None, "0"), ("[1, 2]", "0,1,2", "1,2"), ("all", None, None), ("0", "5", "5")]
@@ -115,7 +115,7 @@ def test_accelerates_gpu_ids_choose_the_cards_unless_a_scheduler_has(tmp_path, m
         )
         settled(accelerate_config=path)
         assert os.environ.get("CUDA_VISIBLE_DEVICES") == after
-    assert "CUDA_VISIBLE_DEVICES=5 holds over" in caplog.text
+    assert "CUDA_VISIBLE_DEVICES=5 overrides" in caplog.text
 
 
 def test_full_precision_and_clipping_are_honoured(tmp_path, monkeypatch):

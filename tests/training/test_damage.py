@@ -23,7 +23,7 @@ def job(llama, data):
 
 @pytest.fixture(scope="module")
 def trained(job, tmp_path_factory):
-    """By method and steps: a finished run, not to be changed."""
+    """A function from method and steps to a finished run, which tests share and must not change."""
     root = tmp_path_factory.mktemp("trained")
 
     def get(method, steps=2):
@@ -35,7 +35,7 @@ def trained(job, tmp_path_factory):
 
 
 def damage(path, rng):
-    """A digit for another, which no parser notices; or one bit, a zeroed block, or a lost end."""
+    """Corrupt a file: swap a digit, which no parser notices, flip a bit, zero a block, or truncate."""
     content = bytearray(path.read_bytes())
     digits = [at for at, byte in enumerate(content) if 48 <= byte <= 57]
     at, kind = rng.randrange(len(content)), rng.choice(["digit", "digit", "bit", "bit", "zeros", "cut"])
@@ -63,7 +63,7 @@ def loading(method, folder):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_run_with_any_file_damaged_goes_on_to_the_right_weights(job, trained, method, tmp_path):
+def test_a_run_with_any_file_damaged_resumes_to_the_right_weights(job, trained, method, tmp_path):
     rng, right = random.Random(method), trained(method, 3)
     inside = ("checkpoints/step-000002/*", "best/best.json", "best/*.safetensors")
     names = [
@@ -134,7 +134,7 @@ def test_resuming_falls_back_and_names_the_file(job, trained, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_every_command_refuses_a_damaged_result_and_training_mends_it(job, trained, method, cli, tmp_path):
+def test_every_command_refuses_a_damaged_result_and_training_repairs_it(job, trained, method, cli, tmp_path):
     run = shutil.copytree(trained(method), tmp_path / "run")
     zero_the_end(weights := next((run / "final").glob("*.safetensors")))
     new = ["--output", tmp_path / "new"]

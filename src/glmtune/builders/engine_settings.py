@@ -1,4 +1,4 @@
-"""Complete a job's options from its launcher and its DeepSpeed or accelerate file, and say which of them holds."""
+"""Complete a job's options from its launcher and its DeepSpeed or accelerate file."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ Chosen = TypeVar("Chosen", bound=EngineOptions)
 
 
 def settle_engine(options: Chosen) -> Chosen:
-    """`nproc` is then the number of processes, on all the nodes."""
+    """Return the completed options, in which `nproc` is the world size."""
     if OWN_LAUNCHER in os.environ:
         return options
     if options.accelerate_config:
@@ -51,10 +51,10 @@ def _processes(options: EngineOptions) -> int:
     if place or under_a_launcher():
         started = place.size if place else 1
         if options.nproc not in (None, started):
-            log.warning("The launcher started %d processes, which holds over --nproc %d.", started, options.nproc)
+            log.warning("The launcher started %d processes, which overrides --nproc %d.", started, options.nproc)
         return started
-    cards = torch.cuda.device_count() if _on_gpu(options) and isinstance(options, TrainOptions) else 0
-    return options.nproc or max(cards, options.tensor_parallel)
+    gpus = torch.cuda.device_count() if _on_gpu(options) and isinstance(options, TrainOptions) else 0
+    return options.nproc or max(gpus, options.tensor_parallel)
 
 
 def _on_gpu(options: EngineOptions) -> bool:
@@ -76,12 +76,12 @@ def _with_accelerate(options: Chosen, settings: AccelerateSettings, source: str)
 
 
 def _show_only_gpus(ids: tuple[str, ...], source: str) -> None:
-    """As accelerate does. CUDA reads the variable once, so this must come before any question to it."""
+    """Set CUDA_VISIBLE_DEVICES, as accelerate does. This must precede any CUDA call."""
     wanted, visible = ",".join(ids), os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible == wanted:
         return
-    if visible is not None and not set(ids) <= set(visible.split(",")):  # A scheduler has chosen other cards.
-        log.warning("CUDA_VISIBLE_DEVICES=%s holds over %s, which has gpu_ids %s.", visible, source, wanted)
+    if visible is not None and not set(ids) <= set(visible.split(",")):  # A scheduler has chosen other GPUs.
+        log.warning("CUDA_VISIBLE_DEVICES=%s overrides %s, which has gpu_ids %s.", visible, source, wanted)
     elif torch.cuda.is_initialized():
         raise InputError(
             f"{source} has gpu_ids {wanted}, and this process has already begun to use CUDA.",
@@ -112,7 +112,7 @@ def _with_deepspeed_file(options: Chosen, path: str) -> Chosen:
     for difference in differences if isinstance(options, TrainOptions) else ():
         log.warning("%s: %s.", path, difference)
     if file.unused:
-        log.info("glmtune settles these keys of %s itself: %s.", path, ", ".join(file.unused))
+        log.info("glmtune sets these keys of %s itself: %s.", path, ", ".join(file.unused))
     if options.tensor_parallel > 1 or options.engine in ("ddp", "fsdp"):
         log.info("The engine is not DeepSpeed, so the ZeRO stage and offload in %s are not used.", path)
     elif options.engine == "auto" and options.nproc == 1 and not (stated["offload"] and _on_gpu(options)):
@@ -128,16 +128,16 @@ def _filled(options: Chosen, stated: dict[str, Any], source: str) -> Chosen:
     }
     taken = {}
     for name, value in stated.items():
-        rivals = [each for pair in ALTERNATIVES if name in pair for each in pair] or [name]
-        rival = next((each for each in rivals if each in given), None)
+        alternatives = [each for pair in ALTERNATIVES if name in pair for each in pair] or [name]
+        other = next((each for each in alternatives if each in given), None)
         if value is None or name not in type(options).model_fields or str(given.get(name)) == str(value):
             continue
-        if rival and given[rival] != value:
-            log.info("%s %s holds over %s, which has %s %s.", flag(rival), given[rival], source, flag(name), value)
-        elif not rival:
+        if other and given[other] != value:
+            log.info("%s %s overrides %s, which has %s %s.", flag(other), given[other], source, flag(name), value)
+        elif not other:
             taken[name] = value
     if taken.get("dtype", "float32") != "float32" and (taken.get("device") == "cpu" or not _on_gpu(options)):
-        log.info("On a CPU float32 holds over the %s in %s, unless --dtype asks for it.", taken.pop("dtype"), source)
+        log.info("On a CPU float32 overrides the %s in %s, unless --dtype asks for it.", taken.pop("dtype"), source)
     if not taken:
         return options
     words = [
@@ -147,4 +147,4 @@ def _filled(options: Chosen, stated: dict[str, Any], source: str) -> Chosen:
     try:
         return resolve(type(options), None, given | taken)
     except InputError as error:
-        raise InputError(f"{source}: {first_line(error)}", "Mend that in the file.") from error
+        raise InputError(f"{source}: {first_line(error)}", "Fix that in the file.") from error

@@ -1,4 +1,4 @@
-"""Settle every training option that was left to a default, the model or the adapter."""
+"""Resolve every training option that was left to a default, the model or the adapter."""
 
 import logging
 from typing import Any
@@ -23,15 +23,15 @@ def settle(options: TrainOptions, setup: Setup) -> TrainOptions:
         "mask_token": setup.template.mask_token,
     }
     if options.optimizer == "adamw-8bit":
-        bitsandbytes()  # Now: it may be missing, and the plan must count its memory.
+        bitsandbytes()  # Import early: it may be missing, and the plan must count its memory.
     return settle_method(options, setup).model_copy(update=framing)
 
 
 def settle_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
-    """Those that need no tokenizer."""
+    """Resolve the options that need no tokenizer."""
     if setup.adapter:
         options = options.model_copy(update=_from_adapter(options, setup, setup.adapter))
-    _warn_of_idle_options(options)
+    _warn_of_unused(options)
     if setup.quantization and options.method in ("full", "freeze"):
         raise InputError(
             f"--method {options.method} trains the model's weights, and these are quantised to {setup.quantization}.",
@@ -70,7 +70,7 @@ def _from_adapter(options: TrainOptions, setup: ModelSetup, adapter: Adapter) ->
         ):
             raise InputError(
                 f"{flag(name)} is {given}, but the adapter {adapter.folder} has {stored}.",
-                f"Leave {flag(name)} out to go on training it, or leave --adapter out to start a new one.",
+                f"Leave {flag(name)} out to continue training it, or leave --adapter out to start a new one.",
             )
     return adapter.options
 
@@ -81,7 +81,7 @@ def _frozen_layers(wanted: int | None, layers: int) -> int:
     return layers * 3 // 4 if wanted is None else wanted
 
 
-def _warn_of_idle_options(options: TrainOptions) -> None:
+def _warn_of_unused(options: TrainOptions) -> None:
     for name, field in TrainOptions.model_fields.items():
         method = options.spec(name).method
         if method not in (None, options.method) and getattr(options, name) != field.default:

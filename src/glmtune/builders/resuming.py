@@ -1,4 +1,4 @@
-"""What a resumed run keeps from its record, although the same command would now get something else."""
+"""Pin a resumed run to the hub commits and settings that it began with."""
 
 import logging
 import re
@@ -24,7 +24,7 @@ def pinned_commits(options: TrainOptions, stored: Record | None) -> tuple[str | 
 
 
 def hub_versions(options: TrainOptions, folder: ModelFolder, stored: Record | None) -> dict[str, str]:
-    """For run.yaml: the branch or tag that led to the model's commit, and the commit of a `--tokenizer`."""
+    """The model's branch or tag and the `--tokenizer`'s commit, to record in run.yaml."""
     asked = None if _commit(options.revision) else options.revision
     asked = asked or _versions(stored or {}).get("revision")
     versions = {"revision": folder.commit and asked, "tokenizer_commit": folder.tokenizer_commit}
@@ -32,7 +32,7 @@ def hub_versions(options: TrainOptions, folder: ModelFolder, stored: Record | No
 
 
 def as_the_run_began(options: TrainOptions, stored: Record | None) -> TrainOptions:
-    """Release 1 did not read two settings of other tools. A run that it began goes on without them."""
+    """Ignore DeepSpeed's warm-up shape and accelerate's clipping in a run from release 1, as it did."""
     if not stored:
         return options
     kept: dict[str, Any] = {}

@@ -1,1 +1,1 @@
-"""Private. Parse, print and exit."""
+"""The command line: parse, run a command, print its result. Start with `main`."""

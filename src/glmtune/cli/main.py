@@ -28,7 +28,7 @@ from glmtune.core.system.messages import messages_on_stderr, say
 
 log = logging.getLogger(__name__)
 
-_JOBS = {name: name for name in COMMANDS} | {"eval": "evaluate"}
+_MODULES = {name: name for name in COMMANDS} | {"eval": "evaluate"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments = sys.argv[1:]
     # DeepSpeed's launcher adds this, even in front of the command. The environment says the same.
     arguments = [argument for argument in arguments if not re.fullmatch(r"--local[-_]rank=\d+", argument)]
-    display = {name: f"--{name}" in arguments for name in DISPLAY_KEYS}  # Known even if parsing fails.
+    display = {name: f"--{name}" in arguments for name in DISPLAY_KEYS}  # Needed even if parsing fails.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A GBK console has no emoji.
     try:
@@ -59,8 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
-    is_first = not (place := launched()) or place.rank == 0
-    logging.getLogger("glmtune").setLevel(logging.INFO if is_first else logging.ERROR)
+    is_main = not (place := launched()) or place.rank == 0
+    logging.getLogger("glmtune").setLevel(logging.INFO if is_main else logging.ERROR)
     translation = translate(arguments)
     jobs = _translated_jobs(translation) if translation else [_native_job(arguments, display)]
     results = []
@@ -69,10 +69,10 @@ def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
             converse(options)
             return
         with redirect_stdout(sys.stderr):  # Libraries print; only the result belongs on standard output.
-            results.append(import_module(f"glmtune.commands.{_JOBS[command]}").run(options))
-        if is_first and not display["json"]:
+            results.append(import_module(f"glmtune.commands.{_MODULES[command]}").run(options))
+        if is_main and not display["json"]:
             output.show(command, results[-1])
-    if is_first and display["json"]:
+    if is_main and display["json"]:
         result = results[0] | ({"evaluations": results[1:]} if results[1:] else {})
         output.show_json(result)
 
@@ -86,7 +86,7 @@ def _native_job(arguments: Sequence[str], display: dict[str, bool]) -> tuple[str
 
 
 def _translated_jobs(translation: Translation) -> list[tuple[str, Options]]:
-    """All are checked before the first runs, so that a mistake in the last does not wait for training to end."""
+    """Validate every job up front, so that a mistake in the last does not wait for training."""
     for note in translation.notes:
         log.info("%s", note)
     log.info("%s", "\n  ".join(["This amounts to:", *(command_line(*each) for each in translation.commands)]))

@@ -1,4 +1,4 @@
-"""Results and messages for a person. Text from files and models never acts on the terminal."""
+"""Print a command's result as text or JSON, with control characters escaped."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from glmtune.core.system.messages import inert, inert_json, inert_line
 
 
 def show_json(result: dict[str, Any]) -> None:
-    """Rows go one at a time, because as one string those of a large step take hundreds of megabytes."""
+    """Print the result row by row: a large step's rows take hundreds of megabytes as one string."""
     encoder = json.JSONEncoder(ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
 
     def encode(value: Any) -> str:

@@ -92,7 +92,7 @@ def _build() -> argparse.ArgumentParser:
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
-        command.add_argument("config", nargs="?", default=None, metavar="CONFIG.yaml", help="options; flags win")
+        command.add_argument("config", nargs="?", default=None, metavar="CONFIG.yaml", help="flags override it")
         command.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
         command.add_argument("--debug", action="store_true", help="show the traceback of an error")
         _add_options(command, kind)
@@ -105,11 +105,11 @@ def _add_options(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
     }
     for name, field in kind.model_fields.items():
         group = next((group for base, group in groups.items() if name in getattr(base, "model_fields", ())), parser)
-        group.add_argument(*flags_of(kind, name), help=_help(field), **_shape(field))
+        group.add_argument(*flags_of(kind, name), help=_help(field), **_settings(field))
 
 
-def _shape(field: FieldInfo) -> dict[str, Any]:
-    """Values stay text here: the option's own type converts and checks them."""
+def _settings(field: FieldInfo) -> dict[str, Any]:
+    """The argparse settings of a field. Values stay text, for pydantic to convert."""
     if field.annotation in SWITCHES:
         return {"action": argparse.BooleanOptionalAction}
     for kind in (field.annotation, *get_args(field.annotation)):

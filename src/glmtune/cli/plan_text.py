@@ -1,4 +1,4 @@
-"""The answer of `glmtune plan`, for a person."""
+"""Format the result of `glmtune plan` as text."""
 
 from typing import Any
 

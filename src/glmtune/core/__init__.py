@@ -1,1 +1,1 @@
-"""Private. The types that every layer shares."""
+"""The types and helpers that every layer shares. Start with `example` and `batch`."""

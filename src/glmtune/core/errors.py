@@ -30,11 +30,11 @@ class Stopped(GlmtuneError):
 
 
 class Elsewhere(SystemExit):
-    """The job failed, and another of its processes shows why."""
+    """Exit silently, since another rank reports the failure."""
 
 
 class BadRecord(ValueError):
-    """One record cannot be used. The code that knows its place collects these into one `InputError`."""
+    """One record cannot be used. The reader collects these into one `InputError`."""
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

@@ -1,1 +1,1 @@
-"""Private. Translates the command lines of other tools into glmtune's own."""
+"""Translate other tools' command lines into glmtune's. Start with `translate`."""

@@ -1,4 +1,4 @@
-"""The flags of ChatGLM's P-tuning scripts and of ChatGLM-Tuning, both built on transformers' Trainer."""
+"""Translate the Trainer flags of ChatGLM's P-tuning scripts and ChatGLM-Tuning."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from glmtune.cli.compat.deepspeed_file import apply_deepspeed_file, count_replic
 from glmtune.cli.compat.flags import Flags, Translation
 from glmtune.core.errors import InputError
 
-SIGNS = (
+MARKERS = (
     *("model_name_or_path", "train_file", "validation_file", "test_file", "do_train", "do_eval", "do_predict"),
     *("dataset_path", "chatglm_path"),
 )
@@ -18,7 +18,7 @@ _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant_with_warmup": "c
 
 def translate(command: str, flags: Flags) -> Translation:
     trains, validates, predicts = _jobs(command, flags)
-    flags.unneeded(["overwrite_cache", "cache_dir", "preprocessing_num_workers"], "tokens are never stale")
+    flags.unneeded(["overwrite_cache", "cache_dir", "preprocessing_num_workers"], "the token cache is automatic")
     flags.unneeded(["logging_steps", "logging_dir", "report_to"], "every step is in metrics.jsonl")
     flags.unneeded(["remove_unused_columns", "local_rank", "ddp_find_unused_parameters"], "there is no Trainer")
 
@@ -95,14 +95,14 @@ def _model(flags: Flags, tuning_project: bool) -> dict[str, Any]:
 
 
 def _training(flags: Flags, common: dict[str, Any], tuning_project: bool) -> dict[str, Any]:
-    """With the Trainer's defaults, where they differ from ours."""
+    """The options of `train`, with the Trainer's defaults."""
     per_device, accumulation = (
         flags.take_or("per_device_train_batch_size", 8),
         flags.take_or("gradient_accumulation_steps", 1),
     )
     steps, epochs = flags.take_or("max_steps", -1), flags.take("num_train_epochs", float)
     if steps > 0 and epochs:
-        flags.notes.append("--max_steps holds over --num_train_epochs.")
+        flags.notes.append("--max_steps overrides --num_train_epochs.")
     schedule = flags.take_or("lr_scheduler_type", "linear")
     if schedule not in _SCHEDULES:
         raise flags.refuse("lr_scheduler_type", f"there is no {schedule} schedule", "Use linear, cosine or constant.")
@@ -131,7 +131,7 @@ def _method(flags: Flags, tuning_project: bool, has_adapter: bool) -> dict[str, 
         return {"method": flags.take("method", str), "prefix_length": flags.take("pre_seq_len", int)}
     if "pre_seq_len" in flags:
         return {"method": "ptuning", "prefix_length": flags.take("pre_seq_len", int), "prefix_dropout": 0.1}
-    if has_adapter:  # It settles the method and its shape.
+    if has_adapter:  # It determines the method and its shape.
         return {"lora_dropout": 0.1} if tuning_project else {}
     if "lora_rank" in flags or tuning_project:
         # ChatGLM-Tuning fixes these in its code.
@@ -145,7 +145,7 @@ def _no_training(flags: Flags, common: dict[str, Any]) -> None:
             raise flags.refuse(
                 name, "nothing is trained, and no adapter is named", "Add --ptuning_checkpoint or --adapter."
             )
-    flags.unneeded(["pre_seq_len", "prefix_projection", "lora_rank"], "the adapter settles it")
+    flags.unneeded(["pre_seq_len", "prefix_projection", "lora_rank"], "read from the adapter")
     flags.unneeded(
         [
             *("train_file", "overwrite_output_dir", "per_device_train_batch_size", "num_train_epochs"),
@@ -165,7 +165,7 @@ def _file(flags: Flags, name: str, needed: bool, without: str) -> str | None:
 
 
 def _saved_step(name: str | None) -> str | None:
-    """Scripts name `OUTPUT/checkpoint-3000`, which a glmtune run calls `OUTPUT/checkpoints/step-003000`."""
+    """Map a script's `OUTPUT/checkpoint-3000` to `OUTPUT/checkpoints/step-003000`."""
     path = Path(name or "")
     match = re.fullmatch(r"checkpoint-(\d+)", path.name)
     ours = path.parent / "checkpoints" / f"step-{int(match[1]):06}" if match else path

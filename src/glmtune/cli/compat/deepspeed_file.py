@@ -1,4 +1,4 @@
-"""A script's processes, and its DeepSpeed file, which holds over its flags as it did there."""
+"""Apply a script's process count and its DeepSpeed file, which overrides its flags."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from glmtune.core.system.launcher_environment import launched
 
 
 def count_replicas(flags: Flags, options: dict[str, Any], model_parallel: int = 1) -> int:
-    """A script's batch size is for each of them. Without a launcher or --nproc there is one process."""
+    """Set the process layout in `options`, and return the data-parallel size."""
     place = launched()
     processes = flags.take_or("nproc", place.size if place else 1)
     ways = flags.take_or("tensor_parallel", model_parallel if processes % max(model_parallel, 1) == 0 else 1)
@@ -42,4 +42,4 @@ def apply_deepspeed_file(
     options |= changed | replaced | {"deepspeed": str(path)}
     if changed:
         settings = ", ".join(f"{flag(key)} {value}" for key, value in changed.items())
-        flags.notes.append(f"{path} holds over the flags, and sets {settings}.")
+        flags.notes.append(f"{path} overrides the flags, and sets {settings}.")

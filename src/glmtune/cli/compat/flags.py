@@ -1,4 +1,4 @@
-"""Another tool's flags, taken one by one until only glmtune's own are left."""
+"""Consume another tool's flags one by one, until only glmtune's are left."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -29,14 +29,14 @@ class Flags:
         self._typed: dict[str, str] = {}
         self._unneeded: list[str] = []
         self.notes: list[str] = []
-        self.loose: list[str] = []
-        values = self.loose
+        self.positional: list[str] = []
+        values = self.positional
         for argument in arguments:
             if match := _FLAG.fullmatch(argument):
                 name = match[1].replace("-", "_")
                 self._typed[name] = f"--{match[1]}"
                 if name in self._values:
-                    self.notes.append(f"--{match[1]} is given more than once, and the last holds.")
+                    self.notes.append(f"--{match[1]} is given more than once, and the last is used.")
                 values = self._values[name] = [] if match[2] is None else [match[2]]
             else:
                 values.append(argument)
@@ -64,7 +64,7 @@ class Flags:
             raise InputError(f"{self.typed(name)} is {' '.join(values)!r}.", f"Give it {kind}.") from error
 
     def take_any(self, *names: str) -> str | None:
-        """Several names for one thing, of which only one may be given."""
+        """Take whichever of these synonyms is given. Two are refused."""
         given = [name for name in names if name in self]
         if len(given) > 1:
             raise self.refuse(given[1], f"{self.typed(given[0])} sets the same thing", "Give one of them.")
@@ -75,7 +75,7 @@ class Flags:
         return default if value is None else value
 
     def switch(self, name: str) -> bool:
-        """Bare, or followed by True or False."""
+        """Take a boolean flag: bare, or followed by True or False."""
         values = self._values.pop(name, ["false"]) or ["true"]
         if len(values) > 1 or values[0].lower() not in TRUTH:
             raise InputError(f"{self.typed(name)} is {' '.join(values)!r}.", "Give it alone, or with True or False.")
@@ -89,10 +89,10 @@ class Flags:
         return InputError(f"{self.typed(name)} cannot be honoured: {cause}.", remedy)
 
     def finish(self, commands: list[tuple[str, dict[str, Any]]]) -> Translation:
-        """What is left must be glmtune's own. It goes to every command that has it, and wins there."""
-        if self.loose:
+        """Apply the remaining flags, which must be glmtune's, to each command that takes them."""
+        if self.positional:
             raise InputError(
-                f"Unexpected argument {self.loose[0]}.", "A YAML file cannot be mixed with another tool's flags."
+                f"Unexpected argument {self.positional[0]}.", "A YAML file cannot be mixed with another tool's flags."
             )
         known = {name: about for kind in COMMANDS.values() for name, about in kind.model_fields.items()}
         for name in list(self._values):
@@ -100,12 +100,12 @@ class Flags:
             own = canonical_name(name[3:] if negated else name)
             if own not in known or (negated and known[own].annotation not in SWITCHES):
                 raise self.refuse(name, "glmtune has no such option", suggestion(name, COMMANDS["train"], as_flag=True))
-            takers = [options for command, options in commands if own in COMMANDS[command].model_fields]
-            if not takers:
+            targets = [options for command, options in commands if own in COMMANDS[command].model_fields]
+            if not targets:
                 self.unneeded([name], f"not used by {commands[0][0]}")
                 continue
             value = self.switch(name) != negated if known[own].annotation in SWITCHES else self.take(name, str)
-            for options in takers:
+            for options in targets:
                 for other in {
                     first if own == second else second for first, second in ALTERNATIVES if own in (first, second)
                 }:

@@ -1,4 +1,4 @@
-"""The flags of GLM's sequence-to-sequence fine-tuning script."""
+"""Translate the flags of GLM's sequence-to-sequence fine-tuning script."""
 
 from pathlib import Path
 from typing import Any
@@ -7,28 +7,28 @@ from glmtune.cli.compat.deepspeed_file import apply_deepspeed_file, count_replic
 from glmtune.cli.compat.flags import Flags, Translation
 from glmtune.core.errors import InputError
 
-SIGNS = ("load_pretrained", "data_dir")
+MARKERS = ("load_pretrained", "data_dir")
 _POSITIONS = 1025
-_CANNOT = {
+_UNSUPPORTED = {
     "no_block_position": "glmtune always counts positions within the span",
     "old_checkpoint": "glmtune does not read that earlier naming of the weights",
 }
 _UNNEEDED = {
-    "the checkpoint settles it": (
+    "read from the checkpoint": (
         *("block_lm", "num_layers", "hidden_size", "max_position_embeddings", "max_sequence_length"),
         *("tokenizer_model_type", "fix_command_token"),
     ),
-    "the launcher tells it": ("local_rank",),
+    "set by the launcher": ("local_rank",),
     "nothing is padded": ("mask_pad_token",),
     "every step is in metrics.jsonl": ("log_interval",),
     "the whole validation set is scored, by its loss": ("eval_iters", "eval_epoch"),
     "see --save-steps": ("save_epoch", "save_interval"),
-    "always so": ("finetune", "cloze_eval", "no_load_lr_scheduler", "no_load_optim", "num_workers"),
+    "no effect here": ("finetune", "cloze_eval", "no_load_lr_scheduler", "no_load_optim", "num_workers"),
 }
 
 
 def translate(command: str, flags: Flags) -> Translation:
-    for name, cause in _CANNOT.items():
+    for name, cause in _UNSUPPORTED.items():
         if flags.switch(name):
             raise flags.refuse(name, cause)
     for name, only in (("task", "customization"), ("tokenizer_type", "ChineseSPTokenizer")):
@@ -59,7 +59,7 @@ def translate(command: str, flags: Flags) -> Translation:
     commands: list[tuple[str, dict[str, Any]]] = []
     epochs = flags.take("epochs", float)
     training = _training(flags, common) | {"data": data, "epochs": epochs, "output": output}
-    trains = command == "train" and epochs != 0  # There, no epochs means to score only.
+    trains = command == "train" and epochs != 0  # In that script, 0 epochs means evaluation only.
     if trains:
         commands.append(("train", training))
         final = str(Path(output or "", "final"))
@@ -88,7 +88,7 @@ def translate(command: str, flags: Flags) -> Translation:
 
 
 def _training(flags: Flags, common: dict[str, Any]) -> dict[str, Any]:
-    """With that script's defaults, where they differ from ours."""
+    """The options of `train`, with the script's defaults."""
     per_device, accumulation = flags.take_or("batch_size", 4), flags.take_or("gradient_accumulation_steps", 1)
     schedule = flags.take_or("lr_decay_style", "linear")
     if schedule not in ("linear", "cosine", "constant"):

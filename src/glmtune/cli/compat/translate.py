@@ -1,4 +1,4 @@
-"""Recognise another tool's command line, and spell out the glmtune commands that it amounts to."""
+"""Recognise another tool's command line, and translate it into glmtune commands."""
 
 import shlex
 from collections.abc import Sequence
@@ -10,16 +10,16 @@ from glmtune.core.config.options import flag
 
 
 def translate(arguments: Sequence[str]) -> Translation | None:
-    """None for a native command. Only a flag that names the model, the data or the job tells a foreign one,
+    """Return None for a native command. Only a flag for the model, the data or the job marks another tool's,
     so that a stray `--fp16` cannot switch a native command to another tool's defaults."""
     if not arguments or arguments[0] not in ("train", "eval") or {"-h", "--help"} & set(arguments):
         return None
     flags = Flags([argument for argument in arguments[1:] if argument not in ("--json", "--debug")])
-    for signs, translator in (
-        (chatglm_scripts.SIGNS, chatglm_scripts.translate),
-        (glm_scripts.SIGNS, glm_scripts.translate),
+    for markers, translator in (
+        (chatglm_scripts.MARKERS, chatglm_scripts.translate),
+        (glm_scripts.MARKERS, glm_scripts.translate),
     ):
-        if any(sign in flags for sign in signs):
+        if any(marker in flags for marker in markers):
             return translator(arguments[0], flags)
     return None
 

@@ -1,4 +1,4 @@
-"""A command's options, from what the user typed or passed."""
+"""Build a command's options from its YAML file and flags or arguments."""
 
 import logging
 import os
@@ -26,13 +26,13 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".zip
 
 
 def command_options(kind: type[Chosen], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Chosen:
-    """`given` wins over the YAML file. To a command that uses a model, a training file stands for its run."""
+    """Lay `given` over the YAML file. To a command that uses a model, a training file stands for its run."""
     given = check_names(kind, given)
     values, places = read_config(Path(config)) if config is not None else ({}, {})
     if config is not None and kind in _USE_A_RESULT and (file := TrainingFile.of(Path(config), values, kind)):
         given = {name: value for name, value in given.items() if value is not None or name not in _CHOICES}
         values |= file.values_for(kind, given)
-        # Every run's file has training's keys, so listing them as unused would tell nothing.
+        # Every run's file has training's keys, so listing them as unused would be noise.
         kind = cast("type[Chosen]", RunEvalOptions) if kind is EvalOptions else kind
         unused = TrainOptions.model_fields.keys() - kind.model_fields.keys()
         values = {name: value for name, value in values.items() if name not in unused}

@@ -1,4 +1,4 @@
-"""What users' DeepSpeed and accelerate files say, as glmtune's options. "auto" leaves a setting to the options."""
+"""Read DeepSpeed and accelerate files as glmtune options. "auto" leaves a setting unset."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _SCHEDULE_KEYS = {
     **{"learning_rate": "warmup_max_lr", "warmup_steps": "warmup_num_steps", "max_steps": "total_num_steps"},
     **{"final_rate_ratio": "cos_min_ratio", "warmup_shape": "warmup_type"},
 }
-# What DeepSpeed takes for a key that is left out. Under transformers a key is "auto" instead, and so is an option's.
+# DeepSpeed's defaults for missing keys. glmtune treats those as "auto", and warns.
 _SCHEDULE_DEFAULTS: dict[str, dict[str, float]] = {
     "WarmupLR": {"warmup_num_steps": 1000},
     "WarmupDecayLR": {"warmup_num_steps": 1000, "warmup_max_lr": 0.001},
@@ -54,9 +54,8 @@ _ACCELERATE_VARIABLES_UNUSED = (
 
 @dataclass(frozen=True)
 class DeepSpeedFile:
-    path: Path
     options: dict[str, Any]
-    """All but the batch size, which depends on the number of processes."""
+    """Every option but the batch size, which depends on the number of processes."""
     batches: dict[str, int] = field(default_factory=dict)
     half_is_off: tuple[str, ...] = ()
     tuning: dict[str, Any] = field(default_factory=dict)
@@ -84,7 +83,7 @@ def read_deepspeed_file(path: Path, named_by: str) -> DeepSpeedFile:
         raise InputError(
             f"{named_by} {path}: no such file.", "Check the path, which is taken from the working directory."
         )
-    with _understanding(path):
+    with _parsing(path):
         written = read_json_object(path)
         config = _without_auto(written)
         if "bfloat16" in config:  # Its older name.
@@ -102,7 +101,6 @@ def read_deepspeed_file(path: Path, named_by: str) -> DeepSpeedFile:
         }
         mentioned = [switches[dtype] for name, dtype in _PRECISIONS.items() if name in config]
         return DeepSpeedFile(
-            path,
             _stated(options),
             {name: int(config[name]) for name in _SECTIONS_READ[:3] if name in config},
             tuple(dtype for dtype, is_on in switches.items() if is_on is False),
@@ -116,7 +114,7 @@ def read_deepspeed_file(path: Path, named_by: str) -> DeepSpeedFile:
 def read_accelerate_file(path: Path) -> AccelerateSettings:
     if not _is_file(path):
         raise InputError(f"--accelerate-config {path}: no such file.", "Check the path.")
-    with _understanding(path):
+    with _parsing(path):
         config = _without_auto(read_config(path)[0])
         kind = str(config.get("distributed_type") or "NO").upper()
         if kind not in _ENGINES:
@@ -129,7 +127,7 @@ def read_accelerate_file(path: Path) -> AccelerateSettings:
             named = path.parent / named if _is_file(path.parent / named) else named
         if named and not _is_file(named):
             raise InputError(
-                f"{path}: its deepspeed_config_file, {named}, does not exist.", "Mend that path, or remove the line."
+                f"{path}: its deepspeed_config_file, {named}, does not exist.", "Fix that path, or remove the line."
             )
         offloads = [zero.get(f"offload_{part}_device") for part in ("optimizer", "param")]
         shards_offload = kind == "FSDP" and (config.get("fsdp_config") or {}).get("fsdp_offload_params")
@@ -153,7 +151,7 @@ def read_accelerate_file(path: Path) -> AccelerateSettings:
 
 
 def accelerate_environment() -> AccelerateSettings:
-    """What `accelerate launch` was told. It applies `gpu_ids` itself."""
+    """Read the environment that `accelerate launch` sets. It applies `gpu_ids` itself."""
 
     def read(name: str) -> str | None:
         value = os.environ.get(name, "")
@@ -161,7 +159,7 @@ def accelerate_environment() -> AccelerateSettings:
 
     zero, shards = read("ACCELERATE_USE_DEEPSPEED"), read("ACCELERATE_USE_FSDP")
     offloads = [read(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE") for part in ("OPTIMIZER", "PARAM")]
-    with _understanding("accelerate's configuration"):
+    with _parsing("accelerate's configuration"):
         precision, clipping = (
             os.environ.get("ACCELERATE_MIXED_PRECISION"),
             zero and read("ACCELERATE_GRADIENT_CLIPPING"),
@@ -182,7 +180,7 @@ def accelerate_environment() -> AccelerateSettings:
 
 
 def _precision(mixed_precision: Any, has_deepspeed_file: bool) -> str | None:
-    """Beside a DeepSpeed file accelerate allows only "no", which then leaves the precision to that file."""
+    """The dtype for `mixed_precision`. With a DeepSpeed file, "no" defers to that file."""
     if mixed_precision in ("no", False):  # Unquoted in YAML, it is a boolean.
         return None if has_deepspeed_file else "float32"
     return _PRECISIONS.get(mixed_precision)
@@ -257,7 +255,7 @@ def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _understanding(place: object) -> Iterator[None]:
+def _parsing(place: object) -> Iterator[None]:
     try:
         yield
     except (AttributeError, TypeError, ValueError, OverflowError) as error:

@@ -1,4 +1,4 @@
-"""Merge a YAML file with flags or arguments into checked options."""
+"""Merge a YAML file with flags or arguments into validated options."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from glmtune.core.config.options import ALTERNATIVES, COMMANDS, Options, canonical_name, flag
-from glmtune.core.config.yaml_files import MOST_BYTES, LimitedLoader, OverLimit
+from glmtune.core.config.yaml_files import MAX_BYTES, LimitedLoader, OverLimit
 from glmtune.core.errors import InputError, first_line, nearest
 from glmtune.core.storage.encodings import guess_encoding
 from glmtune.core.storage.files import decoded, read_bytes
@@ -22,9 +22,9 @@ Chosen = TypeVar("Chosen", bound=Options)
 
 # A run folder's run.yaml has these beside its options, and can be used as a config.
 _RECORD_KEYS = ("format_version", "versions", "fingerprints", "started", "total_steps", "plan")
-# These shape what the command line prints, so they mean nothing to a job.
+# Only the command line reads these.
 DISPLAY_KEYS = ("json", "debug")
-_CALLED_ELSEWHERE = {
+_OTHER_TOOLS_NAMES = {
     "lr": "learning_rate",
     "fp16": "dtype",
     "bf16": "dtype",
@@ -37,7 +37,7 @@ _EVERY_OPTION = {name for kind in COMMANDS.values() for name in kind.model_field
 
 
 def resolve(kind: type[Chosen], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Chosen:
-    """`given` wins over the file."""
+    """Validate the YAML file's values, overridden by `given`."""
     given = check_names(kind, given)
     return merge(kind, *(read_config(Path(config)) if config is not None else ({}, {})), given)
 
@@ -55,7 +55,7 @@ def check_names(kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]
 
 
 def merge(kind: type[Chosen], values: dict[str, Any], places: dict[str, str], given: dict[str, Any]) -> Chosen:
-    """Check a file's `values`, with `given` laid over them."""
+    """Validate a file's `values`, overridden by `given`. Errors cite `places`."""
     values = _keys_for(kind, values, places)
     for pair in ALTERNATIVES:
         if any(given.get(name) is not None for name in pair):
@@ -69,7 +69,7 @@ def merge(kind: type[Chosen], values: dict[str, Any], places: dict[str, str], gi
 
 def suggestion(name: str, kind: type[Options], as_flag: bool = False) -> str:
     aliases = filter(None, (kind.spec(each).alias for each in kind.model_fields))
-    match = _CALLED_ELSEWHERE.get(name) or nearest(name, [*kind.model_fields, *aliases, *DISPLAY_KEYS])
+    match = _OTHER_TOOLS_NAMES.get(name) or nearest(name, [*kind.model_fields, *aliases, *DISPLAY_KEYS])
     if match is None:
         return "--help lists the options."
     return f"Did you mean {flag(match) if as_flag else match}?"
@@ -77,7 +77,7 @@ def suggestion(name: str, kind: type[Options], as_flag: bool = False) -> str:
 
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """A YAML file's values, and the line of each. A run.yaml is migrated to the current format."""
-    raw = read_bytes(path, MOST_BYTES)
+    raw = read_bytes(path, MAX_BYTES)
     encoding = guess_encoding([raw])
     if not encoding.startswith("utf"):
         log.info("%s is read as %s. If that is wrong, save it as UTF-8.", path, encoding.upper())
@@ -109,7 +109,7 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _keys_for(kind: type[Options], values: dict[str, Any], places: dict[str, str]) -> dict[str, Any]:
-    """One file may serve every command, so another command's keys are announced, not refused."""
+    """Keep this command's keys. Other commands' are only logged, since one file may serve them all."""
     others = [name for name in values if name not in (*kind.model_fields, *_RECORD_KEYS, *DISPLAY_KEYS)]
     for name in others:
         if name not in _EVERY_OPTION:

@@ -1,4 +1,4 @@
-"""What a training YAML file means to the commands that use a finished model: its run's result, and its data."""
+"""Point `eval`, `chat`, `export` and `serve` at the result and the data of a training file's run."""
 
 import glob
 import logging
@@ -30,10 +30,10 @@ log = logging.getLogger(__name__)
 _RECORD = "run.yaml"
 _ONLY_FOR_TRAINING = TrainOptions.model_fields.keys() - EvalOptions.model_fields.keys()
 _ONLY_FOR_EXPORT = ExportOptions.model_fields.keys() - TrainOptions.model_fields.keys()
-_EXPORT_HAS_TOO = {"output", "overwrite"}
-_OF_THE_WEIGHTS = [name for name in ModelOptions.model_fields if name not in ("adapter", "dtype", "max_length")]
+_ALSO_FOR_EXPORT = {"output", "overwrite"}
+_MODEL_OPTIONS = [name for name in ModelOptions.model_fields if name not in ("adapter", "dtype", "max_length")]
 # Not `converter`: code is run only when the user's own command or file names it.
-_OF_THE_DATA = [
+_DATA_OPTIONS = [
     *(name for name in DataOptions.model_fields if name not in ("data_workers", "converter")),
     *("max_length", "dtype", "data_weights", "eval_data", "eval_fraction", "seed"),
 ]
@@ -57,22 +57,22 @@ class TrainingFile:
 
     @classmethod
     def of(cls, path: Path, values: Mapping[str, Any], kind: type[Options]) -> "TrainingFile | None":
-        """None for a file that was written for other commands only. `kind` is of the command that reads it."""
+        """Return None if the file, read by the command `kind`, is not a training file."""
         keys = {name for name, value in values.items() if value is not None}
         file = cls(path, values)
-        if file._record or keys & _ONLY_FOR_TRAINING - _EXPORT_HAS_TOO:
+        if file._record or keys & _ONLY_FOR_TRAINING - _ALSO_FOR_EXPORT:
             return file
         # With an adapter and no sign of training, `output` is where `export` writes it.
         is_for_export = keys & _ONLY_FOR_EXPORT or (kind is ExportOptions and "adapter" in keys)
         return file if {"data", "output"} <= keys and not is_for_export else None
 
     def values_for(self, kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-        """What to lay over the file's values; None removes one. Says which weights that loads."""
+        """Return overrides for the file's values, where None removes one, and log which weights they load."""
         named = {name: given.get(name) or self._inside_the_run(name) for name in ("model", "adapter")}
         result = self._run / "final" if self._run and self._record else None
         option = option_that_loads(result) if result else None
-        is_the_runs = all(map(self._holds, _as_list(named["adapter"] or named["model"])))
-        # These have the same name there, and another meaning.
+        from_run = all(map(self._is_in_run, _as_list(named["adapter"] or named["model"])))
+        # These mean something else in training.
         values: dict[str, Any] = dict.fromkeys(["batch_size", "output", "overwrite"])
         if kind is ExportOptions:
             values["dtype"] = None
@@ -81,7 +81,7 @@ class TrainingFile:
                     f"--output is missing: {self._path} is a training file, so its `output` is the run folder.",
                     "Give --output with a new folder for the export.",
                 )
-        wanted = [*(_OF_THE_WEIGHTS if is_the_runs else ()), *(_OF_THE_DATA if kind is EvalOptions else ())]
+        wanted = [*(_MODEL_OPTIONS if from_run else ()), *(_DATA_OPTIONS if kind is EvalOptions else ())]
         values |= self._as_trained([name for name in wanted if not named.get(name, given.get(name) is not None)])
         if option and not any(named.values()):
             assert result
@@ -89,12 +89,12 @@ class TrainingFile:
             self._announce_result(result, option, values.get("model"))
         else:
             self._announce_other(self._values | values | dict(given), any(named.values()), option)
-        if is_the_runs and option == "adapter" and not given.get("tokenizer") and self._has_tokenizer_from_the_hub:
+        if from_run and option == "adapter" and not given.get("tokenizer") and self._has_tokenizer_from_the_hub:
             values["tokenizer"] = None  # The adapter names that tokenizer's files at the commit of training.
-        if self._holds(given.get("model") or values.get("model") or named["model"]):
+        if self._is_in_run(given.get("model") or values.get("model") or named["model"]):
             values |= dict.fromkeys(["tokenizer", "num_attention_heads", "revision"])  # A saved model has its own.
         if kind is EvalOptions:
-            values |= self._for_scoring(self._values | values, given, is_the_runs)
+            values |= self._for_scoring(self._values | values, given, from_run)
         return values
 
     @property
@@ -102,7 +102,7 @@ class TrainingFile:
         versions = self._record.get("versions")
         return isinstance(versions, dict) and "tokenizer_commit" in versions
 
-    def _for_scoring(self, run: Mapping[str, Any], given: Mapping[str, Any], is_the_runs: bool) -> dict[str, Any]:
+    def _for_scoring(self, run: Mapping[str, Any], given: Mapping[str, Any], from_run: bool) -> dict[str, Any]:
         """The fields that `RunEvalOptions` adds."""
         if self._record.get("converter") and not (run.get("converter") or given.get("converter")):
             log.warning("The run read its data with --converter %s. Give that here too.", self._record["converter"])
@@ -116,7 +116,7 @@ class TrainingFile:
             return values
         if not run.get("data"):  # The training data was a flag, and no run tells which.
             return values | {"data": run.get("eval_data"), "eval_data": None}
-        same_tokens = is_the_runs and not given.keys() & {*_OF_THE_WEIGHTS, *_OF_THE_DATA} - {"model", "seed", "dtype"}
+        same_tokens = from_run and not given.keys() & {*_MODEL_OPTIONS, *_DATA_OPTIONS} - {"model", "seed", "dtype"}
         return values | {
             "finds_held_out": True,
             "training_seed": self._record.get("seed", run.get("seed")),  # A --seed given here is for sampling.
@@ -124,7 +124,7 @@ class TrainingFile:
         }
 
     def _as_trained(self, names: list[str]) -> dict[str, Any]:
-        """The run's own values: a flag of `train` may have replaced the file's, or the file was edited since."""
+        """The values that the run recorded. Flags may have overridden the file's, or it was edited since."""
         values = {name: self._record[name] for name in names if name in self._record}
         if not values.get("eval_data") and values.get("eval_fraction") is None:
             values.pop("eval_data", None)  # Data that the file has gained since was not trained on either.
@@ -134,7 +134,7 @@ class TrainingFile:
                 values[name] = stated
         for name, value in values.items():
             if (stated := self._values.get(name)) not in (None, "", "auto", [], value):
-                log.info("The run had %s %s, which holds over the %s in %s.", flag(name), value, stated, self._path)
+                log.info("The run had %s %s, which overrides the %s in %s.", flag(name), value, stated, self._path)
         return values
 
     def _announce_result(self, result: Path, option: str, model: str | None) -> None:
@@ -149,7 +149,7 @@ class TrainingFile:
         if not (model or adapters):
             return  # The missing --model is refused.
         if is_chosen:
-            unused = option and not any(map(self._holds, [model, *_as_list(values.get("adapter"))]))
+            unused = option and not any(map(self._is_in_run, [model, *_as_list(values.get("adapter"))]))
             log.info("Using %s, as given%s.", what, f", and not the result in {self._run}" if unused else "")
             return
         remedy = "Train it first, or give --adapter or --model."
@@ -164,10 +164,10 @@ class TrainingFile:
         log.warning("%s, so this uses the untuned starting point: %s. %s", cause, what, remedy)
 
     def _inside_the_run(self, name: str) -> str | None:
-        """Training cannot start from its own folder, so the file names these weights in order to use them."""
-        return self._values[name] if self._holds(self._values.get(name)) else None
+        """The file's value for `name` if it is inside the run, where it cannot be a starting point."""
+        return self._values[name] if self._is_in_run(self._values.get(name)) else None
 
-    def _holds(self, saved: Any) -> bool:
+    def _is_in_run(self, saved: Any) -> bool:
         if self._run is None or not isinstance(saved, str | os.PathLike):
             return False
         path = Path(os.path.realpath(os.path.expanduser(saved)))  # noqa: PTH111
@@ -175,7 +175,7 @@ class TrainingFile:
 
 
 def _normalised(values: Mapping[str, Any]) -> dict[str, Any]:
-    """In the form that a run records them. A bad value stays, to be refused with its line if it is used."""
+    """The values as a run records them. A bad one stays, to be refused with its line if used."""
     stated = {name: value for name, value in values.items() if name in TrainOptions.model_fields and value is not None}
     with suppress(ValidationError):
         checked = TrainOptions(**{"data": "unstated"} | stated)

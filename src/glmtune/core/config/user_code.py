@@ -1,4 +1,4 @@
-"""A function of the user's own, named in an option as `FILE.py:NAME`.
+"""Load a user's function, named in an option as `FILE.py:NAME`.
 
 Loading one runs its file. So the name must come from the user's command or YAML file, and never from a model folder,
 an adapter or a data file.
@@ -54,7 +54,7 @@ def source_digest(reference: str) -> str:
 
 
 def load_function(reference: str, flag: str) -> UserFunction:
-    """Run the file afresh, and take the function from it. `flag` names the option in errors."""
+    """Run the file, and return the function. `flag` names the option in errors."""
     path, name = split_reference(reference)
     source = read_text(path)
     module = ModuleType(f"glmtune_user_{hashlib.sha256(bytes(path.absolute())).hexdigest()[:12]}")
@@ -65,7 +65,7 @@ def load_function(reference: str, flag: str) -> UserFunction:
         with redirect_stdout(sys.stderr):
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
-        raise InputError(f"{flag} cannot be loaded: {_describe(error, path)}.", "Mend the file.") from error
+        raise InputError(f"{flag} cannot be loaded: {_describe(error, path)}.", "Fix the file.") from error
     if not callable(function := vars(module).get(name)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         match = nearest(name, own)

@@ -4,8 +4,8 @@ from typing import Any
 
 import yaml
 
-MOST_BYTES = 2**22
-_MOST_VALUES, _MOST_LEVELS, _MOST_DIGITS = 50_000, 64, 1000
+MAX_BYTES = 2**22
+_MAX_VALUES, _MAX_LEVELS, _MAX_DIGITS = 50_000, 64, 1000
 
 
 class OverLimit(yaml.MarkedYAMLError):
@@ -13,7 +13,7 @@ class OverLimit(yaml.MarkedYAMLError):
 
 
 class LimitedLoader(yaml.SafeLoader):
-    """Counts an alias as a copy of what it names, which is what it costs whoever walks or prints the value."""
+    """A loader that counts each alias as a full copy, which is what walking the value costs."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -42,8 +42,8 @@ class LimitedLoader(yaml.SafeLoader):
         return node
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
-        if node.tag.endswith((":int", ":float")) and len(node.value) > _MOST_DIGITS:
-            raise OverLimit(problem=f"has a number over {_MOST_DIGITS:,} digits long", problem_mark=node.start_mark)
+        if node.tag.endswith((":int", ":float")) and len(node.value) > _MAX_DIGITS:
+            raise OverLimit(problem=f"has a number over {_MAX_DIGITS:,} digits long", problem_mark=node.start_mark)
         try:
             return super().construct_object(node, deep)
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:  # As for `!!bool x`.
@@ -52,9 +52,9 @@ class LimitedLoader(yaml.SafeLoader):
 
     def _check(self, mark: Any) -> None:
         for count, limit, unit in (
-            (self._values, _MOST_VALUES, "values"),
-            (self._characters, MOST_BYTES, "characters"),
-            (self._deepest, _MOST_LEVELS, "levels"),
+            (self._values, _MAX_VALUES, "values"),
+            (self._characters, MAX_BYTES, "characters"),
+            (self._deepest, _MAX_LEVELS, "levels"),
         ):
             if count > limit:
                 problem = f"is over the limit of {limit:,} {unit}, where an alias counts as all that it names"

@@ -1,1 +1,1 @@
-"""Private."""
+"""Read and write files safely. Start with `manifest` and `files`."""

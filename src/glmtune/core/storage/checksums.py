@@ -1,6 +1,6 @@
-"""Checksums of the files in a saved folder, and the checks that tell damage from an edit that users make on purpose.
+"""Checksum a saved folder's files, and tell corruption from deliberate edits.
 
-They are CRC-32s: the aim is to notice accidents, at a small part of the cost of writing the file.
+CRC-32 is enough to notice accidents, and costs little beside writing the file.
 """
 
 import json
@@ -45,7 +45,7 @@ class Damaged(InputError):
         self.path = path
 
     def __reduce__(self) -> tuple[type[InputError], tuple[str]]:
-        """The first process sends its refusal to the others as a pickle."""
+        """Pickle as a plain `InputError`, for rank 0 to broadcast."""
         return InputError, (str(self),)
 
 
@@ -73,14 +73,14 @@ def check_result(folder: Path) -> None:
         _check_size(folder / name, manifest.files[name])
     check_settings(folder, manifest)
     check_weights(folder, manifest)
-    # Release 1's folders have no checksums to tell this by.
+    # Release 1 wrote no checksums.
     for name in manifest.files if not manifest.checksums else ():
         if not (folder / name).is_file() and not _matches(name, (*_NOT_LOADED, *_EDITABLE_FILES)):
             raise Damaged(folder / name, "is missing")
 
 
 def check_settings(folder: Path, manifest: Manifest | None) -> None:
-    """Check all that loading reads but the weights. A change that users may make on purpose is only announced."""
+    """Check the files that loading reads, except weights. An allowed edit only gets a warning."""
     if not manifest or not manifest.checksums:
         return
     _check_own_checksum(folder, manifest)
@@ -97,7 +97,7 @@ def check_settings(folder: Path, manifest: Manifest | None) -> None:
 
 
 def check_weights(folder: Path, manifest: Manifest | None) -> None:
-    """Check the weight files that are there. Whoever loads them tells of a missing one."""
+    """Check the weight files that exist. The loader reports missing ones."""
     if not manifest:
         return
     for name in manifest.files:
@@ -116,7 +116,7 @@ def is_weight_file(name: str) -> bool:
 
 
 def json_checksum(value: Any) -> str:
-    """The same however the value is laid out in a file."""
+    """A checksum that ignores formatting and key order."""
     return f"{zlib.crc32(json.dumps(value, sort_keys=True, default=str).encode()):08x}"
 
 
@@ -142,7 +142,7 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _is_unchanged(folder: Path, name: str, manifest: Manifest) -> bool:
-    """True also where no checksum was saved."""
+    """Whether the file matches its checksum, or has none."""
     try:
         return name not in manifest.checksums or manifest.checksums[name][:8] == _file_checksum(folder / name)
     except OSError as error:
@@ -164,15 +164,15 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def _file_checksum(path: Path) -> str:
-    """A job opens a folder more than once, so the answer is kept, unless a new write could get the same time stamp."""
+    """A file's checksum, cached unless a new write could get the same time stamp."""
     status = path.stat()
     if time.time() - max(status.st_ctime, status.st_mtime) < _SETTLED_SECONDS:
         return _read_checksum(path)
-    return _remembered_checksum(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _cached_checksum(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=1024)
-def _remembered_checksum(path: Path, *identity: int) -> str:
+def _cached_checksum(path: Path, *identity: int) -> str:
     return _read_checksum(path)
 
 

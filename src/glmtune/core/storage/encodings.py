@@ -1,4 +1,4 @@
-"""Ask chardet for a file's encoding."""
+"""Detect a file's encoding with chardet."""
 
 import codecs
 import re
@@ -22,7 +22,7 @@ _ENOUGH_BYTES, _ENOUGH_DIFFERENT_BYTES = 64, 12
 
 
 def guess_encoding(blocks: Iterable[bytes]) -> str:
-    """The codec of a file that is given as consecutive blocks. It stops reading when it has seen enough."""
+    """Guess a file's codec from as few of its blocks as needed."""
     sample = _first_lines_beyond_ascii(blocks)
     # chardet would say the same of these, but its tables would take 36 MiB of every job's memory limit.
     with suppress(UnicodeDecodeError):
@@ -42,7 +42,7 @@ def guess_encoding(blocks: Iterable[bytes]) -> str:
 
 
 def _first_lines_beyond_ascii(blocks: Iterable[bytes]) -> bytes:
-    """The zero bytes of UTF-16 count as beyond ASCII."""
+    """Sample the first non-ASCII lines. UTF-16's zero bytes count as non-ASCII."""
     sample = b""
     for block in blocks:
         is_plain = block.isascii() and b"\0" not in block and sample[-1:].isascii()

@@ -1,4 +1,4 @@
-"""Reading text with short errors, and writing so that a crash leaves the old file or the new one."""
+"""Read small files with short errors, and write files atomically."""
 
 import json
 import os
@@ -8,28 +8,28 @@ from typing import Any
 from glmtune.core.errors import InputError, nearest
 from glmtune.core.system.sizes import MIB
 
-_MOST_BYTES, _MOST_JSON_VALUES = 64 * MIB, 2_000_000
+_MAX_BYTES, _MAX_JSON_VALUES = 64 * MIB, 2_000_000
 
 
-def read_bytes(path: Path, most_bytes: int = _MOST_BYTES) -> bytes:
-    """All of a file of settings."""
+def read_bytes(path: Path, max_bytes: int = _MAX_BYTES) -> bytes:
+    """Read a whole file, up to a size limit."""
     try:
         with path.open("rb") as file:
-            raw = file.read(most_bytes + 1)
+            raw = file.read(max_bytes + 1)
     except FileNotFoundError as error:
         raise InputError(f"{path}: no such file.", did_you_mean_path(path)) from error
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"{path}: cannot be read ({cause}).", "Name a readable file.") from error
-    if len(raw) > most_bytes:
+    if len(raw) > max_bytes:
         raise InputError(
-            f"{path} is over the limit of {most_bytes // MIB} MiB for such a file.", "Check that it is the right one."
+            f"{path} is over the limit of {max_bytes // MIB} MiB for such a file.", "Check that it is the right one."
         )
     return raw
 
 
 def read_text(path: Path) -> str:
-    """A file that a program wrote, in UTF-8, UTF-16 or UTF-32. Other bytes in it are damage, not another encoding."""
+    """Read a machine-written file in UTF-8, UTF-16 or UTF-32. Any other byte is corruption."""
     raw = read_bytes(path)
     return decoded(raw, json.detect_encoding(raw), path)
 
@@ -48,9 +48,9 @@ def decoded(raw: bytes, encoding: str, path: Path) -> str:
 def read_json_object(path: Path) -> dict[str, Any]:
     remedy, text = "Copy or download the file again.", read_text(path)
     # Empty lists and objects take 30 times the memory of their text.
-    if text.count(",") + text.count("[") + text.count("{") > _MOST_JSON_VALUES:
+    if text.count(",") + text.count("[") + text.count("{") > _MAX_JSON_VALUES:
         raise InputError(
-            f"{path} is over the limit of {_MOST_JSON_VALUES:,} values.", "Check that it is the right file."
+            f"{path} is over the limit of {_MAX_JSON_VALUES:,} values.", "Check that it is the right file."
         )
     try:
         value = json.loads(text)
@@ -87,7 +87,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
+    """Flush a file or a folder to disk, with fsync."""
     if os.name == "nt" and path.is_dir():
         return  # Windows cannot open a folder.
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)

@@ -22,7 +22,7 @@ class Manifest(BaseModel):
     prompt_prefix: str | None = None
     mask_token: str | None = None
     thinking: ThinkingMode | None = None
-    """None in what release 1 trained, which left thinking to the chat template's default."""
+    """None from release 1, which left thinking to the chat template's default."""
     usage: Usage = Usage(tools="unknown")
     base_model: str
     base_revision: str | None = None
@@ -32,17 +32,17 @@ class Manifest(BaseModel):
     base_release: str | None = None
     base_quantization: str | None = None
     base_bits: int | None = None
-    """Stands for int8 or int4 where `base_quantization` is missing."""
+    """Means int8 or int4 where `base_quantization` is missing."""
     base_tokenizer: str | None = None
     base_attention_heads: int | None = None
     files: dict[str, int] = {}
     """Size in bytes, by path within the folder."""
     checksums: dict[str, str] = {}
-    """By the same paths, and of this file too. Release 1 wrote none."""
+    """CRC-32 by path, this file included. Release 1 wrote none."""
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None for a folder that glmtune did not write."""
+    """Read a folder's manifest, or None if glmtune did not write it."""
     path = folder / MANIFEST
     if not path.is_file():
         return None

@@ -1,4 +1,4 @@
-"""What a run folder has produced, read without loading torch."""
+"""Find a run's results and checkpoints without importing torch."""
 
 import logging
 from contextlib import suppress
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def option_that_loads(saved: Path) -> str | None:
-    """`adapter` or `model`, for a result or a checkpoint. None if glmtune saved nothing there."""
+    """Which option loads a saved folder: `adapter` or `model`. None without a manifest."""
     manifest = read_manifest(saved)
     if manifest is None:
         return None
@@ -24,7 +24,7 @@ def last_checkpoint(run: Path) -> Path | None:
 
 
 def warn_if_best_beats(final: Path) -> None:
-    """Say so if `final` is a run's final/, and its best/ had a lower evaluation loss."""
+    """Warn if `final` is a run's final/, and its best/ had a lower evaluation loss."""
     if final.name == "final":
         with suppress(InputError):  # The run has not finished, or kept no best/.
             summary = read_json_object(final.with_name("summary.json"))

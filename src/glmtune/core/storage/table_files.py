@@ -28,7 +28,7 @@ _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4
 
 
 class TableFile:
-    """A table's destination. Make it before the slow work: it refuses a path that could not be written."""
+    """A table to write. Create it before the slow work: it refuses an unwritable path."""
 
     def __init__(self, path: Path, option: str) -> None:
         """`option` is the flag that named the file, for messages."""
@@ -55,7 +55,7 @@ class TableFile:
             )
 
     def write(self, rows: Rows) -> None:
-        """The columns are the rows' keys, in order of appearance. A failure leaves an earlier file as it was."""
+        """Write atomically. The columns are the rows' keys, in order of appearance."""
         self.check_holds(len(rows))
         try:
             content = _WRITERS.get(self._suffix, _json_lines)(rows, self._place)
@@ -160,7 +160,7 @@ def _flat(value: Any) -> Any:
 
 
 def _excel_pieces(text: str) -> Iterator[str]:
-    """Escaped, and each short enough for a cell. openpyxl would cut a longer one without a word."""
+    """Split text into escaped pieces that fit a cell, which openpyxl would silently truncate."""
     while text:
         count = min(len(text), _EXCEL_CELL)
         while (length := _excel_length(piece := _escaped(text[:count]))) > _EXCEL_CELL:

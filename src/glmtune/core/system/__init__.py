@@ -1,1 +1,1 @@
-"""Private."""
+"""The process's surroundings: terminal, environment, optional libraries. Start with `messages`."""

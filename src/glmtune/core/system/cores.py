@@ -5,7 +5,7 @@ from functools import cache
 
 @cache
 def usable_cores() -> int:
-    """Within its affinity and any container's CPU quota."""
+    """Count cores within the CPU affinity and any container quota."""
     from joblib import cpu_count
 
     return cpu_count()

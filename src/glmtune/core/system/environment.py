@@ -1,4 +1,4 @@
-"""Environment variables that libraries read, set for a while."""
+"""Set environment variables temporarily."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 @contextmanager
 def environment(settings: Mapping[str, str]) -> Iterator[None]:
-    """Set these variables, and put back what they were afterwards."""
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:

@@ -22,7 +22,7 @@ def import_extra(module: str, extra: str, needed_for: str) -> Any:
 
 @contextmanager
 def hidden(module: str) -> Iterator[None]:
-    """Meanwhile, the module seems not to be installed."""
+    """Make a module seem not to be installed."""
     before = sys.modules.get(module)
     sys.modules[module] = None  # type: ignore[assignment]
     try:
@@ -36,7 +36,7 @@ def hidden(module: str) -> Iterator[None]:
 
 @cache
 def bitsandbytes() -> Any:
-    """Its functions. Where it finds `kernels`, importing it fetches code from the hub, which we never use."""
+    """Import `bitsandbytes.functional`, hiding `kernels` so that it fetches no code from the hub."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     with hidden("kernels"):
         return import_extra("bitsandbytes", "quantize", "--quantize nf4 or --optimizer adamw-8bit").functional

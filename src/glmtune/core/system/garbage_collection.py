@@ -1,13 +1,13 @@
-"""Importing torch and transformers makes a million objects that last. Walking them takes a third of the start-up."""
+"""Tune the garbage collector, whose walks over torch's and transformers' objects take a third of start-up."""
 
 import atexit
 import gc
 
-_YOUNGER_COLLECTIONS_FOR_A_FULL_ONE = 1000
+_FULL_THRESHOLD = 1000
 
 
 def collect_less_often() -> None:
-    """Only for a process of our own. Young cycles, which may hold tensors, are freed as soon as before."""
+    """Make full collections rare. Young cycles are freed as before. Not for a caller's process."""
     young, middle, _ = gc.get_threshold()
-    gc.set_threshold(young, middle, _YOUNGER_COLLECTIONS_FOR_A_FULL_ONE)
+    gc.set_threshold(young, middle, _FULL_THRESHOLD)
     atexit.register(gc.freeze)

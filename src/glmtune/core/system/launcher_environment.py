@@ -1,4 +1,4 @@
-"""What a launcher tells a process through its environment."""
+"""Read the rank and world size that a launcher such as torchrun sets."""
 
 import os
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Launched:
 
 
 def launched() -> Launched | None:
-    """None if this process is not one of several."""
+    """This process's place in a distributed job, or None if it is alone."""
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return None
     try:
@@ -32,5 +32,5 @@ def launched() -> Launched | None:
 
 
 def under_a_launcher() -> bool:
-    """Even one that started a single process."""
+    """Whether a launcher started this process, even as the only one."""
     return "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ

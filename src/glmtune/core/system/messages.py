@@ -1,4 +1,4 @@
-"""Messages on standard error. Text from files and models never acts on the terminal."""
+"""Log to standard error, escaping control characters from files and models."""
 
 import logging
 import re
@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-# C0 but for tab and line feed, C1, what overrides the direction of text, and bytes of a name that are no text.
+# C0 except tab and newline, C1, bidirectional overrides, and surrogates.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def inert(text: str) -> str:
-    """The text with its control characters written as escapes. Tabs and line feeds stay."""
+    """Escape control characters, except tabs and newlines."""
     return _CONTROL_CHARACTER.sub(_escape, text)
 
 
 def inert_line(text: str) -> str:
-    """Like `inert`, for a name or anything else that must not start a line of its own."""
+    """Escape control characters and newlines."""
     return inert(text).replace("\n", "\\x0a")
 
 
 def inert_json(text: str) -> str:
-    """JSON text with the same meaning. Encoders escape only C0."""
+    """Escape the control characters that JSON encoders leave."""
     return _CONTROL_CHARACTER.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
@@ -48,8 +48,8 @@ def say(message: str) -> None:
     print(inert(message), file=sys.stderr, flush=True)
 
 
-class _Messages(logging.Handler):
-    """Looks up standard error each time, because a progress bar replaces it to keep lines above itself."""
+class _StderrHandler(logging.Handler):
+    """A handler that looks up `sys.stderr` each time, since a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
@@ -57,7 +57,7 @@ class _Messages(logging.Handler):
 
 @contextmanager
 def messages_on_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("glmtune"), _Messages()
+    logger, handler = logging.getLogger("glmtune"), _StderrHandler()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 class Progress:
     hidden = False
-    """In all but one of a job's processes."""
+    """Set on every rank but one."""
 
     def __init__(self, unit: str, total: int, done: int = 0) -> None:
         self._unit, self._total, self._done_at_start = unit, total, done
@@ -38,7 +38,7 @@ class Progress:
             self._bar.stop()
 
     def count(self) -> None:
-        """For work that reports when each unit begins."""
+        """Record that another unit of work begins."""
         if self._begun > self._done_at_start:
             self.update(self._begun)
         self._begun += 1

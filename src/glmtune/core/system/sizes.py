@@ -1,4 +1,4 @@
-"""Amounts of memory as people write them."""
+"""Parse and format sizes such as 24GiB."""
 
 import re
 
@@ -7,7 +7,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b?)", re.IGNORE
 
 
 def parse_size(value: object) -> int:
-    """GB is 10^9 bytes. GiB and a bare G are 2^30, as schedulers and container tools read them."""
+    """Parse a size into bytes. GB is 10^9; GiB and a bare G are 2^30, as in schedulers."""
     match = _SIZE.fullmatch(str(value).strip())
     if not match:
         raise ValueError("should be an amount such as 24GiB or 500MB")

@@ -1,1 +1,1 @@
-"""Private."""
+"""Save checkpoints and resume from them. Start with `run_folder`."""

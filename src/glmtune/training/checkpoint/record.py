@@ -1,4 +1,4 @@
-"""`run.yaml`, and the checks that a resumed run, and each process of a job, has the same recipe."""
+"""Build `run.yaml`, and check that the recipe matches on resuming and across ranks."""
 
 from datetime import date
 from importlib import metadata
@@ -63,7 +63,7 @@ def check_same_recipe(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
 
 
 def check_all_agree(record: dict[str, Any], evaluation_fingerprint: str | None, world: DistributedContext) -> None:
-    """Each node has its own command line, and reads its own copy of the model and the data."""
+    """Refuse ranks whose options, model or data differ. Each node has its own copies."""
     own = {flag(name): record[name] for name in all_rank_names(record["method"])}
     own |= {"total_steps": record["total_steps"], **record["fingerprints"], "evaluation data": evaluation_fingerprint}
     first, *others = world.gather("the recipe", own)

@@ -1,4 +1,4 @@
-"""The files of a run: who may write them, and which of them are ours."""
+"""A run's folder: its lock, record, metrics, checkpoints and results."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ from glmtune.core.storage.files import json_text, read_json_object, read_text, w
 from glmtune.core.storage.manifest import MANIFEST, Manifest
 from glmtune.core.storage.migration import RUN_FORMAT
 from glmtune.training.checkpoint import saved_folders
-from glmtune.training.checkpoint.redundant_file import MendableFile
+from glmtune.training.checkpoint.mirrored_file import MirroredFile
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _HEADER = "# The record of a glmtune run. `glmtune train` accepts it as a config
 _CHECKPOINT = re.compile(r"step-(\d+)")
 _BEST_FILE = "best.json"
 EVENTS_SUFFIX = ".glmtune"
-"""Ends the names of the TensorBoard files that are ours."""
+"""Marks the TensorBoard files that glmtune wrote."""
 
 
 class RunFolder:
@@ -43,11 +43,11 @@ class RunFolder:
         self._record = path / "run.yaml"
         self._metrics = path / "metrics.jsonl"
         self._summary = path / "summary.json"
-        self._metrics_file, self._summary_file = MendableFile(self._metrics), MendableFile(self._summary)
+        self._metrics_file, self._summary_file = MirroredFile(self._metrics), MirroredFile(self._summary)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system frees the lock when its process dies, so there is never one to delete."""
+        """Lock the folder. The operating system frees the lock if the process dies."""
         lock_file, is_new = self.path / ".glmtune-lock", not self.path.exists()
         lock = FileLock(lock_file)
         try:
@@ -60,7 +60,7 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"--output {self.path} cannot be written: {error.strerror}.", "Choose another.") from error
         try:
-            self._check_nothing_foreign()
+            self._check_no_user_files()
             yield
         finally:
             if is_new and not self._record.exists():  # A refused job leaves nothing behind.
@@ -69,21 +69,21 @@ class RunFolder:
                     self.path.rmdir()
             lock.release()
 
-    def mend_logs(self) -> None:
-        """The log decides which weights are the best and when to stop early, so it must be as it was written."""
+    def repair_logs(self) -> None:
+        """Restore damaged metrics, which decide the best weights and early stopping."""
         if self._record.exists():
-            self._metrics_file.mend()
+            self._metrics_file.repair()
             if self._summary.exists():
-                self._summary_file.mend()
+                self._summary_file.repair()
 
     def read_record(self) -> dict[str, Any] | None:
-        """None if no run has taken a step here."""
+        """Read run.yaml, or None if no run has taken a step here."""
         if not self._record.exists() or not (self.metric_rows() or self.final.exists() or self._checkpoint_steps()):
             return None
         return RUN_FORMAT.migrate(read_config(self._record)[0], self._record)  # Refuses one without a version.
 
     def check_record_is_as_written(self, stored: dict[str, Any]) -> None:
-        """When run.yaml is also the config, nothing else can tell that the recipe in it has changed."""
+        """Check the recipe's checksum, the only guard when run.yaml is also the config."""
         if recipe_has_changed(read_text(self._record), stored):
             raise InputError(
                 f"{self._record} is damaged or edited: its recipe is not the one that the run began with.",
@@ -91,11 +91,11 @@ class RunFolder:
             )
 
     def read_summary(self) -> dict[str, Any] | None:
-        """It is written last, so it says that the run finished."""
+        """Read summary.json, or None if the run has not finished."""
         return read_json_object(self._summary) if self._summary.exists() else None
 
     def has_finished(self, summary: dict[str, Any], stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
-        """Whether the run recorded as `stored` has done all that the record `wanted` asks. If so, it says so."""
+        """Whether the run `stored` has done all that `wanted` asks. Logs it if so."""
         if damage := _damage(check_result, self.final):
             log.warning("%s So %s is made again from a checkpoint.", damage, self.final)
             return False
@@ -122,7 +122,7 @@ class RunFolder:
             log.warning("%s So %s cannot be used, until a lower evaluation loss replaces it.", damage, self.best)
 
     def begin(self, record: dict[str, Any], step: int, data_report: list[str]) -> None:
-        """Make the folder what it was after `step`; 0 starts again."""
+        """Roll the folder back to just after `step`; 0 starts again."""
         for parent in (self.path, self.checkpoints):
             saved_folders.remove_scratch(parent)
         self._summary_file.remove()
@@ -154,7 +154,7 @@ class RunFolder:
         return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
 
     def last_metric(self, name: str) -> dict[str, Any]:
-        """The last row that has it, or an empty one."""
+        """The last row with this metric, or an empty one."""
         return next((row for row in reversed(self.metric_rows()) if name in row), {})
 
     def save_checkpoint(self, step: int, manifest: Manifest, write: Callable[[Path], None]) -> None:
@@ -195,7 +195,7 @@ class RunFolder:
         matches = (_CHECKPOINT.fullmatch(path.name) for path in self.checkpoints.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def _check_nothing_foreign(self) -> None:
+    def _check_no_user_files(self) -> None:
         text = self._record.read_text(encoding="utf-8", errors="replace") if self._record.is_file() else ""
         if text.startswith(_HEADER) or re.search(r"^format_version:", text, re.MULTILINE):
             return

@@ -1,4 +1,4 @@
-"""Write and remove a checkpoint or a result so that a crash leaves it whole or absent."""
+"""Write and remove a checkpoint or a result atomically."""
 
 import shutil
 import uuid
@@ -15,7 +15,7 @@ _SCRATCH = ".glmtune-scratch-"
 
 
 def publish(target: Path, manifest: Manifest, write: Callable[[Path], None]) -> None:
-    """Whatever `target` held stays until the new files are all on the disk."""
+    """Replace `target` with what `write` makes, once all of that is on disk."""
     staging = target.with_name(f"{_SCRATCH}new")
     staging.mkdir(parents=True)
     try:
@@ -29,7 +29,7 @@ def publish(target: Path, manifest: Manifest, write: Callable[[Path], None]) -> 
             sync(staging / name)
         sync(staging)
         remove(target)
-        if target.exists():  # The user keeps files of their own there. The manifest goes last: it says "whole".
+        if target.exists():  # The user keeps files of their own there. The manifest goes last: it commits.
             for name in [*files, MANIFEST]:
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
                 (staging / name).replace(target / name)
@@ -42,7 +42,7 @@ def publish(target: Path, manifest: Manifest, write: Callable[[Path], None]) -> 
 
 
 def remove(folder: Path) -> None:
-    """Only the files that its manifest lists."""
+    """Remove only the files that the folder's manifest lists."""
     listed = _listed(folder)
     if not listed:
         return
@@ -57,13 +57,13 @@ def remove(folder: Path) -> None:
 
 
 def remove_scratch(parent: Path) -> None:
-    """What a killed process left half-written or half-removed."""
+    """Remove what a killed process left half-written or half-removed."""
     for folder in parent.glob(f"{_SCRATCH}*"):
         _discard(folder)
 
 
 def _discard(folder: Path) -> None:
-    """On NFS, a folder cannot be removed while any process has one of its files open. The next start tries again."""
+    """Rename, then delete. On NFS an open file prevents deletion, so the next start tries again."""
     shutil.rmtree(folder.rename(folder.with_name(f"{_SCRATCH}old-{uuid.uuid4().hex[:8]}")), ignore_errors=True)
 
 

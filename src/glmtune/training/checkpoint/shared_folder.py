@@ -1,4 +1,4 @@
-"""One run folder for several processes."""
+"""Share a run folder between ranks."""
 
 import os
 import tempfile
@@ -15,13 +15,12 @@ from glmtune.training.checkpoint.run_folder import RunFolder
 
 @contextmanager
 def own_folder(folder: RunFolder, world: DistributedContext) -> Iterator[RunFolder]:
-    """The first process has the real one. Each other gets a scratch twin with the same log and no weights, so that
-    all run the same loop on the same facts."""
+    """Give rank 0 the locked folder, and each other rank a scratch copy of its log, so all decide alike."""
     with ExitStack() as stack:
 
         def lock() -> dict[str, bytes]:
             stack.enter_context(folder.locked())
-            folder.mend_logs()
+            folder.repair_logs()
             (folder.path / "stacks.txt").unlink(missing_ok=True)
             logs = [folder.path / "metrics.jsonl"] if world.size > 1 else []
             return {path.name: path.read_bytes() for path in logs if path.is_file()}
@@ -30,16 +29,16 @@ def own_folder(folder: RunFolder, world: DistributedContext) -> Iterator[RunFold
         if world.is_main:
             yield folder
             return
-        twin = Path(
+        scratch = Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="glmtune-", dir=os.environ.get(OWN_LAUNCHER)))
         )
         for name, content in logs.items():
-            (twin / name).write_bytes(content)
-        yield RunFolder(twin)
+            (scratch / name).write_bytes(content)
+        yield RunFolder(scratch)
 
 
 def check_all_can_read(checkpoint: Path, world: DistributedContext) -> None:
-    """Another node may have its own copy of the checkpoint, so the first process of each node checks it."""
+    """Check the checkpoint once on each node, which may have its own copy."""
     place, problem = launched(), None
     if place and not world.is_main and place.local_rank == 0:
         try:

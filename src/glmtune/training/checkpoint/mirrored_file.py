@@ -1,6 +1,6 @@
-"""A hidden second copy of a run's log and summary, with a checksum on each line, to mend them from.
+"""Mirror a run's log and summary in hidden copies with a checksum per line, to repair them from.
 
-Those two files are read by other tools, so they cannot hold checksums themselves. The copy is always written first.
+Other tools read the originals, so those cannot hold checksums. The copy is always written first.
 """
 
 import logging
@@ -12,7 +12,7 @@ from glmtune.core.storage.files import sync, write_atomically
 log = logging.getLogger(__name__)
 
 
-class MendableFile:
+class MirroredFile:
     def __init__(self, path: Path) -> None:
         self.path, self._spare = path, path.with_name(f".glmtune-spare-{path.stem}")
 
@@ -33,8 +33,8 @@ class MendableFile:
         self._spare.unlink(missing_ok=True)
         self.path.unlink(missing_ok=True)
 
-    def mend(self) -> None:
-        """Restore the file, if it differs from a spare copy that is itself whole."""
+    def repair(self) -> None:
+        """Restore the file, if it differs from a spare copy that is intact."""
         spare = self._spare.read_bytes() if self._spare.is_file() else b""
         spare = spare[: spare.rfind(b"\n") + 1]  # A crash may have torn the last line.
         saved = b"".join(line[9:] for line in spare.splitlines(keepends=True))
