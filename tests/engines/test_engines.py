@@ -1,9 +1,11 @@
 """Every engine gives the losses, gradient norms and weights of one process. `--whole-table` runs every cell."""
 
 import itertools
+import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import glmtune
 
@@ -26,7 +28,7 @@ METHODS = ("lora", "ptuning", "full")
 # A gradient's last bit can tip a moment into the next of its 256 values. Small betas keep that from showing.
 EIGHT_BITS = {"method": "full", "optimizer": "adamw-8bit", "adam_beta1": 0.02, "adam_beta2": 0.02}
 MORE = {"int4": {"quantize": "int4"}, "8bit": EIGHT_BITS}
-MORE |= {"recomputed": {"method": "ptuning", "prefix_length": 5, "recompute": True}}
+MORE |= {"checkpointed": {"method": "ptuning", "prefix_length": 5, "recompute": True}}
 # Each engine meets each method and each family, and each method each family.
 COVERING = [
     (engine, FAMILIES[(row + column) % 3], METHODS[column])
@@ -35,14 +37,14 @@ COVERING = [
 ] + [
     *[("ddp", "llama", "8bit"), ("ddp", "chatglm", "int4"), ("fsdp-offload", "llama", "projected")],
     *[("zero0", "chatglm", "lora"), ("zero1", "glm10b", "ptuning"), ("zero2-offload", "llama", "full")],
-    *[("zero2", "llama", "int4"), ("zero3-offload", "chatglm", "dora"), ("zero3", "llama", "recomputed")],
-    *[("fsdp", "gpt2", "dora"), ("fsdp", "llama", "freeze"), ("fsdp", "chatglm", "recomputed")],
+    *[("zero2", "llama", "int4"), ("zero3-offload", "chatglm", "dora"), ("zero3", "llama", "checkpointed")],
+    *[("fsdp", "gpt2", "dora"), ("fsdp", "llama", "freeze"), ("fsdp", "chatglm", "checkpointed")],
     *[("tp", "glm", "dora"), ("tp", "glm10b", "dora"), ("tp", "qwen3", "full")],
-    *[("tp4", "glm", "full"), ("tp4", "llama", "recomputed"), ("tp-ddp", "qwen2", "lora")],
+    *[("tp4", "glm", "full"), ("tp4", "llama", "checkpointed"), ("tp-ddp", "qwen2", "lora")],
 ]
 WHOLE = [
     *itertools.product([name for name in ENGINES if name != "tp4"], FAMILIES, METHODS),
-    *itertools.product(ENGINES, ["llama"], ["dora", "projected", "freeze", "recomputed"]),
+    *itertools.product(ENGINES, ["llama"], ["dora", "projected", "freeze", "checkpointed"]),
     *itertools.product(["ddp", "zero0", "zero1", "zero2", "zero2-offload"], ["chatglm"], ["int4"]),
     *itertools.product(
         ["tp"], ["mistral", "qwen2", "glm", "glm4", "gemma", "gemma2", "gemma3_text", "granite"], ["full"]
@@ -60,14 +62,14 @@ def pytest_generate_tests(metafunc):
 
 
 def recipe(model, method, data):
-    """The last step of an epoch has one example, so a process has nothing to do. Some steps are clipped.
+    """A job in which some steps are clipped, and an epoch's last has one example, so that a rank is idle.
 
     A large epsilon keeps AdamW from turning the rounding in a gradient near zero into a whole step.
     """
     job = {"model": model, "data": data, "eval_data": data, "batch_size": 4, "max_steps": 4, "eval_steps": 2}
     job |= {"learning_rate": 0.01, "adam_epsilon": 1e-3, "weight_decay": 0.1, "label_smoothing": 0.1}
     job |= {"sample_replies": 1, "sample_tokens": 3}  # Under sharding they must be asked for.
-    job["prompt_prefix"] = "the red cat sat under the tree " * 2  # So that causal examples share a start.
+    job["prompt_prefix"] = "the red cat sat under the tree " * 2  # So that causal examples share a prefix.
     return job | {"micro_batch_tokens": 60, "loss_chunk_tokens": 5, "device": "cpu"} | (build.METHODS | MORE)[method]
 
 
@@ -90,7 +92,7 @@ def table(request, model_folder, nine, tmp_path_factory):
                     "train",
                     recipe(model_folder(family), method, nine)
                     | ENGINES[name]
-                    | {"output": folder / name / family / method, "planned": method in ("dora", "recomputed", "int4")}
+                    | {"output": folder / name / family / method, "planned": method in ("dora", "checkpointed", "int4")}
                     | {"onednn": family == "llama"},
                 )
                 for name, family, method in chosen
@@ -111,7 +113,7 @@ def test_it_equals_one_process(table, cell, model_folder, nine, tmp_path_factory
     assert (table(cell) / "samples.json").read_text() == (alone / "samples.json").read_text()
 
 
-def test_a_run_moves_between_engines_and_numbers_of_processes(model_folder, nine, tmp_path):
+def test_a_run_moves_between_engines_and_world_sizes(model_folder, nine, tmp_path):
     def job(method, run, steps=6, **engine):
         options = recipe(model_folder("glm10b"), method, nine) | {"schedule": "constant", "eval_steps": 1}
         return options | engine | {"max_steps": steps, "output": tmp_path / method / run}
@@ -126,6 +128,42 @@ def test_a_run_moves_between_engines_and_numbers_of_processes(model_folder, nine
         glmtune.train(**job(*place))
     for run in [*tmp_path.glob("*/to-*"), *tmp_path.glob("*/tour")]:
         many.assert_close_run(run, run.with_name("alone"))
+
+
+def drop_from_optimizer_state(checkpoint, key):
+    path, manifest = checkpoint / "optimizer.safetensors", checkpoint / "glmtune.json"
+    save_file({name: tensor * (not name.endswith(key)) for name, tensor in load_file(path).items()}, path)
+    sizes = json.loads(manifest.read_text())["files"] | {path.name: path.stat().st_size}
+    tiny.edit_json(manifest, checksums={}, files=sizes)
+
+
+def test_the_8_bit_optimizer_with_its_default_betas(nine, tmp_path):
+    """A moment that tips into the next of its 256 values moves its weight, so whole updates are compared, by norm.
+
+    Only a few moments tip, while 8 bits round them all. So engines must differ less than 8 bits differ from 32.
+    """
+    model = tiny.write_causal(tmp_path / "model", "llama", hidden_size=128)  # Small matrices would keep 32 bits.
+    job = recipe(model, "full", nine) | {"optimizer": "adamw-8bit", "schedule": "constant", "max_steps": 6}
+    job |= {"eval_data": None, "eval_steps": None, "sample_replies": 0, "warmup_steps": 0}
+    glmtune.train(**job | {"max_steps": 3}, output=tmp_path / "alone")
+    build.copy_of(tmp_path / "alone", tmp_path / "resumed")
+    dropped = {"no-first-moment": "absmax1", "no-second-moment": "absmax2"}  # The scales of their 8-bit values.
+    for run, key in dropped.items():
+        drop_from_optimizer_state(build.copy_of(tmp_path / "alone", tmp_path / run) / "checkpoints/step-000003", key)
+    on_two = [job | {"engine": "ddp", "output": tmp_path / run} for run in ("ddp", "resumed", *dropped)]
+    many.run_jobs(2, [("train", each) for each in on_two], tmp_path)
+    glmtune.train(**job, output=tmp_path / "alone")
+    glmtune.train(**job | {"optimizer": "adamw"}, output=tmp_path / "32-bit")
+    start, alone = load_file(model / "model.safetensors"), runs.final_weights(tmp_path / "alone")
+
+    def distance(run):
+        """The largest difference of a tensor from that of one process, relative to the tensor's update."""
+        weights = runs.final_weights(tmp_path / run)
+        return max(float((weights[name] - alone[name]).norm() / (alone[name] - start[name]).norm()) for name in alone)
+
+    rounding = distance("32-bit")
+    assert max(distance("ddp"), distance("resumed")) < rounding / 2
+    assert min(map(distance, dropped)) > 10 * rounding  # So the comparison above would catch a lost moment.
 
 
 def test_float16_overflows_are_redone_on_every_engine(llama, nine, tmp_path):
