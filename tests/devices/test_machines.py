@@ -1,4 +1,4 @@
-"""Machines that are not here, by stand-ins: unusable cards, WSL2, Windows, clusters and containers."""
+"""Mocked machines: unusable GPUs, WSL2, Windows, clusters and containers."""
 
 import os
 import platform
@@ -29,7 +29,7 @@ CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120
 
 
 @pytest.fixture(autouse=True)
-def _environment_of_its_own(monkeypatch):
+def _private_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
 
@@ -39,7 +39,7 @@ def device(name="auto", **named):
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Sets what nvidia-smi prints, and the CUDA version of a torch that finds no device."""
+    """A function that sets what nvidia-smi prints, and the CUDA version of a torch that finds no device."""
 
     def set_up(answer, cuda, status=0):
         if answer is not None:
@@ -62,7 +62,7 @@ def machine(tmp_path, monkeypatch):
         ("NVIDIA H100, 580.65.06", "13.0", "cannot start CUDA.*nvidia-smi"),
     ],
 )
-def test_a_card_that_torch_cannot_use_stops_the_job(machine, monkeypatch, answer, cuda, message):
+def test_a_gpu_that_torch_cannot_use_stops_the_job(machine, monkeypatch, answer, cuda, message):
     machine(answer, cuda)
     monkeypatch.setattr(torch.cuda, "init", lambda: None)
     for name in ("auto", "cuda"):
@@ -81,7 +81,7 @@ def test_training_stops_before_it_writes_anything(machine, cli, llama, data, tmp
 
 
 @pytest.mark.parametrize("answer", [None, "No devices were found", "Failed to initialize NVML: version mismatch"])
-def test_the_toolkit_without_a_card_is_a_cpu_machine(machine, tmp_path, answer):
+def test_the_toolkit_without_a_gpu_is_a_cpu_machine(machine, tmp_path, answer):
     machine(answer, None, status=6)
     (tmp_path / "nvidiactl").touch()
     assert device() == "cpu"
@@ -91,7 +91,7 @@ def test_the_toolkit_without_a_card_is_a_cpu_machine(machine, tmp_path, answer):
 
 
 @pytest.fixture
-def card(monkeypatch):
+def gpu(monkeypatch):
     def set_up(capability, built=CUDA_13):
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         answers = {"is_available": True, "get_arch_list": built, "get_device_capability": capability}
@@ -103,12 +103,12 @@ def card(monkeypatch):
     return set_up
 
 
-def test_a_card_needs_kernels_of_its_generation_or_earlier_ptx(card):
+def test_a_gpu_needs_kernels_of_its_generation_or_earlier_ptx(gpu):
     for capability in [(7, 5), (8, 9), (9, 0), (10, 3), (13, 0)]:
-        card(capability)
+        gpu(capability)
         assert device() == "cuda"
     for capability, built, remedy in [((7, 0), CUDA_13, "cu126"), ((12, 0), ["sm_70", "sm_90"], "cu130")]:
-        card(capability, built)
+        gpu(capability, built)
         with pytest.raises(glmtune.InputError, match=f"(?s)no kernels for this Card.*{remedy}.*--device cpu"):
             device()
 
@@ -116,8 +116,8 @@ def test_a_card_needs_kernels_of_its_generation_or_earlier_ptx(card):
 @pytest.mark.parametrize(
     ("kernel", "expands"), [("6.8.0-45-generic", True), ("6.6.87.2-microsoft-standard-WSL2", False)]
 )
-def test_segments_are_not_expandable_under_wsl2(card, monkeypatch, kernel, expands):
-    card((8, 6))
+def test_segments_are_not_expandable_under_wsl2(gpu, monkeypatch, kernel, expands):
+    gpu((8, 6))
     monkeypatch.setattr(platform, "release", lambda: kernel)
     assert device() == "cuda"
     assert ("PYTORCH_CUDA_ALLOC_CONF" in os.environ) == expands
@@ -125,7 +125,7 @@ def test_segments_are_not_expandable_under_wsl2(card, monkeypatch, kernel, expan
 
 @pytest.fixture
 def groups(monkeypatch):
-    """The process groups that are asked for. None is made."""
+    """Record the process groups that are asked for, without making any."""
     asked = []
     monkeypatch.setattr(distributed, "is_initialized", lambda: False)
     monkeypatch.setattr(distributed, "init_process_group", lambda backend, store, **_: asked.append((backend, store)))
@@ -144,18 +144,18 @@ def test_offloading_needs_neither_hash_store_nor_nccl(groups, monkeypatch, has_n
     assert (chosen, store.get("key"), os.environ["LOCAL_RANK"]) == (backend, b"value", "0")
 
 
-def test_deepspeed_is_told_the_one_card_that_a_process_sees(groups, monkeypatch):
+def test_deepspeed_is_told_the_one_gpu_that_a_process_sees(groups, monkeypatch):
     os.environ |= {"LOCAL_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "3", "MASTER_ADDR": "127.0.0.1"}
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
     store, taken = distributed.HashStore(), []
-    monkeypatch.setattr(rendezvous, "meeting_place", lambda _: store)
+    monkeypatch.setattr(rendezvous, "rendezvous_store", lambda _: store)
     monkeypatch.setattr(
         rendezvous, "Watchdog", lambda *_, **__: SimpleNamespace(stop=lambda: None, conclude=lambda e: e)
     )
     monkeypatch.setattr(context.ProcessGroupContext, "numbers", lambda *_: [0])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", taken.append)
-    with rendezvous.joined(Launched(0, 1, 3, 4), CUDA, 60, None):
+    with rendezvous.join_job(Launched(0, 1, 3, 4), CUDA, 60, None):
         assert (taken, os.environ["LOCAL_RANK"], os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]) == ([0], "0", "0")
         assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
     assert os.environ["LOCAL_RANK"] == "3"
@@ -180,12 +180,12 @@ def test_gloo_takes_the_interface_that_reaches_the_other_nodes(monkeypatch):
     assert on_node(0, master, **common, ens5="192.0.2.1") == {}
 
 
-def test_windows_meets_without_libuv(monkeypatch):
+def test_windows_joins_without_libuv(monkeypatch):
     monkeypatch.setattr(distributed, "is_initialized", lambda: False)
     monkeypatch.setattr(distributed, "rendezvous", lambda *_, **__: iter([[os.environ.get("USE_LIBUV")]]))
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
-        assert rendezvous.meeting_place.__wrapped__(Launched(0, 2, 0, 2)) == "0"
+        assert rendezvous.rendezvous_store.__wrapped__(Launched(0, 2, 0, 2)) == "0"
 
 
 def test_threads_stay_within_the_cpu_quota_unless_they_were_chosen(monkeypatch):

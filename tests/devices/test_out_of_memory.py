@@ -16,7 +16,7 @@ pytestmark = pytest.mark.planned
 
 
 def fail_after_calls(monkeypatch, name, failing, device="cpu"):
-    """After the call, so that its gradients are already there to be discarded."""
+    """Run out of memory after the given calls, so that there are gradients to discard."""
     real, calls = getattr(gradients, name), itertools.count(1)
 
     def patched(*arguments):

@@ -1,4 +1,4 @@
-"""What the processes of a job must agree on, and which waits are not stalls."""
+"""What the ranks of a job must agree on, and which waits are not stalls."""
 
 import os
 import threading
@@ -17,10 +17,10 @@ from glmtune.launch.liveness import LivenessCheck
 from glmtune.training.checkpoint.record import check_all_agree, check_same_recipe
 
 
-def moves_while(wait, monkeypatch):
+def progresses_while(wait, monkeypatch):
     """Whether the heartbeats of a thread that calls `wait(block)` show progress while it is blocked."""
     monkeypatch.setattr(HeartbeatMonitor, "_disk_bytes", lambda _: 0)
-    monkeypatch.setattr(HeartbeatMonitor, "_processor_seconds", lambda _: 0.0)
+    monkeypatch.setattr(HeartbeatMonitor, "_cpu_seconds", lambda _: 0.0)
     monitors, blocked, released = [], threading.Event(), threading.Event()
 
     def work():
@@ -29,10 +29,10 @@ def moves_while(wait, monkeypatch):
 
     (thread := threading.Thread(target=work)).start()
     blocked.wait()
-    moves = [(time.sleep(0.02), monitors[0].beat().moves)[1] for _ in range(10)]
+    progress = [(time.sleep(0.02), monitors[0].beat().progress)[1] for _ in range(10)]
     released.set()
     thread.join()
-    return moves[-1] > moves[-2]
+    return progress[-1] > progress[-2]
 
 
 def test_a_wait_for_the_disk_is_progress_and_another_wait_is_not(monkeypatch, tmp_path):
@@ -40,23 +40,23 @@ def test_a_wait_for_the_disk_is_progress_and_another_wait_is_not(monkeypatch, tm
         monkeypatch.setattr(os, "fsync", block)
         sync(tmp_path)
 
-    assert moves_while(slow_fsync, monkeypatch)
-    assert not moves_while(lambda block: block(), monkeypatch)
+    assert progresses_while(slow_fsync, monkeypatch)
+    assert not progresses_while(lambda block: block(), monkeypatch)
     monkeypatch.setattr(psutil.Process, "status", lambda _: psutil.STATUS_DISK_SLEEP)
-    assert moves_while(lambda block: block(), monkeypatch)
+    assert progresses_while(lambda block: block(), monkeypatch)
 
 
-def test_a_process_that_holds_pythons_lock_on_a_slow_disk_is_not_lost(monkeypatch):
-    now, watch = time.monotonic(), LivenessCheck(1, own_rank=-1)
-    watch.hear([HeartbeatMonitor(DistributedContext(), on_gpu=False).beat()])
+def test_a_rank_that_holds_the_gil_on_a_slow_disk_is_not_lost(monkeypatch):
+    now, liveness = time.monotonic(), LivenessCheck(1, own_rank=-1)
+    liveness.record([HeartbeatMonitor(DistributedContext(), on_gpu=False).beat()])
     monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (0.0, 0.0))
     monkeypatch.setattr(time, "monotonic", lambda: now + 1000)
-    assert "no heartbeat" in watch.verdict(300).message
-    watch.excuse(1000)  # As that process itself sees it, when it wakes.
-    assert watch.verdict(300) is None
+    assert "no heartbeat" in liveness.check(300).message
+    liveness.discount_pause(1000)  # As that process itself sees it, when it wakes.
+    assert liveness.check(300) is None
     monkeypatch.setattr(time, "monotonic", lambda: now + 2000)
     monkeypatch.setattr(psutil.Process, "status", lambda _: psutil.STATUS_DISK_SLEEP)
-    assert watch.verdict(300) is None
+    assert liveness.check(300) is None
 
 
 def test_ranks_are_refused_for_every_difference_that_a_resume_is():

@@ -33,7 +33,7 @@ PARTS = {"process", "weights", "gradients", "optimizer", "activations", "loss"}
 
 @pytest.fixture(autouse=True)
 def _steady_process(monkeypatch):
-    """This process holds whatever earlier tests left."""
+    """Fix the process's size, which would otherwise depend on earlier tests."""
     monkeypatch.setattr(memory, "resident_bytes", lambda: PROCESS)
     monkeypatch.setattr(memory, "host_room", lambda: 16 * GIB)
 
@@ -60,7 +60,7 @@ def config_only(tmp_path_factory):
 
 
 def real_peak(work):
-    """By torch's own count of what it allocates, so it includes the kernels' scratch space."""
+    """The peak of torch's allocations, including the kernels' scratch space."""
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     events = sorted((e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=_start)
@@ -72,10 +72,10 @@ def _start(event):
 
 
 @pytest.mark.parametrize(
-    ("method", "recomputed"), [("lora", 0), ("lora", 5), ("ptuning", 5), ("freeze", 0), ("freeze", 10), ("full", 10)]
+    ("method", "checkpointed"), [("lora", 0), ("lora", 5), ("ptuning", 5), ("freeze", 0), ("freeze", 10), ("full", 10)]
 )
-def test_the_short_rehearsal_peaks_as_the_whole_one_and_the_real_step(deep, method, recomputed):
-    plan = replace(build.plan(chunk=128), recomputed_layers=recomputed)
+def test_the_short_dry_run_peaks_as_the_whole_one_and_the_real_step(deep, method, checkpointed):
+    plan = replace(build.plan(chunk=128), recomputed_layers=checkpointed)
     options = TrainOptions(data="unread", **build.METHODS[method])
     dry_run = DryRun(Job(open_family(str(deep)), None, None, options), plan)
     batch = MicroBatch((Shape(150, 100),) * 12, follows_another=False)

@@ -1,4 +1,4 @@
-"""The device, the dtype and the memory that a job has here."""
+"""Choose a job's device and dtype, and find its memory budget."""
 
 import logging
 import os
@@ -23,16 +23,16 @@ log = logging.getLogger(__name__)
 
 
 def choose_device(options: PlanOptions, may_be_absent: bool = False) -> torch.device:
-    """`may_be_absent` lets --device cuda name a card that is not here, for planning."""
+    """Resolve --device. With `may_be_absent`, for planning, cuda needs no GPU here."""
     if options.device == "cpu":
         return torch.device("cpu")
     is_only_planned = may_be_absent and options.device == "cuda"
     if torch.cuda.is_available():
         _use_expandable_segments()
         if not is_only_planned:
-            cuda_checks.check_card_has_kernels()
+            cuda_checks.check_gpu_has_kernels()
     elif not is_only_planned:
-        cuda_checks.check_no_card_is_unusable()
+        cuda_checks.check_no_gpu_is_unusable()
         if options.device == "auto":
             return torch.device("cpu")
         raise InputError(
@@ -65,10 +65,7 @@ def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None) 
 
 
 def find_room(options: PlanOptions, device: torch.device, processes: int = 1, runs_here: bool = True) -> Room:
-    """For one of `processes` on this machine.
-
-    A job that is only being planned may be meant for a larger machine, so there --memory-limit holds as given.
-    """
+    """The memory budget of one of `processes`. Unless the job `runs_here`, --memory-limit holds as given."""
     stated = Room(options.memory_limit, "--memory-limit")
     if (options.memory_limit and not runs_here) or (device.type == "cuda" and not torch.cuda.is_available()):
         return stated
@@ -87,7 +84,7 @@ def find_room(options: PlanOptions, device: torch.device, processes: int = 1, ru
 
 @contextmanager
 def managing_memory(options: PlanOptions, remedy: str) -> Iterator[None]:
-    """Set up the allocators and threads as the plan assumes, and explain it if memory runs out all the same."""
+    """Set up allocators and threads as the plan assumes, and add `remedy` if memory runs out."""
     device, limit = choose_device(options), options.memory_limit
     try:
         with (
@@ -106,7 +103,7 @@ def managing_memory(options: PlanOptions, remedy: str) -> Iterator[None]:
 
 @contextmanager
 def _threads_within_the_quota() -> Iterator[None]:
-    """torch counts the host's cores, and in a container with fewer its threads are throttled while they spin."""
+    """Cap torch's threads: it counts the host's cores, and a container throttles the excess."""
     threads = torch.get_num_threads()
     if os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} or threads <= usable_cores():
         yield

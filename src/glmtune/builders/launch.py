@@ -1,4 +1,4 @@
-"""Run a job in this process, in new ones, or as one of those that a launcher started."""
+"""Run a job in this process, on new ranks, or as one rank of a launcher's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,9 +20,9 @@ def launch_job(
     check_engine_options(settled, settled.quantize)
     device = choose_device(settled)
     if place := launched():
-        from glmtune.launch.rendezvous import joined
+        from glmtune.launch.rendezvous import join_job
 
-        with joined(place, device, settled.stall_timeout, getattr(settled, "output", None)) as world:
+        with join_job(place, device, settled.stall_timeout, getattr(settled, "output", None)) as world:
             return work(settled, world)
     if settled.nproc == 1:
         return work(settled, DistributedContext())

@@ -22,9 +22,9 @@ from glmtune.planning.search import Room, choose, fastest_plans, leanest_plan
 log = logging.getLogger(__name__)
 
 _MOST_OF_THE_PREDICTION = 1.015
-"""Past it, free memory is given back. Touching that again can cost a fifth of a step."""
+"""Past this share, the allocator trims. Touching the pages again can cost a fifth of a step."""
 _MOST_WITH_A_CHUNK = 1.04
-"""A loss chunk is touched all at once, before anything can be given back."""
+"""The same with a chunk of logits, which is allocated faster than a trim can follow."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Fit:
     plan: Plan
     room: Room
     estimate: MemoryEstimate | None
-    """None for a model that cannot be rehearsed."""
+    """None if the model's dry run fails."""
     offload_cost: str | None = None
 
     def fastest_allocator(self) -> AbstractContextManager[None]:
-        """For after the weights are loaded."""
+        """The allocator's settings for training, once the weights are loaded."""
         if self.estimate and self.plan.reuses_memory:
             peak = self.estimate.phases[self.estimate.peak_phase]
             before_a_chunk = _MOST_WITH_A_CHUNK * peak.total - peak.chunk(self.plan)
@@ -45,7 +45,7 @@ class Fit:
 
 
 def fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext | None = None) -> Fit:
-    """A model on the hub is planned from its config, so that a refusal needs no download, and again from its files."""
+    """Choose the plan. A hub model is first planned from its config, so that a refusal needs no download."""
     world, place, folder = world or DistributedContext(), launched(), job.family.folder
     world.begin("planning")
     job = replace(job, local_processes=place.local_size if place and world.size > 1 else 1)
@@ -62,7 +62,7 @@ def fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext | 
 
 
 def _fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext) -> Fit:
-    """One plan for all the processes, which fits the one that has least."""
+    """Choose one plan that fits the rank with the least memory."""
     device = choose_device(options)
     plans = fastest_plans(job, options, device, choose_dtype(dtype, device, job.family.architecture.stored_dtype))
     if plans[0].layout.engine == "deepspeed":  # Now: it may be missing, and the plan must count its memory.
@@ -80,7 +80,7 @@ def _choose(job: Job, options: PlanOptions, plans: list[Plan], room: Room) -> Fi
     except GlmtuneError:
         raise
     except Exception as error:  # A model's own code may need real values. The probe will judge whether it can run.
-        log.warning("This model's memory cannot be predicted (%s), so it gets the leanest plan.", first_line(error))
+        log.warning("This model's memory cannot be predicted (%s), so it gets the smallest plan.", first_line(error))
         return Fit(leanest_plan(job, options, plans[0]), room, None)
     if not room.holds(estimate):
         advice = advise(estimator, estimate, options, room)

@@ -1,4 +1,4 @@
-"""`glmtune plan`."""
+"""`glmtune plan`: predict a training job's memory and disk space."""
 
 import logging
 from dataclasses import asdict
@@ -40,7 +40,7 @@ def run(options: PlanCommandOptions) -> dict[str, Any]:
         except Exception as error:  # A model's own code may need real values.
             raise InputError(
                 f"{job.family.folder.name}: its memory cannot be predicted ({first_line(error)}).",
-                "`glmtune train` gives it the leanest plan, if it can run the model at all.",
+                "`glmtune train` gives it the smallest plan, if it can run the model at all.",
             ) from error
 
 

@@ -1,4 +1,4 @@
-"""One of the processes that `--nproc` starts."""
+"""The entry point of each rank that `--nproc` starts."""
 
 import ctypes
 import logging
@@ -19,18 +19,18 @@ _OPTIONS = {"train": TrainOptions, "eval": EvalOptions, "eval-run": RunEvalOptio
 
 
 def main() -> int:
-    if sys.platform == "linux":  # It reaches even a process that is stopped. Elsewhere the watchdog sees to it.
+    if sys.platform == "linux":  # Die with the launcher, even if stopped. Elsewhere the watchdog does this.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if str(os.getppid()) != os.environ["TORCHELASTIC_RUN_ID"] and sys.platform != "win32":
         return 1
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training begins, there is nothing to save.
     collect_less_often()
     from glmtune.launch.heartbeat_store import HeartbeatStore
-    from glmtune.launch.rendezvous import meeting_place
+    from glmtune.launch.rendezvous import rendezvous_store
 
     place = launched()
     assert place
-    heartbeats = HeartbeatStore(meeting_place(place), place.size)
+    heartbeats = HeartbeatStore(rendezvous_store(place), place.size)
     job = heartbeats.read("job")
     module = import_module("glmtune.commands.train" if job["command"] == "train" else "glmtune.commands.evaluate")
     try:

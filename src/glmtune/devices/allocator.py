@@ -1,4 +1,4 @@
-"""Keep glibc's allocator to what the plan predicts. Left alone, it holds half as much again in holes."""
+"""Keep glibc's allocator to the predicted memory. By default, fragmentation adds half as much again."""
 
 import ctypes
 import mmap
@@ -15,10 +15,10 @@ from glmtune.core.system.sizes import MIB
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 _DEFAULT_TOP_PAD, _DEFAULT_MMAP_MAX = 128 * 1024, 65536
 _THREAD_HEAP = 64 * MIB
-"""Any thread but the first has its memory in heaps of this size."""
+"""The size of the heaps of any thread but the main one."""
 _HEAPS_OF_HUGE_PAGES = 48
 _STRICT, _SMALL_BLOCK, _LARGEST_THRESHOLD = 64 * 1024, MIB, 32 * MIB
-_THREAD_SECONDS_BETWEEN_LOOKS = 0.02
+_POLL_THREAD_SECONDS = 0.02
 _GROWTH_WORTH_A_TRIM = 4 * MIB
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -31,7 +31,7 @@ def give_back_free_memory() -> None:
 
 @contextmanager
 def strict() -> Iterator[None]:
-    """A freed tensor goes straight back to the system, so every new one pays for its pages."""
+    """Return each freed tensor to the system at once, at the cost of page faults."""
     _set_thresholds(_STRICT, 128 * 1024)
     try:
         yield
@@ -41,7 +41,7 @@ def strict() -> Iterator[None]:
 
 @contextmanager
 def reusing_small_blocks() -> Iterator[None]:
-    """Inside `strict`, for loading. Its check of the model makes thousands of short-lived ones."""
+    """Within `strict`, reuse small blocks, of which loading a model makes thousands."""
     _set_thresholds(_SMALL_BLOCK, 4 * _SMALL_BLOCK)
     try:
         yield
@@ -52,9 +52,9 @@ def reusing_small_blocks() -> Iterator[None]:
 
 @contextmanager
 def reusing(budget: int) -> Iterator[None]:
-    """Inside `strict`. Freed memory is kept for reuse until the process passes `budget`, which it may do briefly."""
+    """Within `strict`, reuse freed memory, and trim it when the process passes `budget`."""
     done, process = threading.Event(), psutil.Process()
-    pause = _THREAD_SECONDS_BETWEEN_LOOKS / torch.get_num_threads()
+    pause = _POLL_THREAD_SECONDS / torch.get_num_threads()
 
     def watch() -> None:
         ceiling = budget
@@ -65,15 +65,15 @@ def reusing(budget: int) -> Iterator[None]:
                 give_back_free_memory()
                 ceiling = max(budget, process.memory_info().rss + _GROWTH_WORTH_A_TRIM)
 
-    callback = threading.Thread(target=watch, daemon=True)
+    thread = threading.Thread(target=watch, daemon=True)
     _set_thresholds(_LARGEST_THRESHOLD, 2**31 - 1, top_pad=_THREAD_HEAP, mappings=0)  # The pad keeps empty heaps.
     last = ask_for_huge_pages()
-    callback.start()
+    thread.start()
     try:
         yield
     finally:
         done.set()
-        callback.join()
+        thread.join()
         if _libc:
             _libc.free(last)
         _set_thresholds(_STRICT, 128 * 1024)
@@ -81,7 +81,7 @@ def reusing(budget: int) -> Iterator[None]:
 
 
 def ask_for_huge_pages() -> ctypes.c_void_p | None:
-    """For what this thread allocates next. In a virtual machine, a GiB of small pages can take seconds to touch.
+    """Back this thread's next allocations with huge pages. In a VM, a GiB of small pages takes seconds to touch.
 
     The heap is grown without being touched. Returns its last block, which keeps it from shrinking again.
     """

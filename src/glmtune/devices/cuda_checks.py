@@ -1,4 +1,4 @@
-"""Find a GPU that is installed but that this torch cannot use, so that a job never falls back to the CPU unnoticed."""
+"""Detect a GPU that this torch cannot use, so that a job never falls back to the CPU unnoticed."""
 
 import os
 import re
@@ -12,18 +12,18 @@ from glmtune.core.errors import InputError, first_line
 
 _DEVICE_FILES = Path("/dev")
 _OLDEST_DRIVER = {"12": 525, "13": 580}
-"""By CUDA's major version."""
-_OLDEST_CARD_FOR_CUDA_13 = (7, 5)
+"""The oldest driver for each major version of CUDA."""
+_OLDEST_GPU_FOR_CUDA_13 = (7, 5)
 _SECONDS_FOR_THE_DRIVER = 20
 _OR_THE_CPU = "To work on the CPU instead, give --device cpu."
 
 
-def check_no_card_is_unusable() -> None:
-    """Call where torch finds no CUDA device. Refuses the job if the machine has one that was not hidden on purpose."""
+def check_no_gpu_is_unusable() -> None:
+    """Given that torch finds no GPU, refuse the job if one is installed and not hidden on purpose."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible):  # Empty, -1, or Slurm's NoDevFiles.
         return
-    if not (found := _installed_card()):
+    if not (found := _installed_gpu()):
         return
     name, driver = found
     cuda = torch.version.cuda
@@ -41,35 +41,33 @@ def check_no_card_is_unusable() -> None:
     raise InputError(f"This machine has {name}, but {cause}.", f"{remedy} {_OR_THE_CPU}")
 
 
-def check_card_has_kernels() -> None:
-    """Refuse the current card if torch was not compiled for it. torch itself only warns, and fails at first use."""
-    names = torch.cuda.get_arch_list() if torch.version.cuda else []  # ROCm names its cards otherwise.
+def check_gpu_has_kernels() -> None:
+    """Refuse the current GPU if torch was not compiled for it. torch itself only warns, and fails at first use."""
+    names = torch.cuda.get_arch_list() if torch.version.cuda else []  # ROCm names its GPUs otherwise.
     built = [match for name in names if (match := re.match(r"(sm|compute)_(\d+)(\d)", name))]
     if not built:
         return
-    card = torch.cuda.get_device_capability()
-    # Machine code runs on later cards of its own generation, and PTX on every later card.
-    if any(
-        (int(arch[2]), int(arch[3])) <= card and (arch[1] == "compute" or int(arch[2]) == card[0]) for arch in built
-    ):
+    gpu = torch.cuda.get_device_capability()
+    # Machine code runs on later GPUs of its own generation, and PTX on every later GPU.
+    if any((int(arch[2]), int(arch[3])) <= gpu and (arch[1] == "compute" or int(arch[2]) == gpu[0]) for arch in built):
         return
-    wanted = _build_for("12.6" if card < _OLDEST_CARD_FOR_CUDA_13 else "13.0")
+    wanted = _build_for("12.6" if gpu < _OLDEST_GPU_FOR_CUDA_13 else "13.0")
     raise InputError(
         f"torch {torch.__version__}, built for CUDA {torch.version.cuda}, has no kernels for this "
-        f"{torch.cuda.get_device_name()} (compute capability {card[0]}.{card[1]}).",
-        f"Install {wanted}, or choose another card with CUDA_VISIBLE_DEVICES. {_OR_THE_CPU}",
+        f"{torch.cuda.get_device_name()} (compute capability {gpu[0]}.{gpu[1]}).",
+        f"Install {wanted}, or choose another GPU with CUDA_VISIBLE_DEVICES. {_OR_THE_CPU}",
     )
 
 
-def _installed_card() -> tuple[str, int | None] | None:
-    """Its name and its driver's major version. The PCI bus would also show cards that a container was not given."""
+def _installed_gpu() -> tuple[str, int | None] | None:
+    """A GPU's name and major driver version. The PCI bus would also list those outside a container."""
     with suppress(OSError, subprocess.TimeoutExpired):
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
         answer = subprocess.run(
             query, capture_output=True, text=True, errors="replace", timeout=_SECONDS_FOR_THE_DRIVER
         )
-        if not answer.returncode and (card := re.search(r"^(.+), *(\d+)\.", answer.stdout, re.MULTILINE)):
-            return f"a GPU ({card[1]})", int(card[2])
+        if not answer.returncode and (gpu := re.search(r"^(.+), *(\d+)\.", answer.stdout, re.MULTILINE)):
+            return f"a GPU ({gpu[1]})", int(gpu[2])
     # nvidia-smi may be missing, or fail because the driver was upgraded under the running kernel.
     if any(os.access(path, os.R_OK | os.W_OK) for path in _DEVICE_FILES.glob("nvidia[0-9]*")):
         return "an NVIDIA GPU", None

@@ -1,4 +1,4 @@
-"""What this process uses, and what it may use."""
+"""Measure the memory that this process uses, and what it may use."""
 
 import logging
 import re
@@ -17,17 +17,17 @@ from glmtune.core.system.sizes import MIB, show_size
 log = logging.getLogger(__name__)
 
 CUDA_CONTEXT = 768 * MIB
-"""What the driver and the libraries take on a card, outside torch's allocator. An estimate."""
+"""What the driver and the libraries take on a GPU, outside torch's allocator. An estimate."""
 
 _SIGN_OF_EARLIER_WORK = 16 * MIB
-_SECONDS_BETWEEN_LOOKS = 2.0
-# By version: where it is mounted, then the files of the limit and the use, and the lines of reclaimable cache.
+_POLL_SECONDS = 2.0
+# The mount point, the limit's file, the usage's file, and the counters of reclaimable cache.
 _CGROUP_2 = "", "memory.max", "memory.current", ("active_file", "inactive_file")
 _CGROUP_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
 
 
 def peak_bytes(device: torch.device) -> int:
-    """GPU memory on a GPU, and resident memory on a CPU."""
+    """The peak of reserved GPU memory, or on a CPU of resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     if sys.platform == "win32":
@@ -42,7 +42,7 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def forget_earlier_peaks() -> None:
-    """In a program that runs several jobs, each reports its own."""
+    """Reset the peak, so that each job in a program reports its own."""
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
     if sys.platform == "linux" and peak_bytes(torch.device("cpu")) > resident_bytes() + _SIGN_OF_EARLIER_WORK:
@@ -55,17 +55,17 @@ def resident_bytes() -> int:
 
 
 def host_room() -> int:
-    """What the processes here can still take, within any container's or scheduler's limit."""
+    """Free host memory, within any container's or scheduler's limit."""
     return min([psutil.virtual_memory().available, *cgroup_rooms()])
 
 
 def gpu_room(device: torch.device) -> int:
-    """All that this process can have, with what it has already."""
+    """Free GPU memory, plus what this process already holds."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) + CUDA_CONTEXT
 
 
 def cgroup_rooms(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
-    """One for each of this process's groups, and their ancestors, that has a limit."""
+    """Free memory under each limit of this process's cgroups and their ancestors."""
     for line in membership.read_text().splitlines() if membership.is_file() else []:
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -81,7 +81,7 @@ def cgroup_rooms(membership: Path = Path("/proc/self/cgroup"), root: Path = Path
 
 @contextmanager
 def gpu_limit(device: torch.device, limit: int | None) -> Iterator[None]:
-    """Past it an allocation fails, and the work is redone in smaller parts."""
+    """Make GPU allocations past `limit` fail."""
     if device.type != "cuda" or limit is None:
         yield
         return
@@ -107,7 +107,7 @@ def warning_past(limit: int | None) -> Iterator[None]:
     def watch() -> None:
         is_last = False
         while not is_last:
-            is_last = done.wait(_SECONDS_BETWEEN_LOOKS)
+            is_last = done.wait(_POLL_SECONDS)
             peak = peak_bytes(cpu)
             if (used := peak if peak > earlier else resident_bytes()) > limit:
                 log.log(
@@ -119,10 +119,10 @@ def warning_past(limit: int | None) -> Iterator[None]:
                 )
                 return
 
-    callback = threading.Thread(target=watch, daemon=True)
-    callback.start()
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         done.set()
-        callback.join()
+        thread.join()

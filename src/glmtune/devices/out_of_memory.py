@@ -26,14 +26,14 @@ _SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's own GPU allocator has an exception class for it."""
+    """Recognise a failed allocation, which on a CPU has no exception class."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
 
 
 def smaller_plan(plan: Plan, examples: Iterable[Example], layers: int) -> Plan | None:
-    """`layers` is how many could be recomputed."""
+    """The next plan to try, if any. Up to `layers` may get gradient checkpointing."""
     if plan.lanes > 1:
         return replace(plan, lanes=1)
     divisible = [computed_tokens(pack) for pack in micro_batches(examples, plan.micro_batch_tokens) if len(pack) > 1]
@@ -45,7 +45,7 @@ def smaller_plan(plan: Plan, examples: Iterable[Example], layers: int) -> Plan |
 
 
 class NeedsSmallerPlan(RunError):
-    """The other processes are in the middle of the same pass, so only a new start can use `plan`."""
+    """Memory ran out while other ranks are in the same pass, so only a restart can use `plan`."""
 
     def __init__(self, cause: str, plan: Plan) -> None:
         self.options = {"micro_batch_tokens": plan.micro_batch_tokens, "loss_chunk_tokens": plan.loss_chunk_tokens}
@@ -59,7 +59,7 @@ class NeedsSmallerPlan(RunError):
 def within_memory(
     work: Callable[[], Result], what: str, model: TunedModel, examples: Examples, training: bool
 ) -> Result:
-    """`work` must begin by discarding whatever an earlier try left. The model keeps the plan that succeeded."""
+    """Retry `work`, which must discard a failed try's results, under smaller plans. The model keeps the last."""
     while True:
         try:
             return work()

@@ -1,1 +1,1 @@
-"""Private. Start a job's processes, and end them all when one dies or stalls."""
+"""Start a job's ranks (`launcher`), join them (`rendezvous`), and end all if one dies or stalls (`watchdog`)."""

@@ -1,4 +1,4 @@
-"""What the processes tell each other beside their work, through torch's store: heartbeats, and the first failure."""
+"""Share the ranks' heartbeats and the job's first failure through a torch store."""
 
 import json
 import os
@@ -16,16 +16,16 @@ from glmtune.core.errors import GlmtuneError, InputError, RunError, Stopped
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     rank: int
     count: int
-    moves: int
-    """Rises while the process gets anywhere."""
+    progress: int
+    """Rises while the rank makes progress."""
     step: int
     phase: str
     stack: str
     is_waiting: bool
-    """For the other processes, as far as its stack tells."""
+    """Whether its stack shows it waiting for other ranks."""
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
     started: float = field(default_factory=lambda: psutil.Process().create_time())
@@ -35,7 +35,7 @@ class Beat:
         return f"at step {self.step}, while {self.phase}"
 
     def process(self) -> psutil.Process | None:
-        """If it is on this machine, and its number has not passed to another."""
+        """The rank's process, if it is alive and on this machine."""
         with suppress(psutil.Error):
             if self.host == socket.gethostname() and abs(psutil.Process(self.pid).create_time() - self.started) < 0.1:
                 return psutil.Process(self.pid)
@@ -47,14 +47,14 @@ class Failure:
     status: int
     message: str
     author: int
-    """The rank that is to show it."""
+    """The rank that prints it."""
     stacks: str = ""
     step: int = 0
     smaller_plan: dict[str, Any] | None = None
-    """Options under which a new start may fit in memory."""
+    """Options under which a restart may fit in memory."""
 
     def as_error(self, output: str | None) -> GlmtuneError:
-        """Also writes the stacks, so it is for the one process that shows the failure."""
+        """The error to raise. Writes stacks.txt, so only one process may call it."""
         if self.status == 2:
             return InputError(self.message)
         if self.status > 128:
@@ -68,8 +68,8 @@ class Failure:
 
 
 class HeartbeatStore:
-    def __init__(self, store: Store, size: int) -> None:
-        self._store, self._size = store, size
+    def __init__(self, store: Store, world_size: int) -> None:
+        self._store, self._world_size = store, world_size
 
     def post(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))
@@ -77,24 +77,24 @@ class HeartbeatStore:
     def read(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
-    def post_beat(self, beat: Beat) -> None:
+    def post_beat(self, beat: Heartbeat) -> None:
         self.post(f"beat/{beat.rank}", asdict(beat))
 
-    def beats(self) -> list[Beat]:
-        keys = [f"beat/{rank}" for rank in range(self._size)]
+    def beats(self) -> list[Heartbeat]:
+        keys = [f"beat/{rank}" for rank in range(self._world_size)]
         if not self._store.check(keys):
             keys = [key for key in keys if self._store.check([key])]
-        return [Beat(**json.loads(text)) for text in self._store.multi_get(keys)] if keys else []
+        return [Heartbeat(**json.loads(text)) for text in self._store.multi_get(keys)] if keys else []
 
     def post_failure(self, failure: Failure) -> Failure:
-        """The first one stands."""
+        """Return the first failure that any rank posted."""
         return Failure(**json.loads(self._store.compare_set("failure", "", json.dumps(asdict(failure)))))
 
     def failure(self) -> Failure | None:
         return Failure(**found) if (found := self.read("failure")) else None
 
 
-def how_it_ended(exit_code: int) -> str:
+def describe_exit(exit_code: int) -> str:
     if exit_code >= 0:
         return f"ended with status {exit_code}"
     hint = " (the system sends it when memory runs out)" if exit_code == -signal.SIGKILL else ""

@@ -1,4 +1,4 @@
-"""`--nproc`: start the processes as torchrun does, wait for them, and leave none behind."""
+"""`--nproc`: start the ranks as torchrun does, wait for them, and leave none behind."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import get_sub
 from glmtune.core.errors import Stopped
 from glmtune.core.system.cores import usable_cores
 from glmtune.core.system.launcher_environment import OWN_LAUNCHER
-from glmtune.launch.heartbeat_store import Failure, HeartbeatStore, how_it_ended
+from glmtune.launch.heartbeat_store import Failure, HeartbeatStore, describe_exit
 from glmtune.launch.liveness import LivenessCheck
 from glmtune.training.signals import StopSignal
 
@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _WORKER = "glmtune.commands.worker"
-_SECONDS_TO_LEAVE = 3.0
+_SECONDS_TO_EXIT = 3.0
 _MOST_RESTARTS = 8
 
 
 def launch(command: str, options: dict[str, Any], processes: int, stall_timeout: float) -> dict[str, Any]:
-    """The first process's result. If memory runs out, they start again with the smaller plan that they ask for."""
+    """Run a command and return rank 0's result. If memory runs out, restart with a smaller plan."""
     for restarts in range(_MOST_RESTARTS + 1):
         outcome = _attempt({"command": command, "options": options}, processes, stall_timeout)
         if not isinstance(outcome, Failure):
@@ -60,11 +60,11 @@ def _attempt(job: dict[str, Any], processes: int, stall_timeout: float) -> dict[
         try:
             for rank in range(processes):
                 environment = _environment(rank, processes, port) | {OWN_LAUNCHER: scratch}
-                # -P: a file in the working directory must not stand in for a library.
+                # -P: a file in the working directory must not shadow a library.
                 handler = get_subprocess_handler(sys.executable, ("-P", "-m", _WORKER), environment, "", "", rank)
                 workers.append(handler.proc)
             failure = _supervise(heartbeats, workers, stop, stall_timeout)
-            deadline = time.monotonic() + _SECONDS_TO_LEAVE  # A refused job tidies up.
+            deadline = time.monotonic() + _SECONDS_TO_EXIT  # A refused job tidies up.
             while failure and failure.status != 1 and _running(workers) and time.monotonic() < deadline:
                 time.sleep(0.05)
         finally:
@@ -75,7 +75,7 @@ def _attempt(job: dict[str, Any], processes: int, stall_timeout: float) -> dict[
 def _supervise(
     heartbeats: HeartbeatStore, workers: list[Popen[bytes]], stop: StopSignal, stall_timeout: float
 ) -> Failure | None:
-    watch, forwarded = LivenessCheck(len(workers), -1), False
+    liveness, forwarded = LivenessCheck(len(workers), -1), False
     stopped_since: dict[int, float] = {}
     while True:
         codes = [worker.poll() for worker in workers]  # First: a worker posts its failure before it ends.
@@ -83,19 +83,21 @@ def _supervise(
             return failure
         if all(code == 0 for code in codes) or (any(codes) and heartbeats.read("result")):
             return None
-        watch.hear(heartbeats.beats())
+        liveness.record(heartbeats.beats())
         for rank, code in enumerate(codes):
             if code and stop.number:
                 raise Stopped("Stopped before training began.", signal_number=stop.number)
             if code:
-                time.sleep(0.3)  # For the others' latest heartbeats.
-                watch.hear(heartbeats.beats())
-                return watch.blame(rank, how_it_ended(code))
-            # The workers judge stalls themselves, but not before they have started, or if all are stopped.
+                time.sleep(0.3)  # Wait for the others' last heartbeats.
+                liveness.record(heartbeats.beats())
+                return liveness.blame(rank, describe_exit(code))
+            # The watchdogs detect stalls, but not before they start, or if every rank is stopped.
             if code is not None or psutil.Process(workers[rank].pid).status() != psutil.STATUS_STOPPED:
                 stopped_since.pop(rank, None)
             elif time.monotonic() - stopped_since.setdefault(rank, time.monotonic()) > stall_timeout:
-                return watch.blame(rank, f"has stalled: it has been stopped for {stall_timeout:g} s (--stall-timeout)")
+                return liveness.blame(
+                    rank, f"has stalled: it has been stopped for {stall_timeout:g} s (--stall-timeout)"
+                )
         if stop.number and not forwarded:
             forwarded = True
             for worker in _running(workers):
@@ -120,7 +122,7 @@ def _running(workers: list[Popen[bytes]]) -> list[Popen[bytes]]:
 
 
 def _kill(workers: list[Popen[bytes]]) -> None:
-    """Each leads a process group, with whatever it has started."""
+    """Kill the workers and whatever they have started."""
     for worker in workers:
         with suppress(ProcessLookupError, PermissionError):
             worker.kill() if sys.platform == "win32" else os.killpg(worker.pid, signal.SIGKILL)

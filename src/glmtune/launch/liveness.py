@@ -1,4 +1,4 @@
-"""From the heartbeats seen so far, whether a process has died or the job has stalled, and which process it is."""
+"""Decide from the heartbeats whether a rank has died or stalled, and which."""
 
 import time
 from collections.abc import Iterable
@@ -6,59 +6,61 @@ from contextlib import suppress
 
 import psutil
 
-from glmtune.launch.heartbeat_store import Beat, Failure
+from glmtune.launch.heartbeat_store import Failure, Heartbeat
 
 _GRACE_TO_START = 10.0
 _RESUME = "The same command resumes from the last checkpoint."
 
 
 class LivenessCheck:
-    """Only this machine's clock is used, so the nodes' clocks need not agree."""
+    """Times the heartbeats by the local clock, so the nodes' clocks need not agree."""
 
-    def __init__(self, size: int, own_rank: int) -> None:
-        self._size, self._own_rank = size, own_rank
-        self.beats: dict[int, Beat] = {}
-        self._heard = dict.fromkeys(range(size), time.monotonic() + _GRACE_TO_START)
-        self._moved = time.monotonic()
-        self._neighbours: dict[int, psutil.Process] = {}
-        self._processor_seconds: dict[int, float] = {}
+    def __init__(self, world_size: int, own_rank: int) -> None:
+        self._world_size, self._own_rank = world_size, own_rank
+        self.beats: dict[int, Heartbeat] = {}
+        self._heard = dict.fromkeys(range(world_size), time.monotonic() + _GRACE_TO_START)
+        self._progressed = time.monotonic()
+        self._local_ranks: dict[int, psutil.Process] = {}
+        self._cpu_seconds: dict[int, float] = {}
 
-    def hear(self, beats: Iterable[Beat]) -> None:
+    def record(self, beats: Iterable[Heartbeat]) -> None:
         for beat in beats:
             before = self.beats.get(beat.rank)
             if before is None and (process := beat.process()):
-                self._neighbours[beat.rank] = process
+                self._local_ranks[beat.rank] = process
             if before is None or beat.count > before.count:
                 self._heard[beat.rank], self.beats[beat.rank] = time.monotonic(), beat
-                if before is None or beat.moves != before.moves:
-                    self._moved = time.monotonic()
+                if before is None or beat.progress != before.progress:
+                    self._progressed = time.monotonic()
 
-    def excuse(self, seconds: float) -> None:
-        """This process could not listen for so long, so that silence was not the others'."""
+    def discount_pause(self, seconds: float) -> None:
+        """Do not count as silence the time for which this process itself was paused."""
         now = time.monotonic()
         self._heard = {rank: min(heard + seconds, max(heard, now)) for rank, heard in self._heard.items()}
-        self._moved = min(self._moved + seconds, now)
+        self._progressed = min(self._progressed + seconds, now)
 
-    def verdict(self, timeout: float) -> Failure | None:
-        if found := self.lost(timeout):
+    def check(self, timeout: float) -> Failure | None:
+        if found := self.find_lost(timeout):
             return found
-        if time.monotonic() - self._moved > timeout and len(self.beats) == self._size:
+        if time.monotonic() - self._progressed > timeout and len(self.beats) == self._world_size:
             beats = self.beats.values()
             stuck = min(beats, key=lambda beat: (beat.is_waiting, beat.step, beat.rank))
             what = "waits, as all the others do," if stuck.is_waiting else "has stalled"
             return self.blame(stuck.rank, f"{what} with no progress for {timeout:g} s (--stall-timeout)")
         return None
 
-    def lost(self, timeout: float) -> Failure | None:
-        """A process that has died, or has been silent for `timeout`."""
+    def find_lost(self, timeout: float) -> Failure | None:
+        """Find a rank that has died, or has sent no heartbeat for `timeout`."""
         now = time.monotonic()
-        for rank, process in list(self._neighbours.items()):
+        for rank, process in list(self._local_ranks.items()):
             if not _is_alive(process):
                 return self.blame(rank, "died")
-            if now - self._heard[rank] > 1 and self._is_working(rank):  # A library that holds Python's lock.
-                self._heard[rank] = self._moved = now
-        silent = [rank for rank in range(self._size) if now - self._heard[rank] > timeout and rank != self._own_rank]
-        # If the store has gone with its host, everyone falls silent at once. Its host is rank 0.
+            if now - self._heard[rank] > 1 and self._is_working(rank):  # A library holds the GIL.
+                self._heard[rank] = self._progressed = now
+        silent = [
+            rank for rank in range(self._world_size) if now - self._heard[rank] > timeout and rank != self._own_rank
+        ]
+        # If all fall silent at once, the store has died with its host, rank 0.
         return self.blame(silent[0], f"has stalled or died: no heartbeat for {timeout:g} s") if silent else None
 
     def blame(self, rank: int, what: str) -> Failure:
@@ -73,9 +75,9 @@ class LivenessCheck:
         beats = sorted(list(self.beats.items()))  # noqa: C414  Another thread adds to it.
         return "\n".join(f"Rank {rank} on {beat.host}, last seen {beat.place}:\n{beat.stack}" for rank, beat in beats)
 
-    def kill_stopped_neighbours(self) -> None:
-        """They cannot end themselves, and a launcher's SIGTERM would not reach them."""
-        for rank, process in list(self._neighbours.items()):
+    def kill_stopped_ranks(self) -> None:
+        """Kill this machine's stopped or silent ranks, which would ignore a SIGTERM."""
+        for rank, process in list(self._local_ranks.items()):
             with suppress(psutil.Error):
                 if rank != self._own_rank and (
                     process.status() == psutil.STATUS_STOPPED or time.monotonic() - self._heard[rank] > 5
@@ -83,12 +85,12 @@ class LivenessCheck:
                     process.kill()
 
     def _is_working(self, rank: int) -> bool:
-        """Whether it computes, or waits for a disk."""
+        """Whether a local rank computes or waits for a disk."""
         with suppress(psutil.Error):
-            if self._neighbours[rank].status() == psutil.STATUS_DISK_SLEEP:
+            if self._local_ranks[rank].status() == psutil.STATUS_DISK_SLEEP:
                 return True
-            now, before = sum(self._neighbours[rank].cpu_times()[:2]), self._processor_seconds.get(rank)
-            self._processor_seconds[rank] = now
+            now, before = sum(self._local_ranks[rank].cpu_times()[:2]), self._cpu_seconds.get(rank)
+            self._cpu_seconds[rank] = now
             return before is not None and now - before > 0.05
         return False
 

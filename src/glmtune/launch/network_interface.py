@@ -1,4 +1,4 @@
-"""Choose gloo's network interface. Its own choice follows the host's name, which often resolves to 127.0.1.1."""
+"""Choose gloo's network interface. Its default follows the host name, which often resolves to 127.0.1.1."""
 
 import ipaddress
 import os
@@ -11,7 +11,7 @@ from torch.distributed import Store
 
 
 def gloo_settings(store: Store, rank: int, size: int) -> dict[str, str]:
-    """The environment that makes gloo use the interface by which this node reaches the others. All ranks must call."""
+    """The environment that points gloo at the interface to the other nodes. Every rank must call this."""
     own = _address_towards(os.environ.get("MASTER_ADDR", ""))
     store.set(f"address/{rank}", own)
     if "GLOO_SOCKET_IFNAME" in os.environ or sys.platform != "linux" or not own:

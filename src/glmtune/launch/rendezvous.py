@@ -1,4 +1,4 @@
-"""Join the other processes that a launcher started."""
+"""Join the other ranks that a launcher started."""
 
 import itertools
 import logging
@@ -21,22 +21,22 @@ from glmtune.launch.heartbeat_store import HeartbeatStore
 from glmtune.launch.network_interface import gloo_settings
 from glmtune.launch.watchdog import Watchdog
 
-_SECONDS_TO_MEET = 600
+_SECONDS_TO_JOIN = 600
 _jobs = itertools.count()
 
 
 @contextmanager
-def joined(
+def join_job(
     launched: Launched, device: torch.device, stall_timeout: float, output: str | None
 ) -> Iterator[DistributedContext]:
-    """Only one process shows a failure. The others raise `Elsewhere`."""
+    """Run as one rank, under a watchdog. One rank raises a failure; the others raise `Elsewhere`."""
     world = ProcessGroupContext(launched.rank, launched.size)
     is_ours = OWN_LAUNCHER in os.environ
-    store = meeting_place(launched)
+    store = rendezvous_store(launched)
     name = f"glmtune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     own: distributed.Store = store.clone()  # type: ignore[attr-defined]  # A connection serves one call at a time.
     heartbeats = HeartbeatStore(own if is_ours else distributed.PrefixStore(f"{name}/{next(_jobs)}", own), world.size)
-    watchdog = Watchdog(heartbeats, world, device.type == "cuda", stall_timeout, output, shows=not is_ours)
+    watchdog = Watchdog(heartbeats, world, device.type == "cuda", stall_timeout, output, prints=not is_ours)
     try:
         with _quiet(not world.is_main), ExitStack() as stack:
             _take_device(launched, device)
@@ -54,19 +54,19 @@ def joined(
 
 
 @cache
-def meeting_place(launched: Launched) -> distributed.Store:
+def rendezvous_store(launched: Launched) -> distributed.Store:
     if distributed.is_initialized():  # By the program that calls us.
         return distributed.distributed_c10d._get_default_store()
     if sys.platform == "win32":  # torch's builds for it lack libuv, the store's default.
         os.environ.setdefault("USE_LIBUV", "0")
     try:
-        wait = timedelta(seconds=_SECONDS_TO_MEET)
+        wait = timedelta(seconds=_SECONDS_TO_JOIN)
         return next(distributed.rendezvous("env://", launched.rank, launched.size, timeout=wait))[0]
     except ValueError as error:
         raise InputError(f"WORLD_SIZE is {launched.size}: {first_line(error)}", "Use torchrun, or --nproc.") from error
     except RuntimeError as error:
         raise RunError(
-            f"Rank {launched.rank} did not meet the other processes: {first_line(error)}",
+            f"Rank {launched.rank} could not join the other ranks: {first_line(error)}",
             "Check that all of them started, and can reach MASTER_ADDR on MASTER_PORT.",
         ) from error
 
@@ -74,7 +74,7 @@ def meeting_place(launched: Launched) -> distributed.Store:
 def _take_device(launched: Launched, device: torch.device) -> None:
     if device.type != "cuda":
         return
-    # A scheduler may show each process only its own card.
+    # A scheduler may show each process only its own GPU.
     count = torch.cuda.device_count()
     if 1 < count <= launched.local_rank:
         raise InputError(f"There are more processes here than the {count} visible GPUs.", "Start one for each.")
@@ -83,7 +83,7 @@ def _take_device(launched: Launched, device: torch.device) -> None:
 
 @contextmanager
 def _quiet(quiet: bool) -> Iterator[None]:
-    """They would all say the same."""
+    """Silence this rank's log and progress, since rank 0 prints the same."""
     logger = logging.getLogger("glmtune")
     level = logger.level
     logger.setLevel(logging.ERROR if quiet else level)

@@ -1,1 +1,1 @@
-"""Private. Predict a job's memory by rehearsing it without any, and choose the plan."""
+"""Estimate a job's memory (`estimator`), and choose the fastest plan that fits. Start at `search`."""

@@ -1,4 +1,4 @@
-"""When no plan fits: what is too large, and which changes to the recipe would fit."""
+"""When no plan fits, say what is too large and which changes would fit."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -67,7 +67,7 @@ def _cause(job: Job, estimate: MemoryEstimate, room: Room, blames_length: bool) 
     largest, *others = sorted((name for name in parts if parts[name] >= MIB), key=lambda name: -parts[name])
     listed = ", ".join(f"{name} {show_size(parts[name])}" for name in others)
     lines = [
-        f"It does not fit in {show_size(room.limit)} ({room.source}). The leanest plan peaks at "
+        f"It does not fit in {show_size(room.limit)} ({room.source}). The smallest plan peaks at "
         f"{show_size(estimate.peak_bytes)}, in the {estimate.peak_phase} phase.",
         explain_margin(room.limit, estimate.plan.device),
         f"The largest part is {largest}, {show_size(parts[largest])}; then {listed}.",
@@ -79,7 +79,7 @@ def _cause(job: Job, estimate: MemoryEstimate, room: Room, blames_length: bool) 
 
 
 def _shorter(estimator: MemoryEstimator, plan: Plan, room: Room) -> Remedy | None:
-    """The largest power of two that fits."""
+    """Suggest the largest --max-length that fits, among powers of two."""
     job = estimator.job
     prompts = [[job.generation.prompt]] if job.generation else []
     length = 2 ** (longest(job.steps + job.scoring + prompts).tokens - 1).bit_length() // 2

@@ -1,4 +1,4 @@
-"""What a plan pays in time in order to fit. Nothing here is a measured speed."""
+"""Describe the time that a plan gives up to fit. Nothing here is measured."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from glmtune.planning.search import Room, leanest_plan
 
 
 def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
-    """`fastest` is the plan that the options would give with memory to spare."""
+    """Describe the cost of offloading. `fastest` is the plan with memory to spare."""
     layout = estimate.plan.layout
     if not layout.offload or estimate.plan.device.type != "cuda":
         return None
@@ -26,18 +26,18 @@ def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
 
 
 def time_costs(job: Job, estimate: MemoryEstimate, fastest: Plan) -> list[str]:
-    """A sentence for offloading, and for each other saving that the limit forces, the dearest first."""
+    """Describe each memory saving that the limit forces, the slowest first."""
     plan, layers = estimate.plan, job.family.architecture.layers
     costs = [cost] if (cost := offload_cost(estimate, fastest)) else []
     if plan.layout.shards_weights and not fastest.layout.shards_weights and plan.layout.replicas > 1:
         costs.append("The weights are sharded, so every micro-batch waits to gather each layer from the other devices.")
     if plan.recomputed_layers > fastest.recomputed_layers:
         costs.append(
-            f"Recomputation runs the forward pass twice in {plan.recomputed_layers} of the {layers} layers, "
+            f"Gradient checkpointing runs the forward pass twice in {plan.recomputed_layers} of the {layers} layers, "
             "which adds a third to a half to their arithmetic."
         )
     if plan.narrow_dtype and not fastest.narrow_dtype:
-        costs.append("Frozen weights stay in 16 bits, and are widened again for every matmul.")
+        costs.append("Frozen weights stay in 16 bits, and are upcast for every matmul.")
     if plan.lanes == 1 and plan.micro_batch_tokens < fastest.micro_batch_tokens:
         size = "one example" if plan.micro_batch_tokens == 1 else f"{plan.micro_batch_tokens} tokens"
         costs.append(

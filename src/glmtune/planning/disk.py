@@ -1,4 +1,4 @@
-"""The disk space that a run takes at its fullest."""
+"""Estimate and check a run's peak disk space."""
 
 import shutil
 from pathlib import Path
@@ -20,7 +20,7 @@ def check_disk(estimate: MemoryEstimate, schedule: Schedule, output: Path) -> No
 
 
 def disk_bytes(estimate: MemoryEstimate, schedule: Schedule) -> int:
-    """A new checkpoint is written before an old one goes, and the result after the last."""
+    """Peak disk use, given that a new checkpoint is written before an old one goes."""
     options, result, checkpoint = schedule.options, estimate.result_bytes, estimate.checkpoint_bytes
     saves = -(-schedule.total // (options.save_steps or schedule.default_interval))
     kept = min(options.keep_checkpoints or saves, saves)
@@ -28,7 +28,7 @@ def disk_bytes(estimate: MemoryEstimate, schedule: Schedule) -> int:
 
 
 def free_disk_bytes(output: Path) -> int:
-    """With what an earlier start of this run wrote, which counts towards the same total."""
+    """Free space, plus what this run has already written."""
     written = (
         path for name in ("checkpoints", "final", "best") for path in (output / name).rglob("*") if path.is_file()
     )

@@ -1,4 +1,4 @@
-"""All that a prediction depends on, apart from the plan."""
+"""The inputs of a memory estimate, apart from the plan."""
 
 from dataclasses import dataclass, field
 
@@ -13,11 +13,11 @@ from glmtune.planning.workload import Shape, Steps
 @dataclass(frozen=True)
 class Generation:
     prompt: Shape
-    """The longest."""
+    """The longest prompt."""
     new_tokens: int
     beams: int = 1
     replies: int = 1
-    """The most that are wanted at once."""
+    """The most replies wanted at once."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,6 @@ class Job:
     scoring: Steps = field(default_factory=list)
     generation: Generation | None = None
     local_processes: int = 1
-    """On this machine."""
 
     def method(self) -> Method:
         if self.training:

@@ -1,4 +1,4 @@
-"""Which ways of spreading a job the options allow."""
+"""Find the parallel layouts that the options allow."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from glmtune.core.parallel_layout import ParallelLayout
 
 
 def layouts_for(options: Options, quantization: str | None, on_gpu: bool) -> list[ParallelLayout]:
-    """The fastest first."""
+    """The allowed layouts, fastest first."""
     if not isinstance(options, EngineOptions):
         return [ParallelLayout()]
     wanted = list(_wanted(options, on_gpu))
@@ -19,7 +19,7 @@ def layouts_for(options: Options, quantization: str | None, on_gpu: bool) -> lis
 
 
 def check_engine_options(options: EngineOptions, quantization: str | None) -> None:
-    """Before any process is started."""
+    """Refuse an impossible layout before any rank starts."""
     layouts_for(options, quantization, on_gpu=False)
 
 

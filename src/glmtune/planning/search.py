@@ -1,4 +1,4 @@
-"""The fastest plan that fits. Savings are tried from the cheapest in time to the dearest."""
+"""Search for the fastest plan that fits, trying the cheapest memory savings first."""
 
 import math
 from bisect import bisect_left
@@ -16,15 +16,15 @@ from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
 from glmtune.planning.layouts import layouts_for
 
-# Largest first. Below the last, products are too small to keep the device busy.
+# Largest first. Below the last, matmuls are too small to keep the device busy.
 _MICRO_BATCH_TOKENS = {"cpu": (1024, 512, 256), "cuda": (8192, 4096, 2048, 1024, 512)}
-# On a CPU, the most that fits in one of the heaps that glibc gives a second lane.
+# On a CPU, the most that fits in one of the heaps that glibc gives a second thread.
 _LOGITS_IN_A_CHUNK = {"cpu": 15 * 2**20, "cuda": 2**26}
 _SMALL_CHUNK, _SMALLEST_CHUNK = 64, 16
 # The share of the limit that a prediction may take. A GPU's allocator also loses some to fragmentation.
 _USABLE = {"cpu": 0.97, "cuda": 0.92}
-# Smallest first. Above the first, they are only for keeping examples with a shared start together.
-_LANE_TOKENS = (512, 640, 768, 1024)
+# Smallest first. The larger ones only keep examples with a shared prefix together.
+_CONCURRENT_TOKENS = (512, 640, 768, 1024)
 _MOST_REPEATED_FOR_LESS_MEMORY = 1.02
 _STEPS_COMPARED = 200
 _ROOM_TO_REUSE_MEMORY = 1.5
@@ -32,13 +32,13 @@ _ROOM_TO_REUSE_MEMORY = 1.5
 
 @dataclass(frozen=True)
 class Room:
-    """In bytes. None where there is no telling."""
+    """A memory budget in bytes. None where it is unknown."""
 
     limit: int | None
-    """For each process."""
+    """The budget of each rank."""
     source: str
     host: int | None = None
-    """For all the processes together, where `limit` is the GPU's."""
+    """Host memory for all local ranks, where `limit` is the GPU's."""
 
     def holds(self, estimate: MemoryEstimate) -> bool:
         on_host = self.host is None or estimate.host_bytes <= self.host
@@ -46,12 +46,12 @@ class Room:
 
 
 def limit_for(estimate: MemoryEstimate) -> int:
-    """The lowest that it is held to fit in."""
+    """The lowest limit that holds the estimate with its margin."""
     return int(estimate.peak_bytes / _USABLE[estimate.plan.device.type])
 
 
 def usable_bytes(limit: int, device: torch.device) -> int:
-    """The highest predicted peak that is held to fit in `limit`. The rest is the margin."""
+    """The highest predicted peak that `limit` allows. The rest is the margin."""
     return int(limit * _USABLE[device.type])
 
 
@@ -65,7 +65,7 @@ def explain_margin(limit: int, device: torch.device) -> str:
 
 
 def fastest_plans(job: Job, options: PlanOptions, device: torch.device, dtype: torch.dtype) -> list[Plan]:
-    """One for each layout that is allowed, the fastest first."""
+    """One plan for each allowed layout, fastest first."""
     layouts = layouts_for(job.training or options, job.quantization, device.type == "cuda")
     return [replace(_fastest_plan(job, options, device, dtype), layout=layout) for layout in layouts]
 
@@ -79,14 +79,14 @@ def _fastest_plan(job: Job, options: PlanOptions, device: torch.device, dtype: t
         micro_batch_tokens=options.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type][0],
         loss_chunk_tokens=options.loss_chunk_tokens or chunk,
         recomputed_layers=architecture.layers if job.training and job.training.recompute else 0,
-        # Whoever quantises the layers does not want the embedding widened.
+        # Whoever quantises the layers does not want the embedding upcast.
         narrow_dtype=_narrow_dtype(job, dtype) if job.quantization else None,
         replies_at_once=job.generation.replies if job.generation else 1,
     )
 
 
 def leanest_plan(job: Job, options: PlanOptions, fastest: Plan) -> Plan:
-    """Whatever the options fix stays as they have it."""
+    """The plan with the least memory that the options allow."""
     may_recompute = job.training and job.training.recompute is not False
     return replace(
         fastest,
@@ -99,36 +99,36 @@ def leanest_plan(job: Job, options: PlanOptions, fastest: Plan) -> Plan:
 
 
 def choose(estimate: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: Room) -> MemoryEstimate:
-    """If no plan fits, the one that comes nearest."""
+    """Estimate the fastest plan that fits or, if none does, the nearest miss."""
 
     def is_roomy(plan: Plan) -> bool:
         return plan.device.type == "cpu" and _ROOM_TO_REUSE_MEMORY * estimate(plan).peak_bytes <= (room.limit or 0)
 
-    if (in_lanes := _in_lanes(estimate, options, plans[0])) and is_roomy(in_lanes):
-        return estimate(in_lanes)
+    if (concurrent := _concurrent_plan(estimate, options, plans[0])) and is_roomy(concurrent):
+        return estimate(concurrent)
     found = _fastest_that_fits(estimate, options, plans, room)
     return estimate(replace(found.plan, reuses_memory=True)) if is_roomy(found.plan) else found
 
 
-def _in_lanes(estimate: MemoryEstimator, options: PlanOptions, plan: Plan) -> Plan | None:
+def _concurrent_plan(estimate: MemoryEstimator, options: PlanOptions, plan: Plan) -> Plan | None:
     training = estimate.job.training
     is_one_cpu_process = plan.device.type == "cpu" and plan.layout == ParallelLayout() and torch.get_num_threads() > 1
-    if not (is_one_cpu_process and training and training.allows_lanes and estimate.steps_by_lane[1]):
+    if not (is_one_cpu_process and training and training.allows_lanes and estimate.steps_by_thread[1]):
         return None
-    steps = [step for lane in estimate.steps_by_lane for step in lane[:_STEPS_COMPARED]]
+    steps = [step for own in estimate.steps_by_thread for step in own[:_STEPS_COMPARED]]
 
     def work(budget: int) -> int:
         return sum(computed_tokens(pack) for step in steps for pack in micro_batches(step, budget))
 
-    most = _MOST_REPEATED_FOR_LESS_MEMORY * work(_LANE_TOKENS[-1])
-    tokens = options.micro_batch_tokens or next(budget for budget in _LANE_TOKENS if work(budget) <= most)
+    most = _MOST_REPEATED_FOR_LESS_MEMORY * work(_CONCURRENT_TOKENS[-1])
+    tokens = options.micro_batch_tokens or next(budget for budget in _CONCURRENT_TOKENS if work(budget) <= most)
     return replace(plan, micro_batch_tokens=tokens, lanes=2, reuses_memory=True)
 
 
 def _fastest_that_fits(
     estimate: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: Room
 ) -> MemoryEstimate:
-    """In the first layout that can be made to."""
+    """Search within the first layout whose smallest plan fits."""
 
     def fits(plan: Plan) -> bool:
         return room.holds(estimate(plan))
@@ -147,13 +147,13 @@ def _fastest_that_fits(
         return estimate(savings[bisect_left(savings, True, lo=1, hi=len(savings) - 1, key=fits)])
     if not fits(recomputed := replace(savings[-1], recomputed_layers=leanest.recomputed_layers)):
         return estimate(leanest)
-    return _fewest_recomputed(estimate, estimate(savings[-1]), estimate(recomputed), room)
+    return _fewest_checkpointed(estimate, estimate(savings[-1]), estimate(recomputed), room)
 
 
-def _fewest_recomputed(
+def _fewest_checkpointed(
     estimate: MemoryEstimator, too_few: MemoryEstimate, enough: MemoryEstimate, room: Room
 ) -> MemoryEstimate:
-    """Each layer saves about as much as the last, so interpolating finds it in two or three rehearsals."""
+    """Find the fewest layers to checkpoint. All save about the same, so interpolation needs few dry runs."""
     while (span := enough.plan.recomputed_layers - too_few.plan.recomputed_layers) > 1:
         excess, saved = limit_for(too_few) - (room.limit or 0), limit_for(too_few) - limit_for(enough)
         more = min(max(math.ceil(span * excess / max(saved, 1)), 1), span - 1)
@@ -163,7 +163,7 @@ def _fewest_recomputed(
 
 
 def _savings(options: PlanOptions, plan: Plan, leanest: Plan) -> Iterator[Plan]:
-    """Those that cost less time than recomputation. Each needs no more memory than the one before."""
+    """Ever smaller plans that cost less time than gradient checkpointing."""
     for tokens in _MICRO_BATCH_TOKENS[plan.device.type][1:]:
         chunk = options.loss_chunk_tokens or max(plan.loss_chunk_tokens // 2, _SMALL_CHUNK)
         yield (plan := replace(plan, micro_batch_tokens=options.micro_batch_tokens or tokens, loss_chunk_tokens=chunk))

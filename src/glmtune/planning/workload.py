@@ -11,7 +11,7 @@ from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.data.dataset import Examples, Samples
 from glmtune.training.schedule import Schedule
 
-_COPY_OF_A_START = 0.15
+_PREFIX_COPY_COST = 0.15
 _MOST_EXAMPLES_WALKED = 50_000
 _MOST_SAMPLES_WALKED, _MOST_SAMPLE_TOKENS_WALKED = 2048, 2**19
 
@@ -60,7 +60,7 @@ class Shape:
 class MicroBatch:
     shapes: tuple[Shape, ...]
     follows_another: bool
-    """In its step, so the gradients are already there."""
+    """Whether it is not its step's first, so that gradients already exist."""
 
     @property
     def tokens(self) -> int:
@@ -68,8 +68,8 @@ class MicroBatch:
 
     @property
     def load(self) -> float:
-        """In tokens. SDPA keeps its own copy of a shared start for each example, which is worth a part of one."""
-        return self.tokens + _COPY_OF_A_START * sum(shape.shared for shape in self.shapes[1:])
+        """Its memory in tokens, with SDPA's copy of the shared prefix for each example."""
+        return self.tokens + _PREFIX_COPY_COST * sum(shape.shared for shape in self.shapes[1:])
 
     @property
     def targets(self) -> int:
@@ -90,7 +90,7 @@ Steps = list[list[Shape]]
 
 
 def steps_of(examples: Sequence[Example], schedule: Schedule) -> Steps:
-    """All of a short run. Of a long one, its start, and a step made of the longest examples."""
+    """The shapes of a short run's steps, or of a long run's first ones and its longest examples."""
     size = schedule.options.batch_size
     if isinstance(examples, Samples):
         return _steps_of_samples(examples, schedule.indices(1)[0], schedule.total * size, size)
@@ -112,7 +112,7 @@ def steps_of_scoring(examples: Sequence[Example]) -> Steps:
 
 
 def assumed_steps(max_length: int, batch_size: int, bidirectional: bool) -> Steps:
-    """Every example as long as it may be, and as much of it as can be a target."""
+    """The worst step without data: full-length examples with the most targets."""
     shape = (
         Shape(max_length, max(max_length // 2, 1), max_length // 2) if bidirectional else Shape(max_length, max_length)
     )
@@ -134,11 +134,11 @@ def _longest(examples: Sequence[Example], count: int) -> list[Example]:
 
 
 def _steps_of_samples(samples: Samples, first: int, count: int, batch_size: int) -> Steps:
-    """Attention costs most for one long document, and a prefix for many short ones, so there is a step of each."""
+    """Two worst steps: one long document is worst for attention, and many short ones for P-tuning."""
     tokens = samples.most_tokens
     walked = min(count, _MOST_SAMPLES_WALKED, _MOST_SAMPLE_TOKENS_WALKED // tokens + 1)
     shapes = [Shape.of(samples[index]) for index in range(first, first + walked) if samples.has(index)]
-    # Just past the middle, a two-way part makes its child need the largest mask.
+    # Just past the middle, a bidirectional part makes its child need the largest mask.
     bidirectional = tokens // 2 + 1 if any(shape.bidirectional for shape in shapes) else 0
     whole = Shape(tokens, max(tokens - bool(bidirectional), 1), min(bidirectional, tokens - 1), shapes[0].origin)
     # No micro-batch is larger than this, so more copies would tell nothing.

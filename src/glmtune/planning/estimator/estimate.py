@@ -1,4 +1,4 @@
-"""The peak of each phase of a job under one plan."""
+"""Estimate the peak memory of each phase of a job under a plan."""
 
 from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property
@@ -19,18 +19,18 @@ from glmtune.planning.workload import MicroBatch, Shape, Steps, heaviest
 # docs/memory.md says how it was measured.
 _FIRST_USE = {torch.float32: 12 * MIB, torch.bfloat16: 32 * MIB, torch.float16: 32 * MIB}
 _MOST_SCRATCH = {torch.float32: 24 * MIB, torch.bfloat16: 40 * MIB, torch.float16: 40 * MIB}
-# Where freed memory is reused, as a share of each. A loss chunk is too large for most holes, so it often makes another.
+# Fragmentation when freed memory is reused. A chunk of logits is too large for most holes, so it makes more.
 _HOLES_IN_ACTIVATIONS, _HOLES_FOR_A_CHUNK = 0.11, 0.6
 _LARGEST_CHUNK = 64 * MIB
 _LOADING_TILES = 24 * MIB
 _PROBE = 16 * MIB
-"""A chunk of its logits with their temporaries, the columns that it keeps, and a tile of a weight in float32."""
+"""The model probe's logits and temporaries, and a tile of a weight in float32."""
 _CUDA_ON_THE_HOST = 1536 * MIB
 
 
 @dataclass(frozen=True)
 class Phase:
-    """In bytes, at its peak."""
+    """The parts of a phase's peak memory, in bytes."""
 
     process: int
     """Python, the libraries and the data; on a GPU, the CUDA context."""
@@ -45,7 +45,7 @@ class Phase:
         return sum(astuple(self))
 
     def chunk(self, plan: Plan) -> int:
-        """One lane's logits. The rest of `loss` is a trained head's gradient."""
+        """One micro-batch's chunk of logits. The rest of `loss` is a trained head's gradient."""
         return min(self.loss // plan.lanes, _LARGEST_CHUNK)
 
     def as_json(self) -> dict[str, int]:
@@ -57,7 +57,7 @@ class MemoryEstimate:
     plan: Plan
     phases: dict[str, Phase]
     host_bytes: int
-    """Resident memory, over all the processes."""
+    """Resident memory, over all local ranks."""
     worst_batch: MicroBatch | None
     trainable_parameters: int
     result_bytes: int
@@ -73,7 +73,7 @@ class MemoryEstimate:
 
 
 class MemoryEstimator:
-    """For one job on one device in one dtype."""
+    """Estimates one job's plans, which must share a device and a dtype."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -134,7 +134,7 @@ class MemoryEstimator:
         return MemoryEstimate(plan, phases, host * job.local_processes, worst, trainable, result, result + state)
 
     def _loading(self, plan: Plan) -> Phase:
-        """The larger of its two parts: reading the files, and the probe, which is the first pass through the model."""
+        """The load phase: the larger of reading the files and probing the model."""
         dry_run, rest = self.dry_run(plan), self._at_rest(plan)
         tiles = min(_LOADING_TILES, dry_run.weight_bytes)
         reading = Phase(rest.process, rest.weights, activations=tiles)
@@ -146,8 +146,8 @@ class MemoryEstimator:
         return max(reading, probing, key=lambda phase: phase.total)
 
     @cached_property
-    def steps_by_lane(self) -> list[Steps]:
-        """If there were two."""
+    def steps_by_thread(self) -> list[Steps]:
+        """Each thread's part of the steps, with two concurrent micro-batches."""
         divided = [in_lanes(step, 2) for step in self.job.steps]
         return [[step[0] for step in divided], [step[1] for step in divided if len(step) > 1]]
 
@@ -157,7 +157,7 @@ class MemoryEstimator:
             holes = _HOLES_IN_ACTIVATIONS * phase.activations + _HOLES_FOR_A_CHUNK * plan.lanes * phase.chunk(plan)
             return worst, replace(phase, process=phase.process + int(holes))
         if plan not in self._trainings:
-            self._trainings[plan] = self._in_lanes(plan) if plan.lanes > 1 else self._at_worst(plan, self._own(plan))
+            self._trainings[plan] = self._concurrent(plan) if plan.lanes > 1 else self._at_worst(plan, self._own(plan))
         return self._trainings[plan]
 
     def _own(self, plan: Plan) -> Steps:
@@ -165,13 +165,13 @@ class MemoryEstimator:
             self._own_steps[replicas] = [own for step in self.job.steps for own in shares(step, replicas) if own]
         return self._own_steps[replicas]
 
-    def _in_lanes(self, plan: Plan) -> tuple[MicroBatch, Phase]:
-        """Each keeps the memory of its own heaviest micro-batch."""
-        (worst, first), (_, second) = (self._at_worst(plan, steps) for steps in self.steps_by_lane)
+    def _concurrent(self, plan: Plan) -> tuple[MicroBatch, Phase]:
+        """Add up the two threads' heaviest micro-batches."""
+        (worst, first), (_, second) = (self._at_worst(plan, steps) for steps in self.steps_by_thread)
         return worst, replace(first, **{part: getattr(first, part) + getattr(second, part) for part in PARTS})
 
     def _at_worst(self, plan: Plan, steps: Steps) -> tuple[MicroBatch, Phase]:
-        """The fullest micro-batch tells what a token costs. By that, another may turn out to be heavier."""
+        """Find the heaviest micro-batch, by the cost of a token in a dry run of the fullest."""
         dry_run, budget, share = self.dry_run(plan), plan.micro_batch_tokens, self._share(plan)
         fullest = heaviest(steps, budget, lambda batch: batch.load + batch.follows_another / 2)
         phase = self._at_peak(plan, share.gradients(dry_run.training(plan, fullest)))
@@ -208,7 +208,7 @@ class MemoryEstimator:
 
     @cached_property
     def _resident(self) -> int:
-        """Read after the first rehearsal, which imports all that the job will."""
+        """Resident memory, read once the first dry run has made the job's imports."""
         allocator.give_back_free_memory()
         return memory.resident_bytes()
 

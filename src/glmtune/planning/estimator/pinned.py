@@ -1,4 +1,4 @@
-"""Host memory under offloading. torch rounds each pinned allocation up to a power of two, and never frees it."""
+"""Estimate pinned host memory. torch rounds each allocation up to a power of two, and never frees it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -10,7 +10,7 @@ ZERO_BUCKET_BYTES = 4 * 2**24
 
 
 def pinned_bytes(weights: Sequence[Tensor], trained: Sequence[Tensor], layout: ParallelLayout) -> int:
-    """What one process pins for weights and gradients. The optimizer's moments are in ordinary memory."""
+    """What one rank pins for weights and gradients. The optimizer's moments are in ordinary memory."""
     ways = layout.replicas
     if layout.engine == "fsdp":  # An allocation for each weight's rows, and for each gradient's.
         return _rounded(

@@ -1,4 +1,4 @@
-"""One process's part of a rehearsed job's memory, once an engine has sharded it."""
+"""Derive one rank's memory under a sharding engine from the unsharded dry run."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from glmtune.planning.estimator.pinned import ZERO_BUCKET_BYTES, pinned_bytes
 
 @dataclass(frozen=True)
 class Share:
-    """In bytes."""
+    """One rank's memory, in bytes."""
 
     weights: int
     optimizer: int
