@@ -1,3 +1,5 @@
+"""Fixtures and settings for the whole suite."""
+
 import copy
 import functools
 import gc
@@ -51,21 +53,21 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _cpu_unless_marked(request, monkeypatch):
-    """Tolerances here are float32's, and on a GPU the default is half precision."""
+    """Hide any GPU: the tolerances are float32's, and a GPU defaults to half precision."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _cache_of_its_own(tmp_path_factory):
+def _private_cache(tmp_path_factory):
     os.environ["GLMTUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
 def _unplanned_unless_marked(request, monkeypatch):
     if not any(map(request.node.get_closest_marker, ("planned", "gpu"))):
-        unplanned.take_the_fastest_plan(monkeypatch)
+        unplanned.take_all_shortcuts(monkeypatch)
 
 
 def _unavailable(reason):
@@ -82,7 +84,7 @@ def shared():
 
 
 def _keep_glm4_tokenizers_of(unchanging):
-    """Converting one takes longer than training its tiny model."""
+    """Cache the GLM-4 tokenizers under a folder. Converting one takes longer than training its tiny model."""
     from glmtune.models.glm.chatglm import family
 
     load, kept = family.load_glm4_tokenizer, {}
@@ -111,7 +113,7 @@ def smollm():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """By name. Tests that change a folder copy it first."""
+    """A function from a name to a tiny model's folder. Copy the folder before changing it."""
 
     @functools.cache
     def make(name):
@@ -153,5 +155,5 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def template_model(shared, tmp_path_factory):
-    """By the name of a published chat template. Tests that change a folder copy it first."""
+    """A function from a published chat template's name to a tiny model's folder. Copy it before changing it."""
     return real_templates.builder(shared, tmp_path_factory.mktemp)

@@ -1,19 +1,16 @@
-"""A dead or stalled process ends the whole job, and the same command resumes it. Every launcher works as it is."""
+"""A dead or stalled rank ends the whole job, and the same command resumes it, under every launcher."""
 
 import json
 import os
-import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 import glmtune
 
-from support import build, many, runs, tiny
+from support import build, forks, many, runs, tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and loopback interface")
 
@@ -39,29 +36,17 @@ def uninterrupted(job, tmp_path_factory):
     return folder
 
 
-def start(launcher, job, output, *more, fault="", **settings):
-    environment = many.environment(FAULT=fault, MARK=str(output), **settings)
-    environment["PYTHONPATH"] += os.pathsep + str(many.TESTS / "support" / "faults")
-    command = [*launcher, "train", *runs.flags(job), "--output", output, "--json", *map(str, more)]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+@pytest.fixture
+def start(job, tmp_path_factory):
+    """A function that starts the job under a launcher."""
 
+    def run(launcher, output, *more, job=job, fault="", spawn=False, **settings):
+        environment = many.environment(FAULT=fault, **settings)
+        environment["PYTHONPATH"] += os.pathsep + str(forks.FAULTS)
+        command = [*launcher, "train", *runs.flags(job), "--output", output, "--json", *more]
+        return forks.Command(command, tmp_path_factory.mktemp("logs"), environment, spawn)
 
-def finish(process):
-    """The pipes close only when every process of the job has ended."""
-    try:
-        out, err = process.communicate(timeout=240)
-    finally:
-        process.kill()
-    return process.returncode, out, err
-
-
-def survivors(output):
-    found = []
-    for process in psutil.Process(1).children(recursive=True):
-        with suppress(psutil.Error):
-            if "python" in process.name() and process.environ().get("MARK") == str(output):
-                found += [process] if process.status() != psutil.STATUS_ZOMBIE else []
-    return psutil.wait_procs(found, timeout=3)[1]
+    return run
 
 
 @pytest.mark.parametrize(
@@ -75,78 +60,75 @@ def survivors(output):
         ("torchrun", "kill", "ddp", "Rank 1 died"),
     ],
 )
-def test_a_fault_in_one_process_ends_them_all(job, uninterrupted, launcher, fault, engine, message, tmp_path):
+def test_a_fault_in_one_rank_ends_them_all(start, job, uninterrupted, launcher, fault, engine, message, tmp_path):
     command, more = (GLMTUNE, ["--nproc", 2]) if launcher == "own" else ([*many.torchrun(2), "-m", "glmtune"], [])
-    process = start(command, job, tmp_path, *more, "--engine", engine, "--stall-timeout", TIMEOUT, fault=fault)
-    status, _, err = finish(process)
+    more += ["--engine", engine, "--stall-timeout", TIMEOUT]
+    status, _, err = start(command, tmp_path, *more, fault=fault, spawn=fault == "raise").finish()
     assert time.time() - (tmp_path / "metrics.jsonl").stat().st_mtime < TIMEOUT + 15
     assert (status, err.count("\nError: "), message in err) == (1, 1, True), err
     assert "at step 3, while training" in err
     assert all(f"Rank {rank} on" in (tmp_path / "stacks.txt").read_text() for rank in (0, 1))
-    assert not survivors(tmp_path)
     glmtune.train(**job, output=tmp_path, **({"nproc": 2, "engine": engine} if fault == "raise" else {}))
     many.assert_close_run(tmp_path, uninterrupted)
 
 
-def test_killing_the_launcher_ends_the_workers(job, tmp_path):
-    assert finish(start(GLMTUNE, job, tmp_path, "--nproc", 2, fault="kill-launcher"))[0] == -9
-    assert not survivors(tmp_path)
+def test_killing_the_launcher_ends_the_workers(start, tmp_path):
+    assert start(GLMTUNE, tmp_path, "--nproc", 2, fault="kill-launcher").finish()[0] == -9
 
 
-def test_a_signal_to_one_process_saves_and_stops_them_all(job, uninterrupted, tmp_path):
-    status, _, err = finish(start(GLMTUNE, job, tmp_path, "--nproc", 2, fault="terminate"))
+def test_a_signal_to_one_rank_saves_and_stops_them_all(start, job, uninterrupted, tmp_path):
+    status, _, err = start(GLMTUNE, tmp_path, "--nproc", 2, fault="terminate").finish()
     assert (status, "Stopped after step 3 of 5, and saved" in err) == (143, True), err
     glmtune.train(**job, output=tmp_path)
     many.assert_close_run(tmp_path, uninterrupted)
 
 
-def test_running_out_of_memory_restarts_with_a_smaller_plan(job, uninterrupted, tmp_path):
+def test_running_out_of_memory_restarts_with_a_smaller_plan(start, uninterrupted, tmp_path):
     more = "--nproc", 2, "--engine", "fsdp", "--overwrite"
-    status, _, err = finish(start(GLMTUNE, job, tmp_path, *more, fault="memory"))
+    status, _, err = start(GLMTUNE, tmp_path, *more, fault="memory").finish()
     assert (status, "with a smaller plan" in err, "Resuming after step 2" in err) == (0, True, True), err
     many.assert_close_run(tmp_path, uninterrupted)
 
 
-def test_a_refusal_is_shown_once_and_leaves_nothing(job, tmp_path):
-    status, out, err = finish(start(GLMTUNE, job | {"data": "typo.json"}, tmp_path / "run", "--nproc", 2))
+def test_a_refusal_is_shown_once_and_leaves_nothing(start, job, tmp_path):
+    status, out, err = start(GLMTUNE, tmp_path / "run", "--nproc", 2, job=job | {"data": "typo.json"}).finish()
     assert (status, err.count("typo.json"), "typo.json" in json.loads(out)["error"]) == (2, 1, True), err
     assert not (tmp_path / "run").exists()
 
 
-def test_two_nodes_share_neither_a_cache_nor_a_run_folder(job, uninterrupted, tmp_path):
-    meeting = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={many.free_port()}"
+def test_two_nodes_share_neither_a_cache_nor_a_run_folder(start, uninterrupted, tmp_path):
+    rendezvous = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={many.free_port()}"
     nodes = [
         start(
-            [*many.torchrun(1, *meeting, f"--node-rank={node}"), "-m", "glmtune"],
-            job,
+            [*many.torchrun(1, *rendezvous, f"--node-rank={node}"), "-m", "glmtune"],
             tmp_path / f"run-{node}",
             GLMTUNE_CACHE=str(tmp_path / f"cache-{node}"),
         )
         for node in (0, 1)
     ]
-    (status, out, err), other = map(finish, nodes)
+    (status, out, err), other = (node.finish() for node in nodes)
     assert (status, other[:2]) == (0, (0, "")), err + other[2]
     assert json.loads(out)["steps"] == 5
     many.assert_close_run(tmp_path / "run-0", uninterrupted)
 
 
 @pytest.mark.parametrize("launcher", ["deepspeed", "accelerate"])
-def test_other_launchers(job, uninterrupted, launcher, tmp_path):
+def test_other_launchers(start, uninterrupted, launcher, tmp_path):
     port, zero = many.free_port(), tmp_path / "zero.json"
     zero.write_text(json.dumps({"train_batch_size": "auto", "zero_optimization": {"stage": 2}}))
     flags = {
         "deepspeed": f"--num_accelerators 2 --master_addr 127.0.0.1 --master_port {port} --module",
         "accelerate": f"launch --multi_gpu --num_processes 2 --main_process_port {port} -m",
     }
-    command = [Path(sys.executable).with_name(launcher), *flags[launcher].split(), "glmtune"]
+    command = [sys.executable, Path(sys.executable).with_name(launcher), *flags[launcher].split(), "glmtune"]
     more = ["--deepspeed", zero] if launcher == "deepspeed" else []
-    status, _, err = finish(start(command, job, tmp_path / "run", *more))
+    status, _, err = start(command, tmp_path / "run", *more, spawn=launcher == "accelerate").finish()
     assert (status, "on 2 processes" in err, "ZeRO 2" in err) == (0, True, launcher == "deepspeed"), err
     many.assert_close_run(tmp_path / "run", uninterrupted)
 
 
 def test_glm10b_in_tensor_parallel_with_any_validation_set(model_folder, tmp_path):
-    """The original hung at its first evaluation, because its ranks disagreed on whether there was one."""
+    """Ranks that disagreed on whether there is a validation set would hang at the first evaluation."""
     jobs = {}
     for count in (0, 1, 5):
         (folder := tmp_path / f"data-{count}").mkdir()

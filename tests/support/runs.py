@@ -11,7 +11,7 @@ def final_weights(run):
 
 
 def logged(run):
-    """Everything but the clock."""
+    """The rows of metrics.jsonl, without their timings."""
     return [{key: value for key, value in row.items() if key != "seconds"} for row in read_jsonl(run / "metrics.jsonl")]
 
 

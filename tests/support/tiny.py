@@ -74,7 +74,7 @@ def write_causal(folder, model_type, tokenizer=None, seed=0, **settings):
 
 
 def write_chatglm(folder):
-    """The published layout, with a small vocabulary."""
+    """Write ChatGLM-6B's published layout, with a small vocabulary."""
     folder.mkdir(parents=True, exist_ok=True)
     pieces = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -100,7 +100,7 @@ def write_chatglm(folder):
 
 
 def write_glm(folder):
-    """GLM-10B's hub layout, with a vocabulary that no number of processes divides evenly."""
+    """Write GLM-10B's hub layout, with a vocabulary that no world size divides evenly."""
     write_chatglm(folder)
     (folder / "ice_text.model").rename(folder / "cog-pretrain.model")
     config = {
@@ -120,7 +120,7 @@ def write_glm(folder):
 
 
 def records(count):
-    """Of uneven lengths, with replies that follow from the prompts."""
+    """Records of uneven lengths, whose replies follow from their prompts."""
     return [
         {"prompt": " ".join(WORDS[n % 7 : n % 7 + 1 + n % 5]), "response": " ".join(WORDS[n % 7 :][: 1 + n % 3] * 2)}
         for n in range(count)
@@ -146,7 +146,7 @@ def chat_record(*texts, system=None):
 
 
 class CreatesFile:
-    """Does so if a pickle of it is ever run."""
+    """An object that creates a file if it is unpickled."""
 
     def __init__(self, path):
         self.path = path

@@ -1,7 +1,18 @@
-"""Planning takes several times as long as training a tiny model, so only tests marked `planned` do it."""
+"""Shortcuts that make a tiny job several times as quick. Tests marked `planned` do without them."""
 
-from glmtune.builders import planner
+import os
+
+from glmtune.builders import planner, sample_replies
 
 
 def take_the_fastest_plan(patch):
+    """Skip the memory estimate."""
     patch.setattr(planner, "_choose", lambda job, options, plans, room: planner.Fit(plans[0], room, None))
+
+
+def take_all_shortcuts(patch):
+    """Also skip fsync, and the sample replies of a job that sets neither `sample_replies` nor `sample_tokens`."""
+    take_the_fastest_plan(patch)
+    patch.setattr(os, "fsync", lambda _: None)
+    is_slow = sample_replies._is_slow
+    patch.setattr(sample_replies, "_is_slow", lambda *given: not given[-1].options.sample_tokens or is_slow(*given))

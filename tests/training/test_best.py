@@ -28,7 +28,7 @@ def job(llama, data):
 
 @pytest.fixture
 def scripted(monkeypatch):
-    """Trains for real, but each step's evaluation gives its loss in LOSSES."""
+    """A function that trains for real, with the evaluation losses of LOSSES."""
 
     def train(job, killed_at_row=None):
         log_metrics = RunFolder.log_metrics

@@ -6,29 +6,27 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 import glmtune
 from glmtune.engines.native import Native
 
-from support import build, runs, tiny
+from support import build, forks, runs, tiny
 
 
 @pytest.fixture
 def job(llama, data):
-    """Three steps an epoch."""
+    """A job with three steps an epoch."""
     recipe = {"batch_size": 4, "max_steps": 6, "learning_rate": 1e-2, "save_steps": 2, "eval_steps": 2}
     return {"model": str(llama), "data": str(data), "eval_data": str(data), **recipe}
 
 
 @pytest.fixture
 def interrupt(monkeypatch):
-    """Runs a job that gets Ctrl-C as it enters the given call of an engine method."""
+    """A function that runs a job which gets Ctrl-C as it enters the given call of an engine method."""
 
     def run(job, method="step", call=5):
         original, calls = getattr(Native, method), iter(range(1, 100))
@@ -52,11 +50,9 @@ def interrupt(monkeypatch):
 )
 def test_kill_9_at_every_change_to_the_disk(job, options, stride, tmp_path):
     job |= options | {"max_steps": 4, "sample_tokens": 2}
-    script = Path(__file__).parents[1] / "support" / "crash.py"
-    done = subprocess.run(
-        [sys.executable, script, tmp_path, json.dumps(job), str(stride)], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    command = [sys.executable, forks.FAULTS / "crash.py", tmp_path, json.dumps(job), stride]
+    status, _, err = forks.Command(command, tmp_path).finish(timeout=900)
+    assert status == 0, err
     victims = list(tmp_path.glob("killed-*"))
     assert len(victims) > 60 / stride
     assert any(list(folder.glob("checkpoints/.glmtune-scratch-new/*")) for folder in victims)
@@ -97,23 +93,22 @@ def test_an_interrupted_evaluation_is_made_up(job, interrupt, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops_and_a_second_process_is_refused(cli, job, number, tmp_path):
-    job |= {"max_steps": 10**6, "save_steps": 10**6, "output": tmp_path}
-    with subprocess.Popen(
-        [sys.executable, "-m", "glmtune", "train", *runs.flags(job)], stderr=subprocess.PIPE, text=True
-    ) as run:
-        try:
-            while run.poll() is None and not (
-                (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size
-            ):
-                time.sleep(0.05)
-            second = cli("train", *runs.flags(job), "--overwrite")
-        finally:
-            run.send_signal(number)
-        said = run.stderr.read()
+    job |= {"max_steps": 10**6, "save_steps": 10**6, "output": (run := tmp_path / "run")}
+    first, metrics = (
+        forks.Command([sys.executable, "-m", "glmtune", "train", *runs.flags(job)], tmp_path),
+        run / "metrics.jsonl",
+    )
+    try:
+        while first.is_running() and not (metrics.exists() and metrics.stat().st_size):
+            time.sleep(0.05)
+        second = cli("train", *runs.flags(job), "--overwrite")
+    finally:
+        os.kill(first.pid, number)
+    status, _, err = first.finish()
     assert (second.status, "Another glmtune process" in second.err) == (2, True)
-    assert run.returncode == 128 + number
-    assert "same command" in said and "Traceback" not in said
-    assert runs.checkpoints(tmp_path) == [f"step-{len(runs.losses(tmp_path)):06}"]
+    assert status == 128 + number
+    assert "same command" in err and "Traceback" not in err
+    assert runs.checkpoints(run) == [f"step-{len(runs.losses(run)):06}"]
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

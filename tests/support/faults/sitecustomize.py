@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, FAULT is what rank 1 does in the middle of step 3."""
+"""Make rank 1 fail during step 3 as $FAULT says. A new interpreter runs this if its folder is on PYTHONPATH."""
 
 import os
 import signal

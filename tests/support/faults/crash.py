@@ -1,6 +1,6 @@
 """Kill a run at each change that it makes to the disk in turn. Run as a script, with the options as JSON.
 
-This process first makes the unbroken run, `whole`. Each victim is a fork of it, so nothing is imported or compiled
+This process first makes the uninterrupted run, `whole`. Each victim is a fork of it, so nothing is imported or compiled
 again. Victim n gets SIGKILL at its n-th change, and leaves its folder as `killed-n`.
 """
 
@@ -13,9 +13,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import unplanned
 
 import glmtune
+
+from support import unplanned
 
 CHANGES = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.chmod")
 
@@ -34,7 +35,7 @@ def die_at(change, folder):
 
 
 if __name__ == "__main__":
-    unplanned.take_the_fastest_plan(pytest.MonkeyPatch())
+    unplanned.take_all_shortcuts(pytest.MonkeyPatch())
     root, options, stride = Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3])
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would not survive a fork.
     glmtune.train(**options, output=root / "whole")
