@@ -59,20 +59,27 @@ class NeedsSmallerPlan(RunError):
 def within_memory(
     work: Callable[[], Result], what: str, model: TunedModel, examples: Examples, training: bool
 ) -> Result:
-    """Retry `work`, which must discard a failed try's results, under smaller plans. The model keeps the last."""
+    """Retry a pass over `examples` under ever smaller plans until it fits."""
+
+    def shrink() -> Plan | None:
+        layers = len(model.network.layers) if training else 0
+        return smaller_plan(model.plan, examples() if callable(examples) else examples, layers)
+
+    return retry_on_oom(work, what, model, shrink)
+
+
+def retry_on_oom(work: Callable[[], Result], what: str, model: TunedModel, shrink: Callable[[], Plan | None]) -> Result:
+    """Retry `work`, which must discard a failed try's results, under each plan of `shrink`. The model keeps it."""
     while True:
         try:
             return work()
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            layers = len(model.network.layers) if training else 0
-            smaller = smaller_plan(model.plan, examples() if callable(examples) else examples, layers)
-            if smaller is None:
+            if not is_out_of_memory(error) or (smaller := shrink()) is None:
                 raise
             if smaller.layout.in_lockstep:
                 raise NeedsSmallerPlan(f"Memory ran out in {what}.", smaller) from error
         gc.collect()  # Here, because the exception held the failed pass's tensors.
         torch.cuda.empty_cache()
-        model.plan = smaller
-        log.warning("Memory ran out in %s. Nothing is lost: it is redone with %s.", what, smaller.summary())
+        fewer = smaller.replies_at_once != model.plan.replies_at_once
+        model.plan, how = smaller, f"{smaller.replies_at_once} replies at a time" if fewer else smaller.summary()
+        log.warning("Memory ran out in %s. Nothing is lost: it is redone with %s.", what, how)
