@@ -35,7 +35,7 @@ from glmtune.core.config.options import COMMANDS, flag
 from glmtune.core.config.resolve import DISPLAY_KEYS, resolve
 from glmtune.core.system.sizes import parse_size
 from glmtune.data.formats.xlsx.number_formats import NotReproducible, shown_number, shown_text
-from glmtune.data.pretraining.indexed import Indexed, Writer
+from glmtune.data.pretraining.indexed import IndexedDataset, Writer
 
 from support.reading import Reader
 
@@ -77,7 +77,7 @@ VALUES = [
 
 
 def mutated(rng, data, words=WORDS):
-    """Bytes with a few flips, cuts, repeats and inserted or exchanged words."""
+    """Mutate bytes with a few flips, cuts, repeats and word swaps."""
     data = bytearray(data)
     for _ in range(rng.choice((1, 1, 2, 3, 8))):
         at, other = rng.randint(0, len(data)), rng.randint(0, len(data))
@@ -100,7 +100,7 @@ def mutated(rng, data, words=WORDS):
 
 
 def reshaped(rng, value):
-    """A JSON value with some of its parts replaced by values of other types, or by JSON text."""
+    """Replace parts of a JSON value by other types, or by JSON text."""
     if rng.random() < 0.06:
         return rng.choice([*VALUES, json.dumps(value), [value], {"content": value}])
     if isinstance(value, dict):
@@ -199,7 +199,7 @@ def fuzz_idx(rng, folder):
     for _ in range(rng.choice((0, 1, 1, 1, 2, 3))):
         content[rng.randrange(9, len(content))] = rng.choice((0, 1, 2, 6, 7, 127, 128, 255, rng.randrange(256)))
     (folder / "c.idx").write_bytes(mutated(rng, content) if rng.random() < 0.3 else content)
-    indexed = Indexed.open(str(folder / "c"))
+    indexed = IndexedDataset.open(str(folder / "c"))
     for sequence in range(len(indexed.lengths)):
         assert len(indexed.read(sequence)) == indexed.lengths[sequence]
 
@@ -212,7 +212,7 @@ def fuzz_sizes(rng, folder):
 
 @cache
 def foreign_flags():
-    """Every word that is quoted in the translators, so that a new flag is fuzzed without being listed here."""
+    """Collect the translators' quoted words, so that new flags are fuzzed too."""
     from glmtune.cli import compat
 
     paths = sorted(Path(compat.__file__).parent.glob("*_scripts.py"))
@@ -282,7 +282,7 @@ TARGETS = {name.removeprefix("fuzz_"): value for name, value in globals().items(
 
 
 def run_once(target, seed, folder):
-    """Whether the input was accepted."""
+    """Run one mutation, and return whether it was accepted."""
     try:
         TARGETS[target](random.Random(seed), folder)
     except InputError:

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 import glmtune
-from glmtune.data.pretraining.indexed import Indexed
+from glmtune.data.pretraining.indexed import IndexedDataset
 
 from support import tiny
 
@@ -13,7 +13,7 @@ def test_prepare_writes_what_text_would_give(cli, llama, tmp_path):
     texts = ["the cat sat on the mat", "<|im_end|> 你好", " ", "one two three " * 9]
     data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"text": text} for text in texts])
     command = ("prepare", "--model", llama, "--data", data, "--output", tmp_path / "out" / "v1.5", "--json")
-    result, indexed = cli(*command).json, Indexed.open(str(tmp_path / "out" / "v1.5"))
+    result, indexed = cli(*command).json, IndexedDataset.open(str(tmp_path / "out" / "v1.5"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama, split_special_tokens=True)
     expected = [[*tokenizer(text).input_ids, tokenizer.eos_token_id] for text in texts if text.strip()]
     assert [indexed.read(at).tolist() for at in range(3)] == expected

@@ -32,8 +32,8 @@ def test_a_folders_test_set_is_not_trained_on(llama, tmp_path):
     assert (result["examples"], result["eval_examples"]) == (5, 2)
 
 
-def test_a_hub_data_set(read, tmp_path, monkeypatch):
-    """The hub's library opens a folder as it does a repository."""
+def test_a_hub_dataset(read, tmp_path, monkeypatch):
+    """A local folder replaces the hub, since `datasets` opens both alike."""
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)

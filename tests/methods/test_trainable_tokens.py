@@ -46,7 +46,7 @@ def untrain(folder, names, ids=CONTROLS, damage="equal"):
 
 @pytest.fixture(scope="module")
 def base(model_folder, tmp_path_factory):
-    """By name: a model whose control tokens all have the same rows."""
+    """Return a function from a name to a model whose control tokens all have equal rows."""
 
     @functools.cache
     def make(name):
@@ -106,7 +106,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_never_stops_learns_to_stop_unless_the_rows_stay_frozen(shared, tmp_path, cli):
+def test_a_model_that_never_stops_learns_to_stop_unless_the_rows_stay_frozen(shared, tmp_path, cli):
     model = runpy.run_path(str(shared / "reference/current/template_models.py"))["build"]("Qwen2.5", tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     controls = sorted(tokenizer.added_tokens_decoder)
@@ -139,14 +139,14 @@ def test_one_untrained_row_is_noticed(llama, data, tmp_path, damage):
     assert settled(untrain(build.copy_of(llama, tmp_path), {HEAD}, [END], damage), data) == [END]
 
 
-def test_rows_that_the_loss_never_needs_are_no_alarm(llama, data, tmp_path):
+def test_rows_that_the_loss_never_needs_give_no_warning(llama, data, tmp_path):
     """The start token is never a target, and the last terminator is never read."""
     assert settled(untrain(build.copy_of(llama, tmp_path), {HEAD}, [START, 3, 4]), data) == []
     assert settled(untrain(tmp_path, {EMBEDDING}, [END, 3, 4]), data, template="plain") == []
 
 
 def test_a_token_in_the_last_of_many_records_is_noticed(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainable_tokens, "_EXAMPLES_WORTH_REMEMBERING", 5)
+    monkeypatch.setattr(trainable_tokens, "_MIN_CACHED_EXAMPLES", 5)
     folder = untrain(build.copy_of(llama, tmp_path / "model"), {EMBEDDING}, [4, 5])
     system = "{% if messages[0].role == 'system' %}<|system|>{% endif %}"
     (folder / "chat_template.jinja").write_text(system + tiny.CHATML)
@@ -157,12 +157,12 @@ def test_a_token_in_the_last_of_many_records_is_noticed(llama, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gemma2", "gpt_neox", "chatglm", "glm10b"])
-def test_a_healthy_model_is_no_alarm(model_folder, data, name):
+def test_a_healthy_model_gives_no_warning(model_folder, data, name):
     assert settled(model_folder(name), data) == []
 
 
 @pytest.mark.parametrize("name", ["chatglm-6b", "chatglm2-6b", "chatglm3-6b", "glm-4-9b", "glm-10b-chinese"])
-def test_a_reference_model_is_no_alarm(shared, data, name):
+def test_a_reference_model_gives_no_warning(shared, data, name):
     assert settled(shared / "reference" / name / "model", data) == []
 
 
@@ -178,7 +178,7 @@ def test_a_checkpoint_that_is_stored_quantised_has_its_rows_read(shared, data, t
     assert settled(tmp_path, data) == [stop]
 
 
-def test_a_real_chat_model_is_no_alarm(smollm, data):
+def test_a_real_chat_model_gives_no_warning(smollm, data):
     assert settled(smollm, data) == []
 
 
@@ -369,7 +369,7 @@ def test_every_engine_equals_one_process(base, data, tmp_path, request):
         many.assert_close_run(tmp_path / name / engine, tmp_path / name / "alone")
 
 
-def test_two_lanes_equal_one(base, data, tmp_path, monkeypatch):
+def test_two_concurrent_micro_batches_equal_one(base, data, tmp_path, monkeypatch):
     options = job(base("qwen3"), data, adam_epsilon=1e-3, micro_batch_tokens=60)
     glmtune.train(**options, output=tmp_path / "one")
     monkeypatch.setattr(

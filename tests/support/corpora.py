@@ -1,4 +1,4 @@
-"""Megatron's files, written by hand from its documented layout."""
+"""Write Megatron's .bin and .idx files from their documented layout, without glmtune."""
 
 import struct
 
@@ -20,7 +20,7 @@ def write_corpus(prefix, sequences, boundaries=None):
 
 
 def counting(lengths, first=10):
-    """Documents in which no id comes twice."""
+    """Make documents in which no id repeats."""
     ends = np.cumsum([first, *lengths])
     return [list(range(start, start + length)) for start, length in zip(ends, lengths, strict=False)]
 

@@ -11,7 +11,7 @@ from glmtune.builders.setup import Setup
 from glmtune.core.config.options import DataOptions, TrainOptions
 from glmtune.data.formats.paired_files import TRAINING_SPLITS
 from glmtune.data.report import DataReport, Omission
-from glmtune.data.schemas.conversations import Document, Items
+from glmtune.data.schemas.conversations import Document, ItemReader
 from glmtune.data.sources import find_source
 
 ROWS = [["北京的天气，如何", 'It is "fine",\n很好'], ["a; b", "007"], ["NA", "1e5"]]
@@ -21,7 +21,7 @@ HEADER = ["prompt", "response"]
 
 
 class Reader:
-    """A conversation comes back as `u:question` and `a*trained reply`, and a document as its text."""
+    """Reads a file: a conversation as `u:question` and `a*trained reply`, a document as its text."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -32,7 +32,9 @@ class Reader:
         return self.path(self.folder / name, **options)
 
     def path(self, path, **options):
-        items = Items(find_source(str(path), TRAINING_SPLITS).files, read_settings(DataOptions(data=path, **options)))
+        items = ItemReader(
+            find_source(str(path), TRAINING_SPLITS).files, read_settings(DataOptions(data=path, **options))
+        )
         every = list(items)
         self.notes = "\n".join(text for _, text in items.notes.lines())
         self.warnings = "\n".join(text for level, text in items.notes.lines() if level >= logging.WARNING)

@@ -34,7 +34,7 @@ FERRY, OVEN = call(0, "next_ferry", pier="东码头"), call(1, "set_oven", degre
 
 
 def builder(shared, folder_for):
-    """A function from a template's name to the folder of its model."""
+    """Return a function from a template's name to its model's folder."""
     build = runpy.run_path(str(shared / "reference" / "current" / "template_models.py"))["build"]
     trained = build.__globals__["byte_level_tokenizer"]().to_str()
     build.__globals__["byte_level_tokenizer"] = lambda: Tokenizer.from_str(trained)  # Training it again is slow.

@@ -9,7 +9,7 @@ SHEET = "xl/worksheets/sheet1.xml"
 
 
 def workbook(formats=(), merged=(), **sheets):
-    """`formats` and `merged` are those of the last sheet."""
+    """Build an xlsx file. `formats` and `merged` apply to the last sheet."""
     book, file = openpyxl.Workbook(), io.BytesIO()
     book.remove(book.active)
     for title, rows in sheets.items():
@@ -25,7 +25,7 @@ def workbook(formats=(), merged=(), **sheets):
 
 
 def edited(content, part, old, new):
-    """With a replacement in one part. A part that is not there is empty."""
+    """Replace text in one part of a workbook. A missing part counts as empty."""
     file = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         parts = {part: b""} | {name: source.read(name) for name in source.namelist()}
@@ -37,7 +37,7 @@ def edited(content, part, old, new):
 
 
 def with_cell(cell, strings=None):
-    """A workbook whose one reply is this XML, with these shared strings."""
+    """Build a workbook whose one reply is this XML, with these shared strings."""
     content = workbook(data=[["prompt", "response"], ["q"]])
     content = edited(content, SHEET, "</row></sheetData>", f"{cell}</row></sheetData>")
     return edited(content, "xl/sharedStrings.xml", "", f"<sst>{strings}</sst>") if strings else content

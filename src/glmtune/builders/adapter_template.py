@@ -1,4 +1,4 @@
-"""The chat template that an adapter brings with it, as other trainers save one."""
+"""Find the chat template saved with an adapter."""
 
 import logging
 from pathlib import Path
@@ -12,7 +12,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 
 
 def adapter_template(adapter: Path, family: Family, wanted: str) -> str | None:
-    """The adapter's Jinja, if it is to be used. `wanted` is the value of `--template`."""
+    """Return the adapter's Jinja source, unless `--template` (`wanted`) rules it out."""
     path, source = _template_in(adapter)
     if not source:
         return None

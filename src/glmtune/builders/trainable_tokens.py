@@ -1,4 +1,4 @@
-"""Settle `--trainable-tokens`: read the names that were given, or find the data's control tokens that need training."""
+"""Resolve `--trainable-tokens` from the names given, or from the data's untrained control tokens."""
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
@@ -19,14 +19,14 @@ from glmtune.models.control_tokens import TokenLayers, control_tokens, untrained
 
 log = logging.getLogger(__name__)
 
-_SAMPLES_OF_A_CORPUS = 256
-_EXAMPLES_WORTH_REMEMBERING = 10_000
+_SAMPLES_SCANNED = 256
+_MIN_CACHED_EXAMPLES = 10_000
 _NAMES_SHOWN = 8
 _HARM = "The model cannot learn to read or write such a token, so its replies may never stop."
 
 
 def given_tokens(options: TrainOptions, setup: ModelSetup) -> list[Any]:
-    """The option with ids for its names, and with the tokens that `--adapter` already trains."""
+    """Resolve the option's names to ids, and add those that `--adapter` trains."""
     given, kept = options.trainable_tokens, _adapter_tokens(setup)
     if options.method != "lora" or not given:
         return given
@@ -53,7 +53,7 @@ def given_tokens(options: TrainOptions, setup: ModelSetup) -> list[Any]:
 def settle_tokens(
     options: TrainOptions, setup: Setup, data: Dataset, stored: dict[str, Any] | None = None
 ) -> TrainOptions:
-    """Reads a few rows of the weights. `options` are otherwise settled, and `stored` is the resumed run's record."""
+    """Return `options` with the final token ids. `stored` holds a resumed run's options."""
     tokens = options.trainable_tokens
     before = stored.get("trainable_tokens", []) if stored else None
     if not tokens and options.method != "full":
@@ -95,7 +95,7 @@ def _adapter_tokens(setup: ModelSetup) -> set[int]:
 
 
 def _untrained_tokens(options: TrainOptions, setup: Setup, data: Dataset) -> dict[int, str]:
-    """The data's control tokens that have an untrained row, if the loss depends on one such row that is frozen.
+    """Find the data's control tokens with untrained rows, if the loss depends on a frozen one.
 
     Healthy models have such rows too: in the head for a token that is only ever read, and the other way round.
     """
@@ -116,19 +116,19 @@ def _untrained_tokens(options: TrainOptions, setup: Setup, data: Dataset) -> dic
 
 
 def _tokens_used(options: TrainOptions, data: Dataset, controls: Collection[int]) -> Sequence[list[int]]:
-    """The control tokens that the model reads on the way to a target, and those that are targets."""
+    """Return the control tokens that precede a target, and those that are targets."""
     examples = data.examples
     if isinstance(examples, Samples):
-        return _scan(examples[:_SAMPLES_OF_A_CORPUS], controls)
-    if len(examples) < _EXAMPLES_WORTH_REMEMBERING:
+        return _scan(examples[:_SAMPLES_SCANNED], controls)
+    if len(examples) < _MIN_CACHED_EXAMPLES:
         return _scan(examples, controls)
     mixing = [options.data_weights, options.seed] if options.data_weights else None
     settings = ["control tokens", data.fingerprint(), mixing, sorted(controls)]
-    return cached(settings, [], lambda _: {"used": _scan(examples, controls)}).facts["used"]
+    return cached(settings, [], lambda _: {"used": _scan(examples, controls)}).info["used"]
 
 
 def _scan(examples: Iterable[Example], controls: Collection[int]) -> list[list[int]]:
-    # The last place takes every id that is higher than the control tokens'.
+    # The last slot absorbs all higher ids.
     read, written = np.zeros((2, max(controls, default=0) + 2), dtype=bool)
     for example in examples:
         places = np.flatnonzero(example.target_ids != NO_TARGET)

@@ -1,4 +1,4 @@
-"""`glmtune inspect`."""
+"""`glmtune inspect`: show the tokenized data and its statistics."""
 
 import logging
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ def run(options: InspectOptions) -> dict[str, Any]:
 
 
 def _shared_tokens(data: Dataset, options: InspectOptions) -> int:
-    """In an epoch, if each step were one micro-batch. Of a long one, estimated from its start."""
+    """Estimate the tokens per epoch that shared prefixes save, with one micro-batch per step."""
     if not options.shares_prefixes or options.task != "sft":
         return 0
     schedule, steps = Schedule(options, len(data.examples)), -(-len(data.examples) // options.batch_size)
@@ -61,7 +61,7 @@ def _of_step(data: Dataset, options: InspectOptions) -> list[int]:
 
 
 def _statistics(data: Dataset, held_out: Dataset | None) -> dict[str, Any]:
-    own, other = data.survey(), held_out.survey() if held_out else None
+    own, other = data.stats(), held_out.stats() if held_out else None
     lengths = np.percentile(own.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
     ordered = np.sort(own.digests)
     return {

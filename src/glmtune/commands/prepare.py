@@ -1,4 +1,4 @@
-"""`glmtune prepare`."""
+"""`glmtune prepare`: tokenize a corpus into Megatron's .bin and .idx files."""
 
 import logging
 import tempfile
@@ -15,10 +15,10 @@ from glmtune.core.errors import InputError
 from glmtune.core.storage.files import sync
 from glmtune.data.formats.paired_files import TRAINING_SPLITS
 from glmtune.data.pretraining.corpus import CorpusReader
-from glmtune.data.pretraining.indexed import Indexed, Writer
+from glmtune.data.pretraining.indexed import IndexedDataset, Writer
 from glmtune.data.report import DataReport, Omission
 from glmtune.data.sources import Source, find_source
-from glmtune.data.store.building import announce, reporting_bad_records
+from glmtune.data.store.building import log_notes, reporting_bad_records
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def _write(sources: list[Source], reader: CorpusReader, tokens: Path, index: Pat
     with tokens.open("wb") as file:
         writer = Writer(file, reader.vocab_size)
         for source in sources:
-            announce(reader.write_text(source, writer, omissions.append))
+            log_notes(reader.write_text(source, writer, omissions.append))
             for prefix in source.prefixes:
                 _copy(reader.from_prefix(prefix).indexed, writer)
     report = DataReport.of(omissions)
@@ -70,7 +70,7 @@ def _write(sources: list[Source], reader: CorpusReader, tokens: Path, index: Pat
     return {"documents": writer.documents, "tokens": writer.token_count, "skipped": report.skipped_count}
 
 
-def _copy(indexed: Indexed, writer: Writer) -> None:
+def _copy(indexed: IndexedDataset, writer: Writer) -> None:
     for first, last in pairwise(map(int, indexed.boundaries)):
         sequences = [indexed.read(sequence) for sequence in range(first, last)]
         writer.add(np.concatenate([np.zeros(0, np.int32), *sequences]), list(map(len, sequences)), one_document=True)

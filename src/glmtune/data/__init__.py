@@ -1,1 +1,1 @@
-"""Private. From files to the micro-batches of each step."""
+"""From files to micro-batches, in this order: `sources`, `formats`, `schemas`, `preprocessing`, `store`, `batching`."""

@@ -1,4 +1,4 @@
-"""A data set as the jobs see it. Its examples are read or made only when they are asked for."""
+"""The dataset that commands use. Its examples load on demand."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from glmtune.data.report import DataReport
 Item = TypeVar("Item")
 
 
-class Lazy(Sequence[Item]):
-    """An endless one is one epoch long, and an index past its length is in a later epoch."""
+class LazySequence(Sequence[Item]):
+    """A sequence computed on demand. If `endless`, indices past its length are in later epochs."""
 
     def __init__(self, length: int, get: Callable[[int], Item], endless: bool = False) -> None:
         self._length, self._get, self._endless = length, get, endless
@@ -37,8 +37,8 @@ class Lazy(Sequence[Item]):
         return index >= 0 and (self._endless or index < self._length)
 
 
-class Examples(Lazy[Example]):
-    """Stored ones, whose lengths are known without reading them."""
+class Examples(LazySequence[Example]):
+    """Stored examples, whose lengths are known without reading them."""
 
     def __init__(
         self, length: int, get: Callable[[int], Example], longest: Callable[[int], list[Example]], endless: bool = False
@@ -47,19 +47,19 @@ class Examples(Lazy[Example]):
         self.longest = longest
 
 
-class Samples(Lazy[Example]):
-    """Those that are cut from a corpus."""
+class Samples(LazySequence[Example]):
+    """Examples cut from a pre-training corpus."""
 
     def __init__(self, length: int, get: Callable[[int], Example], most_tokens: int, endless: bool = False) -> None:
         super().__init__(length, get, endless)
         self.most_tokens = most_tokens
 
 
-class Survey(NamedTuple):
-    """What `inspect` tells of the records or documents."""
+class RecordStats(NamedTuple):
+    """Per-record lengths and hashes, for `inspect`."""
 
     lengths: NDArray[np.integer]
-    """Before any cut."""
+    """Lengths before truncation."""
     digests: NDArray[np.uint64]
     prompt_digests: NDArray[np.uint64]
 
@@ -68,15 +68,14 @@ class Survey(NamedTuple):
 class Dataset:
     examples: Sequence[Example]
     conversations: Sequence[Conversation]
-    """Those that gave an example, uncut, and without `--prompt-prefix`."""
+    """The records that gave an example, uncut and without `--prompt-prefix`."""
     report: DataReport
     count: Callable[[], tuple[int, int]]
-    """The tokens and targets of one epoch."""
+    """Counts one epoch's tokens and targets."""
     fingerprint: Callable[[], str]
-    """Of what the model will see, so neither a file's name nor its age plays a part."""
-    survey: Callable[[], Survey]
+    """Hashes the tokens, ignoring file names and dates."""
+    stats: Callable[[], RecordStats]
     usage: Usage | None = None
-    """None for plain text."""
 
     @property
     def tokens(self) -> int:

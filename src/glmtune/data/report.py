@@ -1,4 +1,4 @@
-"""An account of every record that was not used whole."""
+"""Report every record that was skipped or truncated."""
 
 import logging
 from collections import defaultdict
@@ -19,7 +19,7 @@ class Omission(NamedTuple):
     origin: str
     cause: str
     is_bad: bool = False
-    """Whether the job stops, unless it is told to skip such records."""
+    """Whether it is an error without `--skip-bad-records`."""
 
 
 @dataclass
@@ -27,11 +27,11 @@ class DataReport:
     bad: list[str] = field(default_factory=list)
     """`file:line: cause` for each record that could not be read."""
     skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """Places, by reason."""
+    """Each record's `file:line`, by reason."""
     truncated: Sequence[str] = field(default_factory=list)
     cut_replies: int = 0
     altered_replies: int = 0
-    """Those that the tokenizer does not give back as they were."""
+    """Replies that change when encoded and decoded."""
     _alteration: str = ""
 
     @classmethod
@@ -59,11 +59,10 @@ class DataReport:
             count = f"{len(self.bad)} records" if len(self.bad) > 1 else "1 record"
             raise InputError(
                 "\n".join([f"{count} cannot be used:", *(f"  {problem}" for problem in self.bad[:_SHOWN_PROBLEMS])]),
-                "Mend them, or pass --skip-bad-records to go on without them.",
+                "Fix them, or pass --skip-bad-records to go on without them.",
             )
 
     def lines(self) -> list[str]:
-        """One for each record that was skipped or cut."""
         skipped = [f"{place}: {reason}" for reason, places in self.skipped.items() for place in places]
         lines = [f"skipped {line}" for line in self.bad + skipped] + [f"cut {place}" for place in self.truncated]
         return list(map(inert_line, lines))
@@ -74,7 +73,7 @@ class DataReport:
             summaries.append(f"Skipped {len(self.bad)} (bad records): {some(self.bad, _SHOWN_PROBLEMS)}.")
         return summaries
 
-    def announce(self, examples: int, max_length: int) -> None:
+    def log_summary(self, examples: int, max_length: int) -> None:
         for summary in self.skip_summaries():
             log.warning("%s", summary)
         if self.altered_replies:

@@ -1,4 +1,4 @@
-"""What this package needs of a command's options."""
+"""The settings that builders pass down in place of a command's options."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""From what `--data` names to files."""
+"""Resolve a `--data` value to files: a path, folder, glob, Megatron prefix or hub dataset."""
 
 import glob
 import logging
@@ -25,12 +25,12 @@ _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|
 
 @dataclass(frozen=True)
 class Source:
-    """One `--data`."""
+    """The files of one `--data`."""
 
     name: str
     files: tuple[DataFile, ...] = ()
     prefixes: tuple[str, ...] = ()
-    """Of Megatron's `.bin` and `.idx` pairs."""
+    """Paths of Megatron's `.bin` and `.idx` pairs, without suffix."""
 
     @property
     def paths(self) -> list[Path]:
@@ -41,7 +41,7 @@ class Source:
 
 
 def find_source(name: str, splits: Sequence[str]) -> Source:
-    """Of a folder or a hub data set that has splits, the first of `splits` that is there."""
+    """Resolve `name`. If it has splits, take the first of `splits` that exists."""
     try:
         return _find_source(name, splits)
     except OSError as error:
@@ -63,7 +63,7 @@ def _find_source(name: str, splits: Sequence[str]) -> Source:
     else:
         paths = [match for match in map(Path, sorted(glob.glob(name, recursive=True))) if match.is_file()]  # noqa: PTH207
     if not paths:
-        on_hub = f" A data set on the hub is written hf:{name}." if re.fullmatch(r"[\w-]+/[\w-]+", name) else ""
+        on_hub = f" A dataset on the hub is written hf:{name}." if re.fullmatch(r"[\w-]+/[\w-]+", name) else ""
         raise InputError(f"{name}: no such file.", did_you_mean_path(path) + on_hub)
     prefixes = dict.fromkeys(str(each.with_suffix("")) for each in paths if each.suffix in _INDEXED_SUFFIXES)
     files = [
@@ -113,7 +113,7 @@ def _data_files(folder: Path) -> list[Path]:
 
 
 def _by_split(folder: Path) -> dict[str, list[Path]]:
-    """Empty unless some file is named for training. The test set beside it must not be trained on."""
+    """Group files by the split in their names. Empty if none is named for training."""
     named = {path: _split_named(str(path.relative_to(folder))) for path in _data_files(folder)}
     found: dict[str, list[Path]] = {}
     for path, split in named.items() if "train" in named.values() else ():

@@ -1,4 +1,4 @@
-"""A text as the prompt, with no chat format around it."""
+"""Prompts of plain text, with no chat template."""
 
 from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.core.chat.template import Template
@@ -6,12 +6,12 @@ from glmtune.core.example import Example, causal_example
 
 
 class PlainText:
-    """It has the tokens that the model's own tokenizer puts around any text. A control token's name stays text."""
+    """Builds prompts with only the tokens that the tokenizer adds to any text."""
 
     def __init__(self, template: Template) -> None:
         self._template = template
         self.is_continued = len(template.position_step) == 1
-        """Otherwise the model fills a blank after it."""
+        """Whether the model continues the text, rather than filling a blank."""
 
     def prompt(self, text: str, origin: str) -> Example:
         if not self.is_continued:  # These formats add nothing but the blank to a lone question.

@@ -1,4 +1,4 @@
-"""SentencePiece tokenizers, and the part of a template that follows from one."""
+"""SentencePiece tokenizers, and base templates that use one."""
 
 import hashlib
 import re
@@ -19,8 +19,8 @@ from glmtune.core.system.cores import usable_cores
 
 COPY_IT = "Copy it from the model's published folder, or name that folder with --tokenizer."
 # Embeddings are padded to a round number of rows, but never by more than this.
-_MOST_SPARE_ROWS = 1024
-_MOST_THREADS = 16
+_MAX_SPARE_ROWS = 1024
+_MAX_THREADS = 16
 
 
 class Pieces:
@@ -45,7 +45,7 @@ class Pieces:
         return token
 
     def check_fits(self, embedding_rows: int) -> None:
-        if not 0 <= embedding_rows - self.size <= _MOST_SPARE_ROWS:
+        if not 0 <= embedding_rows - self.size <= _MAX_SPARE_ROWS:
             raise InputError(
                 f"{self.path} does not belong to these weights: it has {self.size} ids, not {embedding_rows}.",
                 COPY_IT,
@@ -57,7 +57,7 @@ class Pieces:
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         if self.reads_special_names:
             return list(map(self._encode_with_names, texts))
-        return self._processor.encode(texts, num_threads=min(usable_cores(), _MOST_THREADS))
+        return self._processor.encode(texts, num_threads=min(usable_cores(), _MAX_THREADS))
 
     def fingerprint(self) -> str:
         return f"{hashlib.sha256(self._processor.serialized_model_proto()).hexdigest()} {self.size} {self._added}"
@@ -75,7 +75,7 @@ class Pieces:
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        """ChatGLM's `sop` has no brackets, so it counts only straight after a name that has."""
+        """Matches special token names. ChatGLM's bare `sop` counts only after a mask."""
         names = sorted(self._special_names.values(), key=len, reverse=True)
         return re.compile("({})".format("|".join(r"(?<=MASK\])" * name.isalnum() + re.escape(name) for name in names)))
 
@@ -135,12 +135,12 @@ class OneReplyTemplate(PieceTemplate):
         return self._example(conversation, [])
 
     def is_one_sequence(self, conversation: Conversation) -> bool:
-        # As history, a reply has other tokens, and in a two-way prompt it would see itself.
+        # As history, a reply has other tokens, and in a bidirectional prompt it would see itself.
         return len(conversation.trained_indices) == 1
 
 
 def split_at_tokens(text: str, offsets: Sequence[tuple[int, int]]) -> list[str]:
-    """One piece a token; joined, they give the text back."""
+    """Split a text into one piece per token, losing no character."""
     if not offsets:
         return [text] if text else []
     starts = [0, *(start for start, _ in offsets[1:]), len(text)]

@@ -14,7 +14,7 @@ CASES = Path(__file__).parents[2] / "cases" / "files"
 
 
 @pytest.mark.parametrize("read_file", [read_config, read_accelerate_file])
-def test_aliases_count_as_what_they_name(read_file):
+def test_yaml_aliases_count_at_their_expanded_size(read_file):
     with pytest.raises(InputError, match=r"aliases.yaml:3: is over the limit of 50,000 values"):
         read_file(CASES / "aliases.yaml")
 

@@ -10,7 +10,7 @@ import pytest
 from glmtune import InputError
 from glmtune.cli.compat.translate import translate
 from glmtune.core.system.sizes import MIB
-from glmtune.data.formats.records import MOST_CHARACTERS
+from glmtune.data.formats.records import MAX_CHARACTERS
 
 from support.reading import Reader
 from support.workbooks import SHEET, edited, with_cell
@@ -31,7 +31,7 @@ def read(tmp_path):
         ("d.jsonl.gz", '{"prompt": "', "a", "unpacks to more than the limit of 256 MiB plus"),
     ],
 )
-def test_four_gibibytes_with_no_record(read, name, start, filler, message):
+def test_a_gzip_bomb_is_refused_in_bounded_memory(read, name, start, filler, message):
     member = gzip.compress(filler.encode() * (4 * MIB // len(filler)))
     content = gzip.compress(start.encode()) + member * 1024
     tracemalloc.start()
@@ -44,9 +44,9 @@ def test_four_gibibytes_with_no_record(read, name, start, filler, message):
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [(MOST_CHARACTERS + 1, "a cell or a row is over the limit"), (72 * MIB, "unpacks to more")]
+    ("size", "message"), [(MAX_CHARACTERS + 1, "a cell or a row is over the limit"), (72 * MIB, "unpacks to more")]
 )
-def test_a_huge_cell(read, size, message):
+def test_a_huge_cell_is_refused(read, size, message):
     text = f"<t>{'a' * size}</t>"
     for content in (with_cell(f'<c t="inlineStr"><is>{text}</is></c>'), with_cell("", f"<si>{text}</si>")):
         with pytest.raises(InputError, match=message):
@@ -63,12 +63,12 @@ def test_a_huge_cell(read, size, message):
     ],
     ids=range(4),
 )
-def test_xml_that_no_spreadsheet_writes(read, old, new, message):
+def test_malformed_sheet_xml_is_refused(read, old, new, message):
     with pytest.raises(InputError, match=message):
         read(edited(with_cell(""), SHEET, old, new), "d.xlsx")
 
 
-def test_a_huge_parquet_value(read):
+def test_a_huge_parquet_value_is_refused(read):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a" * 80 * MIB]}), file, compression="zstd")
     with pytest.raises(InputError, match="unpacks to more than the limit of 64 MiB plus"):

@@ -37,9 +37,9 @@ def test_unequal_counts_are_both_given(llama, write, tmp_path):
 def test_each_command_takes_its_split(llama, write, tmp_path):
     job = {"model": llama, "data": tmp_path}
     write("train", "a\n", "cat\n")
-    assert glmtune.train(**job, output=tmp_path / "none")["eval_loss"] is None
+    assert glmtune.train(**job, sample_replies=0, output=tmp_path / "none")["eval_loss"] is None
     write("val", "a\nb\n", "dog\ncat\n")
-    summary = glmtune.train(**job, output=tmp_path / "run")
+    summary = glmtune.train(**job, sample_replies=0, output=tmp_path / "run")
     assert glmtune.evaluate(**job, adapter=tmp_path / "run" / "final")["loss"] == pytest.approx(summary["eval_loss"])
     write("test", "a\nb\nc\n", "a\nb\nc\n")
     assert [glmtune.evaluate(model=llama, data=path)["examples"] for path in (tmp_path, tmp_path / "val.source")] == [

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import glmtune
 from glmtune import InputError
 from glmtune.data.formats import json_files, readers
-from glmtune.data.formats.records import MOST_CHARACTERS, Record
+from glmtune.data.formats.records import MAX_CHARACTERS, Record
 
 from support import tiny
 from support.reading import EXPECTED, HEADER, RECORDS, ROWS, Reader, table
@@ -110,7 +110,7 @@ def test_options_settle_what_is_ambiguous(read):
     assert read("Title\nFoo;bar\na;b\n", "d.csv", prompt_column="foo", response_column="bar") == [["u:a", "a*b"]]
 
 
-def test_what_a_table_loses_is_said(read):
+def test_cleaning_a_table_is_logged(read):
     content = table([["Title"], HEADER, [" cafe\u0301", "  if a:\n    b"], ["", "total"]])
     assert read(content, "d.csv") == [["u:café", "a*  if a:\n    b"]]
     assert all(words in read.notes for words in ("above the header", "Spaces around a cell", "Accents"))
@@ -126,7 +126,7 @@ def test_plain_text(read, unit, expected):
 
 
 def test_a_record_over_the_limit_is_refused(read):
-    record = json.dumps({"prompt": "a" * MOST_CHARACTERS, "response": "b"})
+    record = json.dumps({"prompt": "a" * MAX_CHARACTERS, "response": "b"})
     assert read(f"{record}\n{json.dumps(RECORDS[1])}", skip_bad_records=True) == EXPECTED[1:2]
     assert "d.json:1: is over the limit" in read.report.bad[0]
     for name, content in (("d.json", f"[{record}]"), ("d.csv", f"prompt,response\n{record},b")):

@@ -34,7 +34,7 @@ def test_another_encoding_is_read_and_announced(read, text, encoding):
     assert re.search(r"d.csv is read as CP\d+. If that is wrong, pass --encoding", read.notes)
 
 
-def test_the_named_encoding_holds_over_a_guess_but_not_over_a_mark(read):
+def test_the_encoding_option_beats_a_guess_but_not_a_bom(read):
     assert read(table([HEADER, ["38 ℃", "b"]]).encode("gbk"), "d.csv", encoding="gbk") == [["u:38 ℃", "a*b"]]
     for encoding in ("utf-8-sig", "utf-16", "utf-32"):
         assert read(table().encode(encoding), "d.csv", encoding="gbk") == EXPECTED
@@ -74,7 +74,7 @@ def test_a_bad_byte_spoils_only_its_record(read, encoding):
 
 
 @pytest.mark.parametrize("text", ['<meta charset="gb2312">é', "+AGE- ~{<:Ky~}", "\x1b$B é", "a\0b"])
-def test_what_a_text_says_is_no_sign_of_its_encoding(read, text):
+def test_charset_declarations_in_the_text_are_ignored(read, text):
     assert read(table([HEADER, [text, "b"]]), "d.csv") == [[f"u:{text}", "a*b"]]
 
 

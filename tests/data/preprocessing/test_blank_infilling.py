@@ -1,4 +1,4 @@
-"""Blank infilling, and pre-training of the two-way families."""
+"""Blank infilling, and pre-training of the bidirectional families."""
 
 import json
 from collections import Counter
@@ -25,7 +25,7 @@ def folder(shared):
 
 
 def restored(example, blanks=BLANKS):
-    """The document, and each span's place in the context and length."""
+    """Return the original document, and each span's length by its position in the context."""
     spans = {}
     for place, target in zip(example.positions[0].tolist(), example.target_ids.tolist(), strict=True):
         if target not in (-100, blanks.end):
@@ -40,7 +40,7 @@ def infilled(length, max_length, seed):
     return ids, infilling(ids, max_length, BLANKS, lambda token: token % 10 == 0, random)
 
 
-def test_the_layout_is_the_originals(folder):
+def test_examples_match_the_original_glm_code(folder):
     template = build.template_of(folder / "model")
     form = template.text_format
     for case in json.loads((folder / "expected.json").read_text(encoding="utf-8"))["infilling"]:
@@ -107,7 +107,7 @@ def test_glm10b_learns_to_fill_blanks_in_all_of_a_long_text(folder, tmp_path):
 
 
 @pytest.mark.parametrize("across", [False, True])
-def test_a_two_way_sample_continues_each_document(model_folder, across, tmp_path):
+def test_a_bidirectional_sample_continues_each_document(model_folder, across, tmp_path):
     folder, documents = model_folder("chatglm"), counting([9, 1, 30, 0, 2, 14], first=100)
     blanks = build.template_of(folder).text_format.blanks
     job = {"model": folder, "data": write_corpus(tmp_path / "c", documents), "task": "pretrain", "max_length": 12}

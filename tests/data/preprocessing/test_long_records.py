@@ -1,4 +1,4 @@
-"""A huge record gives the tokens that tokenising all of it would, at the cost of those that are kept."""
+"""Clipping a huge record saves work and changes no token."""
 
 import json
 import random
@@ -45,8 +45,8 @@ RECORDS = {
 
 
 @pytest.fixture
-def longest_tokenised(monkeypatch):
-    """In characters."""
+def longest_tokenized(monkeypatch):
+    """Return a function that gives the longest text tokenized so far, in characters."""
     lengths, encode, encode_texts = [0], ChatEncoder._encode, ChatEncoder.encode_texts
     monkeypatch.setattr(ChatEncoder, "_encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
     monkeypatch.setattr(
@@ -58,24 +58,24 @@ def longest_tokenised(monkeypatch):
 def without_clipping(monkeypatch, tmp_path):
     monkeypatch.setenv("GLMTUNE_CACHE", str(tmp_path / "other-cache"))
     for module in (long_records, record_tokenizer):
-        monkeypatch.setattr(module, "OUTSIZED_CHARACTERS", 10**9)
-    monkeypatch.setattr(long_records, "_OUTSIZED_MESSAGES", 10**9)
+        monkeypatch.setattr(module, "OVERSIZED_CHARACTERS", 10**9)
+    monkeypatch.setattr(long_records, "_OVERSIZED_MESSAGES", 10**9)
 
 
 @pytest.mark.parametrize("family", ["llama", "chatglm", "Qwen3.5"])
-def test_clipping_first_changes_no_token(family, request, longest_tokenised, tmp_path, monkeypatch):
+def test_clipping_first_changes_no_token(family, request, longest_tokenized, tmp_path, monkeypatch):
     model = request.getfixturevalue("template_model" if family == "Qwen3.5" else "model_folder")(family)
     data = tiny.write_jsonl(tmp_path / "d.jsonl", RECORDS.values())
     options = {"model": model, "data": data, "max_length": LIMIT, "limit": 999, "thinking": "on"}
     clipped = glmtune.inspect(**options)
-    assert longest_tokenised() < 40_000
+    assert longest_tokenized() < 40_000
     without_clipping(monkeypatch, tmp_path)
     whole = glmtune.inspect(**options)
     assert clipped["rows"] == whole["rows"] and len(whole["rows"]) >= len(RECORDS)
     assert (clipped["skipped"], clipped["truncated"]) == (whole["skipped"], whole["truncated"])
 
 
-def test_a_record_of_15_megabytes_is_cut_without_being_tokenised_whole(llama, longest_tokenised, tmp_path):
+def test_a_record_of_15_megabytes_is_cut_without_being_tokenized_whole(llama, longest_tokenized, tmp_path):
     job = {"model": llama, "data": Path(__file__).parents[2] / "cases" / "line15.jsonl.gz", "max_length": LIMIT}
     seen = glmtune.inspect(**job)
     assert (seen["truncated"], seen["tokens"]) == (1, LIMIT) and seen["length_max"] > 10**6
@@ -83,17 +83,17 @@ def test_a_record_of_15_megabytes_is_cut_without_being_tokenised_whole(llama, lo
         glmtune.inspect(**job, overflow="error")
     glmtune.train(**job, max_steps=1, output=tmp_path / "run")
     glmtune.evaluate(**job, generate=True, max_new_tokens=2)
-    assert longest_tokenised() < 10_000
+    assert longest_tokenized() < 10_000
 
 
 @pytest.mark.parametrize("template", ["Qwen2.5", "Phi-3.5"])
-def test_an_endless_turn_of_calls_is_skipped_at_once(template_model, template, longest_tokenised, tmp_path):
+def test_an_endless_turn_of_calls_is_skipped_at_once(template_model, template, longest_tokenized, tmp_path):
     steps = [reply("", call(0, "f", a=1)), result(0, "r")] * 5000
     data = tiny.write_jsonl(
         tmp_path / "d.jsonl", [{"messages": [user("q"), *steps, reply("a")]}, tiny.chat_record("a", "b")]
     )
     seen = glmtune.inspect(model=template_model(template), data=data, max_length=LIMIT)
-    assert seen["skipped"] == 1 and longest_tokenised() < 10_000
+    assert seen["skipped"] == 1 and longest_tokenized() < 10_000
 
 
 @pytest.mark.parametrize("family", ["llama", "chatglm", "glm10b"])
@@ -102,14 +102,14 @@ def test_an_endless_turn_of_calls_is_skipped_at_once(template_model, template, l
 )
 def test_a_document_in_parts_has_the_ids_of_the_whole(model_folder, family, text, monkeypatch):
     template = build.template_of(model_folder(family))
-    monkeypatch.setattr(long_records, "OUTSIZED_CHARACTERS", 1000)
+    monkeypatch.setattr(long_records, "OVERSIZED_CHARACTERS", 1000)
     assert long_records.encode_documents(template, ["a cat", text, "b"]) == template.encode_texts(["a cat", text, "b"])
 
 
-def test_a_corpus_tokenises_a_huge_document_in_parts(llama, longest_tokenised, tmp_path):
+def test_a_corpus_tokenizes_a_huge_document_in_parts(llama, longest_tokenized, tmp_path):
     (tmp_path / "d.txt").write_text((HUGE * 3).replace("\n", " "), encoding="utf-8")
     glmtune.prepare(model=llama, data=tmp_path / "d.txt", output=tmp_path / "corpus")
-    assert longest_tokenised() < 1.1 * long_records.OUTSIZED_CHARACTERS < len(HUGE) * 3
+    assert longest_tokenized() < 1.1 * long_records.OVERSIZED_CHARACTERS < len(HUGE) * 3
 
 
 @pytest.mark.parametrize(
@@ -121,9 +121,9 @@ def test_a_corpus_tokenises_a_huge_document_in_parts(llama, longest_tokenised, t
     ],
     ids=["text", "turns", "completion"],
 )
-def test_the_server_refuses_a_huge_prompt_without_tokenising_it(llama, kind, body, longest_tokenised):
+def test_the_server_refuses_a_huge_prompt_without_tokenizing_it(llama, kind, body, longest_tokenized):
     setup = Setup(ModelOptions(model=llama))
     served = Served(None, setup.template, setup.frame, setup.check_examples, LIMIT, None)
     with pytest.raises(ApiError, match=rf"has over \d+ tokens, and the limit is {LIMIT}"):
         served.start(kind.parse(json.dumps(body).encode()), DecodingOptions())
-    assert longest_tokenised() < 10_000
+    assert longest_tokenized() < 10_000

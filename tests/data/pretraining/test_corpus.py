@@ -15,7 +15,7 @@ from glmtune.builders.setup import Setup
 from glmtune.core.config.options import TrainOptions
 from glmtune.data.batching.order import seeded
 from glmtune.data.pretraining import corpus as corpus_module
-from glmtune.data.pretraining.indexed import Indexed
+from glmtune.data.pretraining.indexed import IndexedDataset
 from glmtune.data.pretraining.streams import Documents, Stream
 from glmtune.planning.workload import Shape, steps_of
 from glmtune.training.schedule import Schedule
@@ -39,7 +39,7 @@ def test_windows_are_the_shuffled_documents_end_to_end(tmp_path_factory, sentenc
     sentences = [[2], *sentences]
     sequences = counting([length for document in sentences for length in document])
     bounds = np.cumsum([0, *map(len, sentences)])
-    indexed = Indexed.open(str(write_corpus(tmp_path_factory.mktemp("c") / "c", sequences, bounds)))
+    indexed = IndexedDataset.open(str(write_corpus(tmp_path_factory.mktemp("c") / "c", sequences, bounds)))
     documents = Documents(indexed, range(len(sequences)))
     whole = [documents.read(at, 0, length).tolist() for at, length in enumerate(documents.lengths)]
     joined = [[t for each in sequences[a:b] for t in each] for a, b in pairwise(bounds)]

@@ -1,4 +1,4 @@
-"""Megatron's files and order, against what its own code gave."""
+"""Megatron's file format and sample order, against outputs of megatron-core."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from glmtune.core.config.options.data import split_shares
 from glmtune.data.pretraining import megatron_order
 from glmtune.data.pretraining.corpus import Corpus
 from glmtune.data.pretraining.datasets import split_parts
-from glmtune.data.pretraining.indexed import Indexed, Writer
+from glmtune.data.pretraining.indexed import IndexedDataset, Writer
 from glmtune.data.pretraining.megatron_order import MegatronBlend, MegatronStream
 from glmtune.data.pretraining.streams import Documents
 
@@ -36,7 +36,7 @@ def wide(tmp_path_factory):
 
 
 def sequences_of(folder, name, case, split):
-    indexed = Indexed.open(str(folder / name))
+    indexed = IndexedDataset.open(str(folder / name))
     part = split_parts(Corpus(indexed, "", []), split_shares(case["split"] or "1")).get(SPLITS[split])
     return part and Documents(indexed, part.sequences, by_sequence=True)
 
@@ -47,7 +47,7 @@ def samples_of(rows):
 
 def test_files_read_exactly_and_are_written_with_the_same_bytes(folder, expected, tmp_path):
     for name, stored in expected["datasets"].items():
-        indexed = Indexed.open(str(folder / name))
+        indexed = IndexedDataset.open(str(folder / name))
         assert (indexed.dtype.name, indexed.boundaries.tolist()) == (stored["dtype"], stored["document_indices"])
         sequences = [sequence for document in stored["documents"] for sequence in document]
         assert [indexed.read(at).tolist() for at in range(len(indexed.lengths))] == sequences
@@ -69,7 +69,7 @@ def test_prepare_copies_a_corpus_exactly(wide, folder, tmp_path):
 
 @pytest.mark.parametrize("block", [3, 1024])
 def test_every_split_of_every_case(folder, expected, block, monkeypatch):
-    monkeypatch.setattr(megatron_order, "_ENTRIES_A_BLOCK", block)
+    monkeypatch.setattr(megatron_order, "_BLOCK_ENTRIES", block)
     monkeypatch.setattr(megatron_order, "_BLOCKS_AT_ONCE", 2)
     for case in expected["cases"]:
         for split, stored in case["splits"].items():
@@ -78,7 +78,7 @@ def test_every_split_of_every_case(folder, expected, block, monkeypatch):
             if stored is None or (case["name"], split) == ("partial_validation_sample", "valid"):
                 continue  # Evaluation keeps a partial sample too, but in the stored order.
             stream = MegatronStream(sequences, case["seq_length"], stored["num_samples"], case["seed"])
-            assert (len(stream), stream.last_is_apart) == (stored["length"], stored["separate_final_epoch"])
+            assert (len(stream), stream.separate_final_epoch) == (stored["length"], stored["separate_final_epoch"])
             assert (stream.indices[0] + stored["sequence_range"][0]).tolist() == stored["document_index"]
             tokens = np.concatenate([piece for at in range(len(stream)) for piece in stream.window(at)])
             assert hashlib.sha256(tokens.astype("<i8").tobytes()).hexdigest() == stored["sha256_all_samples"]

@@ -69,7 +69,7 @@ def test_it_may_give_several_records_or_none(read, converter, body):
     assert (read.lines, list(read.report.skipped)) == (["2", "2"], ["the converter returned nothing"])
 
 
-def test_one_that_never_returns_is_named(llama, converter):
+def test_a_converter_that_returns_nothing_is_named(llama, converter):
     with pytest.raises(InputError, match=r"(?s)no targets.*the converter returned nothing"):
         glmtune.inspect(model=llama, data=NESTED, converter=converter("def convert(record):\n    pass"))
 
@@ -111,7 +111,7 @@ def test_it_makes_documents_too(read, converter):
         ("def converts(r):\n    pass", "(?s)has no function convert.*Did you mean converts"),
     ],
 )
-def test_a_fault_is_named(read, converter, source, message):
+def test_a_converters_error_is_named(read, converter, source, message):
     with pytest.raises(InputError, match=message):
         read([{"x": "a", "y": "b"}, {"x": "c"}], converter=converter(source))
 
@@ -137,7 +137,7 @@ def test_a_run_converts_its_evaluation_data_and_records_where_the_converter_is(l
     for name, count in (("train", 3), ("held", 2)):
         Path(f"{name}.json").write_text(json.dumps([{"x": f"{name} {n}", "y": "b"} for n in range(count)]))
     job = {"data": "train.json", "eval_data": "held.json", "converter": "mine.py:convert"}
-    glmtune.train(model=llama, output="run", max_steps=1, **job)
+    glmtune.train(model=llama, output="run", sample_replies=0, max_steps=1, **job)
     assert len(runs.losses(tmp_path / "run")) == 1
     assert yaml.safe_load(Path("run/run.yaml").read_text())["converter"] == absolute
     monkeypatch.chdir("run")

@@ -1,4 +1,4 @@
-"""From a record of each layout to its conversation. The files in `cases/` each stand for a kind of record."""
+"""Each record layout gives the right conversation. Sample files are in `cases/`."""
 
 import json
 from pathlib import Path
@@ -63,7 +63,7 @@ def reasonings(read):
         ),
     ],
 )
-def test_a_case_is_trained_rightly(llama, case, options, context, targets, caplog):
+def test_a_sample_file_gives_its_targets(llama, case, options, context, targets, caplog):
     rows = glmtune.inspect(model=llama, data=CASES / f"{case}.jsonl", **options)["rows"]
     spans = [span for row in rows for span in row["spans"]]
     assert [span["text"] for span in spans if span["target"]] == [f"{text}<|im_end|>" for text in targets]
@@ -73,7 +73,7 @@ def test_a_case_is_trained_rightly(llama, case, options, context, targets, caplo
 
 
 @pytest.mark.parametrize("form", ["parquet", "arrow"])
-def test_arrows_filler_is_not_data(read, tmp_path, form):
+def test_nulls_that_arrow_adds_to_structs_are_dropped(read, tmp_path, form):
     table = pyarrow.parquet.read_table(CASES / "parquet_nulls.parquet")
     table = table.append_column("chat_template_kwargs", pyarrow.array([{"a": False}, {"b": 1}]))
     write = pyarrow.parquet.write_table if form == "parquet" else pyarrow.feather.write_feather
@@ -87,7 +87,7 @@ def test_arrows_filler_is_not_data(read, tmp_path, form):
     assert [each.template_kwargs for each in read.found] == ['{"a": false}', '{"b": 1}']
 
 
-def test_a_hub_data_set_reads_as_its_json_does(read, tmp_path, monkeypatch):
+def test_a_hub_dataset_reads_as_its_json_does(read, tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
@@ -98,7 +98,7 @@ def test_a_hub_data_set_reads_as_its_json_does(read, tmp_path, monkeypatch):
     assert (read.path(f"hf:{folder}"), [each.messages for each in read.found]) == expected
 
 
-def test_a_null_that_is_not_filler_stays(read, tmp_path):
+def test_a_real_null_is_kept(read, tmp_path):
     called = chat(user(), reply(None, tool_calls=[{"name": "f", "arguments": {"x": None}}]))
     assert read([called]) == [["u:q", 'a*f\n{"x": null}']]
     mapped = pyarrow.array([[("x", None), ("y", 2)]], pyarrow.map_(pyarrow.string(), pyarrow.int8()))
@@ -107,7 +107,7 @@ def test_a_null_that_is_not_filler_stays(read, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["loss", "train", "training", "weight", "loss_weight", "loss_scale"])
-def test_a_loss_flag(read, name):
+def test_a_loss_flag_decides_whether_a_reply_is_trained(read, name):
     for off, on in [(False, True), (0, 1), (0.0, 1.0), ("False", None)]:
         record = chat(user(**{name: off}), reply("a", **{name: off}), user(), reply("b", **{name: on}))
         assert read([record]) == [["u:q", "a:a", "u:q", "a*b"]]
@@ -273,7 +273,7 @@ def test_anthropics_results_and_tools(read):
     assert json.loads(read.found[0].messages[0].tools) == [{"name": "a", "parameters": {"type": "object"}}]
 
 
-def test_the_reasoning_case(read):
+def test_the_sample_file_with_reasoning(read):
     assert read.path(CASES / "reasoning_field.jsonl") == [["u:Half of 38?", "a*19."]]
     assert reasonings(read) == ["30 gives 15 and 8 gives 4."]
 
@@ -298,7 +298,7 @@ def test_reasoning_needs_a_call_or_an_answer_after_it(read):
     assert read([chat(user(), reply("", thinking="t")), {"prompt": "q", "response": "", "thinking": "t"}]) == []
 
 
-def test_what_is_not_reasoning(read):
+def test_generation_settings_are_not_reasoning(read):
     for setting in ("on", True, {"effort": "high"}):
         read([{"prompt": "q", "response": "<think>t</think>r", "reasoning": setting}])
         assert (read.found[0].messages[1].content, reasonings(read), read.warnings) == ("<think>t</think>r", [""], "")
@@ -346,7 +346,7 @@ def test_template_arguments(read):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_record(read, record, cause):
+def test_a_bad_record_is_refused_with_its_cause(read, record, cause):
     with pytest.raises(InputError, match=f"d.json:1: .*{cause}"):
         read([record])
 
@@ -369,7 +369,7 @@ def test_a_bad_record(read, record, cause):
     ],
     ids=str,
 )
-def test_a_field_that_is_left_out(read, more, remedy):
+def test_an_unused_field_gives_a_warning(read, more, remedy):
     record = {"question": "Who has the kite?", "answer": "The baker"}
     assert read([record, record | more]) == [["u:Who has the kite?", "a*The baker"]] * 2
     assert f"Columns not used: {', '.join(more)}." in read.notes

@@ -24,10 +24,10 @@ def test_held_out_records_span_the_files_and_keep_their_own_report(llama, data, 
     assert kept.tokens + held.tokens == whole.tokens
 
 
-def test_a_remembered_fingerprint_is_the_one_that_is_read(llama, data, monkeypatch):
+def test_a_cached_fingerprint_equals_the_computed_one(llama, data, monkeypatch):
     parts = [each for seed in (0, 1) for each in load(model=llama, data=data, eval_fraction=0.3, seed=seed)]
     read = [each.fingerprint() for each in parts]
-    monkeypatch.setattr(selection, "_EXAMPLES_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(selection, "_MIN_CACHED_EXAMPLES", 0)
     assert [each.fingerprint() for each in parts * 2] == read * 2
     assert len(set(read)) == 4
 
@@ -43,9 +43,9 @@ def test_replayed_data_takes_its_share_and_is_fresh_each_epoch(llama, data, tmp_
     assert Counter(times.values()) == {4: 10, 1: 20}
 
     job |= {"schedule": "constant", "warmup_steps": 0}
-    glmtune.train(**job, max_steps=7, output=tmp_path / "whole")
+    glmtune.train(**job, sample_replies=0, max_steps=7, output=tmp_path / "whole")
     for steps in (3, 7):
-        glmtune.train(**job, max_steps=steps, output=tmp_path / "run")
+        glmtune.train(**job, sample_replies=0, max_steps=steps, output=tmp_path / "run")
     runs.assert_same_run(tmp_path / "run", tmp_path / "whole")
     with pytest.raises(glmtune.InputError, match="--data-weights"):
         glmtune.train(**job | {"data_weights": [1, 1]}, max_steps=8, output=tmp_path / "run")

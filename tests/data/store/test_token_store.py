@@ -39,8 +39,8 @@ def contents(examples):
 
 
 @pytest.mark.parametrize("family", ["llama", "chatglm"])
-def test_it_gives_back_what_the_template_gave(model_folder, family, data, builds, monkeypatch):
-    monkeypatch.setattr(building, "_RECORDS_A_CHUNK", 3)
+def test_the_store_returns_what_the_template_encoded(model_folder, family, data, builds, monkeypatch):
+    monkeypatch.setattr(building, "_CHUNK_RECORDS", 3)
     template = build.template_of(model_folder(family))
     plain = [template.encode(build.conversation(*row.values())) for row in tiny.read_jsonl(data)]
     digest = hashlib.sha256()
@@ -155,7 +155,7 @@ def test_the_key_follows_a_template_to_any_folder(tmp_path, monkeypatch):
 
     def stored(value):
         cache_module._code_digests.cache_clear()
-        return cache_module.cached("settings", [], lambda _: {"value": value}).facts["value"]
+        return cache_module.cached("settings", [], lambda _: {"value": value}).info["value"]
 
     assert (stored("first"), stored("second")) == ("first", "first")
     template.write_bytes(template.read_bytes() + b"# An edit.")
@@ -175,4 +175,4 @@ def test_the_cache_folder_follows_the_environment(own, xdg, expected, monkeypatc
 
 def test_it_works_with_no_home_folder(monkeypatch):
     monkeypatch.setenv("GLMTUNE_CACHE", "~no-such-user/cache")
-    assert cache_module.cached("settings", [], lambda _: {"value": 1}).facts == {"value": 1}
+    assert cache_module.cached("settings", [], lambda _: {"value": 1}).info == {"value": 1}

@@ -26,7 +26,7 @@ def test_workers_give_the_same_store_and_small_data_starts_none(llama, tmp_path,
     monkeypatch.setattr(workers, "_in_workers", lambda *arguments: started.append(arguments[-1]) or plain(*arguments))
     monkeypatch.setenv("GLMTUNE_CACHE", str(tmp_path / "first"))
     before = set(multiprocessing.active_children())
-    monkeypatch.setattr(building, "_RECORDS_A_CHUNK", 2)
+    monkeypatch.setattr(building, "_CHUNK_RECORDS", 2)
     alone, _ = load(**job, skip_bad_records=True)
     assert not started
     monkeypatch.setenv("GLMTUNE_CACHE", str(tmp_path / "other"))
@@ -37,13 +37,13 @@ def test_workers_give_the_same_store_and_small_data_starts_none(llama, tmp_path,
     assert list(together.conversations) == list(alone.conversations)
 
 
-def test_tokenising_workers_keep_to_a_containers_cpu_quota(monkeypatch):
+def test_tokenizing_workers_keep_to_a_containers_cpu_quota(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 64)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(joblib.externals.loky.backend.context, "_cpu_count_cgroup", lambda _: 3)
     monkeypatch.setattr(workers, "usable_cores", cores.usable_cores.__wrapped__)
-    monkeypatch.setattr(workers, "_BYTES_A_WORKER", 1)
-    assert workers._affordable_workers() == 3
+    monkeypatch.setattr(workers, "_WORKER_BYTES", 1)
+    assert workers._default_workers() == 3
 
 
 def test_an_error_in_a_worker_is_raised_and_a_dead_worker_is_named():

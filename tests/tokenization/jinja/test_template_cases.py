@@ -1,4 +1,4 @@
-"""Records that are easy to train wrongly without an error. Each file in `cases/` stands for a kind of them."""
+"""Records that could silently be trained wrongly. Sample files are in `cases/`."""
 
 import json
 import shutil
@@ -87,7 +87,7 @@ def chat(*messages, **more):
         ),
     ],
 )
-def test_a_case_gives_its_right_result(look, case, template, prompt_ends, targets):
+def test_a_sample_file_gives_its_prompts_and_targets(look, case, template, prompt_ends, targets):
     outcome = look(template, case)
     assert texts(outcome, True) == targets
     assert texts(outcome, False)[0].endswith(prompt_ends)

@@ -50,7 +50,7 @@ def stock_prompt(folder, messages=None, **arguments):
         ("Qwen2.5", "off", ["So.", "So."], "Reasoning is left out"),
     ],
 )
-def test_each_mode(template_model, template, mode, expected, warning, tmp_path, caplog):
+def test_each_thinking_mode(template_model, template, mode, expected, warning, tmp_path, caplog):
     assert targets(template_model(template), [PLAIN, REASONED], tmp_path, thinking=mode) == expected
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 
@@ -85,7 +85,7 @@ def test_an_argument_that_the_template_does_not_read_is_announced(template_model
         ),
     ],
 )
-def test_a_result_is_asked_as_it_was_trained(template_model, train, template, records, mode, arguments, tmp_path):
+def test_generation_prompts_match_training(template_model, train, template, records, mode, arguments, tmp_path):
     model = template_model(template)
     final, expected = train(model, records, thinking=mode), stock_prompt(model, **arguments)
     setups = [Chat(ChatOptions(adapter=final))._setup, _open_models(ServeOptions(adapter=final))["run"]]
@@ -137,7 +137,7 @@ def test_metrics_score_the_answer(template_model, template, generated, stopped, 
 
 
 def check_export_gives_the_trained_prompts(final, record, tmp_path, **options):
-    """Whichever form the client's tools have, and when the export is trained on in its turn."""
+    """This holds for either form of the client's tools, and after training on the export."""
     data = tiny.write_jsonl(tmp_path / "d.jsonl", [record])
     rows = glmtune.inspect(adapter=final, data=data)["rows"]
     assert glmtune.export(adapter=final, output=tmp_path / "export", **options)["same_prompt_ids"]

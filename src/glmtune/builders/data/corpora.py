@@ -1,4 +1,4 @@
-"""The data sets of `--task pretrain` and `--task infill`."""
+"""Build the datasets of `--task pretrain` and `--task infill`."""
 
 import logging
 from collections.abc import Sequence
@@ -20,35 +20,35 @@ from glmtune.data.sources import Source
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_WITH_BLANKS = 8
+_MIN_INFILL_LENGTH = 8
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
 def load_scored(
     sources: Sequence[Source], splits: Sequence[str], options: DataOptions, setup: Setup, purpose: str
 ) -> Dataset:
-    """`--split` divides `--data` only, so not the `--eval-data` of a training job."""
+    """Load corpora to evaluate on. `--split` applies to `--data` only, not to `--eval-data`."""
     split = None if isinstance(options, TrainOptions) else options.split
     builder, groups, report = _load(sources, options, setup, split)
     divided = [parts for group in groups for parts in group]
     chosen = next(name for name in (*splits, "train") if name in divided[0])
     if split:
         log.info("Scoring the %s share of --split %s.", _SPLIT_NAMES[chosen], split)
-    return _evaluation([_filled(parts, chosen) for parts in divided], builder, report, purpose)
+    return _evaluation([_nonempty(parts, chosen) for parts in divided], builder, report, purpose)
 
 
 def load_share(
     sources: Sequence[Source], share: str, options: DataOptions, setup: Setup, fraction: float | None = None
 ) -> Dataset:
-    """The "val" or "test" share of a training corpus, as `--split` or a held-out `fraction` divides it."""
+    """Load the "val" or "test" split of the training corpora."""
     builder, groups, _ = _load(sources, options, setup, options.split, fraction)
-    return _evaluation([_filled(parts, share) for group in groups for parts in group], builder, DataReport())
+    return _evaluation([_nonempty(parts, share) for group in groups for parts in group], builder, DataReport())
 
 
 def load_training(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
     builder, divided, report = _load(sources, options, setup, options.split, options.eval_fraction)
-    trained = [[_filled(parts, "train") for parts in group] for group in divided]
-    held = [_filled(parts, "val") for group in divided for parts in group if "val" in parts]
+    trained = [[_nonempty(parts, "train") for parts in group] for group in divided]
+    held = [_nonempty(parts, "val") for group in divided for parts in group if "val" in parts]
     if options.order == "shuffled":
         data = shuffled(trained, builder, order_settings(options), report)
     elif isinstance(builder, NextToken):
@@ -58,7 +58,7 @@ def load_training(sources: Sequence[Source], options: TrainOptions, setup: Setup
             f"--order megatron gives a causal model's samples, and {setup.family.folder.name} is bidirectional.",
             "Leave --order out.",
         )
-    _announce("Training", [part for group in trained for part in group], data)
+    _log_size("Training", [part for group in trained for part in group], data)
     if held and options.eval_data:
         log.info("The validation share of --split is not used, because there is --eval-data.")
     return data, _evaluation(held, builder, DataReport()) if held and not options.eval_data else None
@@ -84,11 +84,10 @@ def _sample_builder(options: DataOptions, setup: Setup) -> SampleBuilder:
     if form.blanks is None:
         is_megatron = isinstance(options, TrainOptions) and options.order == "megatron"
         across = options.cross_document_attention
-        return NextToken(
-            length, across, across or is_megatron if options.boundary_loss is None else options.boundary_loss
-        )
-    if length < _SHORTEST_WITH_BLANKS:
-        raise InputError(f"--max-length {length} leaves no room for a blank.", f"Use {_SHORTEST_WITH_BLANKS} or more.")
+        boundary_loss = across or is_megatron if options.boundary_loss is None else options.boundary_loss
+        return NextToken(length, across, boundary_loss)
+    if length < _MIN_INFILL_LENGTH:
+        raise InputError(f"--max-length {length} leaves no room for a blank.", f"Use {_MIN_INFILL_LENGTH} or more.")
     if options.boundary_loss is not None:
         log.warning("--boundary-loss is for causal models, so it has no effect here.")
     if options.task == "infill":
@@ -96,7 +95,7 @@ def _sample_builder(options: DataOptions, setup: Setup) -> SampleBuilder:
     return Continuation(length, options.cross_document_attention, form)
 
 
-def _filled(parts: dict[str, Part], split: str) -> Part:
+def _nonempty(parts: dict[str, Part], split: str) -> Part:
     if split not in parts:
         raise InputError("--split gives training no share.", "Its first number is that share, as in 98,2,0.")
     part = parts[split]
@@ -114,11 +113,11 @@ def _filled(parts: dict[str, Part], split: str) -> Part:
 
 def _evaluation(parts: list[Part], builder: SampleBuilder, report: DataReport, purpose: str = "Evaluation") -> Dataset:
     data = in_one_pass(parts, builder, report)
-    _announce(purpose, parts, data)
+    _log_size(purpose, parts, data)
     return data
 
 
-def _announce(purpose: str, parts: list[Part], data: Dataset) -> None:
+def _log_size(purpose: str, parts: list[Part], data: Dataset) -> None:
     documents, tokens = sum(len(part.documents.lengths) for part in parts), sum(part.documents.tokens for part in parts)
     log.info("%s data: %d documents, %d tokens, %d samples.", purpose, documents, tokens, len(data.examples))
     for summary in data.report.skip_summaries():

@@ -1,4 +1,4 @@
-"""The data sets of a job, from its options."""
+"""Load a command's training and evaluation datasets."""
 
 import logging
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def load_dataset(
 
 
 def load_fraction(sources: Sequence[Source], options: RunEvalOptions, setup: Setup) -> tuple[Dataset, Dataset]:
-    """The records that a run's `--eval-fraction` held out, and those that it trained on."""
+    """Return the datasets that a run's `--eval-fraction` held out and trained on."""
     assert options.eval_fraction
     kept, held = _select(sources, options, setup).divide(options.eval_fraction, options.training_seed)
     weights, report = options.data_weights, DataReport()
@@ -38,14 +38,14 @@ def load_fraction(sources: Sequence[Source], options: RunEvalOptions, setup: Set
 
 
 def check_scoring_data(names: Sequence[str], options: DataOptions) -> None:
-    """Refuse now what an evaluation after training would refuse."""
+    """Check, before training, the data that will be evaluated after it."""
     for name in names:
         if not check_records([find_source(name, SCORING_SPLITS)], read_settings(options)):
             raise InputError(f"{name}: the evaluation data has no targets.", "It needs a record with a reply.")
 
 
 def load_training_data(options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
-    """What to train on, and what to evaluate on."""
+    """Return the training and evaluation datasets."""
     sources = [find_source(name, TRAINING_SPLITS) for name in options.data]
     load = _load_replies if options.task == "sft" else corpora.load_training
     training, held_out = load(sources, options, setup)
@@ -74,10 +74,10 @@ def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup
 
 
 def _select(sources: Sequence[Source], options: DataOptions, setup: Setup) -> Selection:
-    tokeniser = RecordTokenizer(
+    tokenizer = RecordTokenizer(
         setup.template, setup.max_length, options.overflow, setup.system, setup.prompt_prefix, setup.thinking
     )
-    return Selection.load(sources, tokeniser, read_settings(options))
+    return Selection.load(sources, tokenizer, read_settings(options))
 
 
 def _dataset(chosen: Selection, purpose: str, sources: Sequence[Source], setup: Setup) -> Dataset:
@@ -100,5 +100,5 @@ def _dataset(chosen: Selection, purpose: str, sources: Sequence[Source], setup: 
         report.skipped_count,
         setup.template.name,
     )
-    report.announce(len(dataset.examples), setup.max_length)
+    report.log_summary(len(dataset.examples), setup.max_length)
     return dataset

@@ -26,9 +26,9 @@ class RunData:
     data: Dataset
     description: str
     is_held_out: bool | None = True
-    """None where the data has changed since training, so that there is no telling."""
+    """None if the data has changed since training."""
     records: list[str] | None = None
-    """Their places, where they were picked from among the training records."""
+    """The `file:line` of each record that `--eval-fraction` picked."""
 
     def as_json(self) -> dict[str, Any]:
         listed = {"records": self.records} if self.records else {}
@@ -36,7 +36,7 @@ class RunData:
 
 
 def load_held_out(options: RunEvalOptions, setup: Setup) -> RunData:
-    """What training evaluated on; or else a test split; or else, with a warning, the training data."""
+    """Load the run's evaluation data, else a test split, else (with a warning) its training data."""
     found = _find(options, setup)
     if found.is_held_out:
         log.info("Scoring the run's held-out data: %s.", found.description)
@@ -75,7 +75,7 @@ def _find(options: RunEvalOptions, setup: Setup) -> RunData:
     unseen = list(filter(has_validation, options.data)) or list(filter(_has_other_split, options.data))
     if not unseen:
         return _training_data(options.data, options, setup)
-    files = [each for name in unseen for each in _quietly(name, _UNSEEN_FIRST)]
+    files = [each for name in unseen for each in _file_names(name, _UNSEEN_FIRST)]
     return RunData(load_dataset(unseen, _UNSEEN_FIRST, options.model_copy(update={"split": None}), setup), some(files))
 
 
@@ -100,11 +100,11 @@ def _training_sources(options: RunEvalOptions) -> list[Source]:
 
 
 def _has_other_split(name: str) -> bool:
-    return _quietly(name, _UNSEEN_FIRST) != _quietly(name, TRAINING_SPLITS)
+    return _file_names(name, _UNSEEN_FIRST) != _file_names(name, TRAINING_SPLITS)
 
 
-def _quietly(name: str, splits: tuple[str, ...]) -> list[str]:
-    """The names of the files for those splits, without the message that they are being read."""
+def _file_names(name: str, splits: tuple[str, ...]) -> list[str]:
+    """List the files of `splits`, without logging."""
     logger = logging.getLogger(find_source.__module__)
     was_disabled, logger.disabled = logger.disabled, True
     try:

@@ -1,1 +1,1 @@
-"""Private."""
+"""Conversations and the chat template interface. Start at `conversation.py`."""

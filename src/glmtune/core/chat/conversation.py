@@ -24,15 +24,15 @@ class Message:
     calls: tuple[Call, ...] = ()
     """In a reply, what it calls after its content. GLM's templates take `metadata` instead."""
     uncut: bool = False
-    """Its content spells out calls or tools, so part of it is of no use."""
+    """Whether the content holds calls or tools, and so must not be truncated."""
     reasoning: str = ""
     """In a reply, what the model thinks before it answers, without any markers."""
     inline: bool = False
-    """The record had the reasoning in its content, in the model's own markers. Both parts keep their white space."""
+    """Whether the reasoning came from the content. Both then keep their white space."""
 
     @property
     def text(self) -> str:
-        """A reply as it is shown, without its reasoning: a call opens with its tool's name."""
+        """The reply as displayed: no reasoning, and each call after its tool's name."""
         own = f"{self.metadata}\n{self.content}" if self.metadata else self.content
         return "\n".join(filter(None, [own, *(part for call in self.calls for part in call)]))
 
@@ -41,7 +41,7 @@ class Message:
 class Conversation:
     messages: tuple[Message, ...]
     origin: str = ""
-    """Where it came from, as `file:line`."""
+    """The record's `file:line`."""
     template_kwargs: str = ""
     """The record's `chat_template_kwargs`, as a JSON object."""
     thinks: bool | None = None
@@ -59,12 +59,12 @@ class Conversation:
         return replace(self, messages=self.messages[:index])
 
     def only_reply(self, index: int) -> "Conversation":
-        """Ends at the reply at `index`, and trains on that one alone."""
+        """Cut after the reply at `index`, and train on that reply alone."""
         context = tuple(replace(message, trained=False) for message in self.messages[:index])
         return replace(self, messages=(*context, self.messages[index]))
 
     def framed(self, system: str | None, prompt_prefix: str | None) -> "Conversation":
-        """With a system prompt unless it has its own, and a prefix on its first question."""
+        """Add a system prompt if there is none, and prefix the first question."""
         messages = list(self.messages)
         roles = [message.role for message in messages]
         if prompt_prefix and "user" in roles:

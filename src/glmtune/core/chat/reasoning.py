@@ -1,4 +1,4 @@
-"""The markers around a reply's reasoning, and reading a text that has them into its parts."""
+"""Split a reply into reasoning and answer at markers such as `<think>`."""
 
 import re
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ _WITHIN_A_SENTENCE = re.compile(r"""(?:[\w,:] |[`'"“‘(])\Z""")
 
 
 class Parts(NamedTuple):
-    """Both keep the white space that they had beside the markers."""
+    """A reply's reasoning and answer, with their white space."""
 
     reasoning: str
     text: str
@@ -26,7 +26,7 @@ class Markers:
     """What some formats write between the closing marker and the answer, other than white space."""
 
     def split(self, text: str) -> Parts | None:
-        """None unless the text starts with reasoning.
+        """Split off leading reasoning, or return None if there is none.
 
         The opening marker may be missing, since many prompts write it. Reasoning that never ends has no answer.
         """
@@ -50,7 +50,7 @@ THINK = Markers("<think>", "</think>")
 
 
 def split_reasoning(text: str, own: Markers | None) -> Parts:
-    """By a model's own markers or by `<think>`, whichever the text has."""
+    """Split at the model's own markers, or else at `<think>`."""
     for markers in filter(None, (own, THINK)):
         if parts := markers.split(text):
             return Parts(parts.reasoning.strip(), parts.text.lstrip())

@@ -1,4 +1,4 @@
-"""Tool calls in each of the forms that templates take."""
+"""Convert tool calls between the forms that templates take."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ HERMES_OFFER = (
 
 
 def as_metadata(conversation: Conversation, write: Callable[[Call], str]) -> Conversation:
-    """GLM's form: each call is a reply of its own, headed by the tool's name."""
+    """Convert to GLM's form: one reply per call, headed by the tool's name."""
     messages = []
     for message in conversation.messages:
         if message.content.strip() or not message.calls:
@@ -23,7 +23,7 @@ def as_metadata(conversation: Conversation, write: Callable[[Call], str]) -> Con
 
 
 def as_calls(conversation: Conversation, verbatim: bool = False) -> Conversation:
-    """OpenAI's form. With `verbatim`, the content of a GLM call becomes its arguments even if it is not JSON."""
+    """Convert to OpenAI's form. `verbatim` keeps a GLM call's content even if it is not JSON."""
 
     def converted(message: Message) -> Message:
         if not message.metadata or message.role != "assistant":
@@ -35,7 +35,7 @@ def as_calls(conversation: Conversation, verbatim: bool = False) -> Conversation
 
 
 def with_calls_joined(conversation: Conversation) -> Conversation:
-    """Many layouts have a message for each call. The model writes them in one turn, with the reply before them."""
+    """Merge one-call messages with the reply before them, as the model writes them."""
     messages: list[Message] = []
     for message in conversation.messages:
         before = messages[-1] if messages else None
@@ -53,7 +53,7 @@ def with_calls_joined(conversation: Conversation) -> Conversation:
 
 
 def as_text(conversation: Conversation, offer_as_system: bool) -> Conversation:
-    """Hermes's tags within ordinary turns, for a template that has no form of its own."""
+    """Write tools in Hermes's tags, for a template with no tool format."""
     messages: list[Message] = []
     joins_next = False
     for message in with_calls_joined(as_calls(conversation)).messages:
@@ -87,7 +87,7 @@ def _continues(before: Message, message: Message) -> bool:
 
 
 def _arguments(content: str) -> str:
-    """A GLM call may hold code, not an object."""
+    """Return a GLM call's content as a JSON object, wrapping it if it is code."""
     try:
         value = json.loads(content)
     except (ValueError, RecursionError):

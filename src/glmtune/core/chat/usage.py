@@ -1,4 +1,4 @@
-"""What the training records had in common, which the prompts of the trained model must have too."""
+"""The prompt settings that all training records shared, which generation must repeat."""
 
 import json
 from dataclasses import replace
@@ -18,11 +18,11 @@ class Usage(BaseModel):
     thinks: bool | None = None
     """Whether thinking was on. None if the records differed, or left it to the chat template."""
     template_kwargs: dict[str, str | bool | int | float] = {}
-    """Other than the switch for thinking."""
+    """The `chat_template_kwargs`, except the thinking switch."""
     tools: ToolForm = "none"
 
     def applied_to(self, conversation: Conversation) -> Conversation:
-        """For generating. The conversation's own `chat_template_kwargs` still win."""
+        """Apply to a generation prompt, whose own `chat_template_kwargs` win."""
         kwargs = self.template_kwargs | json.loads(conversation.template_kwargs or "{}")
         thinks = conversation.thinks if self.thinks is None else self.thinks
         return replace(
@@ -41,7 +41,7 @@ class Usage(BaseModel):
         )
 
     def after(self, earlier: Self) -> Self:
-        """Of a model that was trained twice. It thinks as it last learnt to, and still knows the earlier tools."""
+        """Combine two trainings: the later one's thinking, and the tools of both."""
         return self.model_copy(update={"tools": _both(self.tools, earlier.tools)})
 
 

@@ -1,4 +1,4 @@
-"""Which source gives example n of a mix, worked out without looking at the examples before it."""
+"""Interleave sources by weight, with random access."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from itertools import accumulate
 
 
 class Mix:
-    """Every stretch has each source's share, to within a few examples."""
+    """A mix in which any run of examples has each source's share, within a few."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]  # 0.1 is a tenth, not the nearest float.
@@ -16,11 +16,11 @@ class Mix:
         self._totals = [0, *accumulate(int(share * scale) for share in self.shares)]
 
     def length_for(self, first: int) -> int:
-        """Of an epoch, which takes `first` examples from the first source."""
+        """Return the length of an epoch that takes `first` examples from the first source."""
         return math.ceil(first / self.shares[0])
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The source, and how many examples it has given before."""
+        """Return an example's source, and how many that source gave before."""
         low, high, totals = 0, len(self.shares), self._totals
         while high - low > 1:
             middle = (low + high) // 2

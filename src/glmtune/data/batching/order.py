@@ -1,4 +1,4 @@
-"""Which examples make up step n. It depends on the recipe alone, so resuming needs no saved position."""
+"""Choose each step's examples from the recipe alone, so that resuming needs no saved position."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -10,29 +10,29 @@ from glmtune.core.errors import InputError
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:
-    """An epoch's last step may be short: no example is dropped."""
+    """Count an epoch's steps, including a short last one."""
     return -(-examples // batch_size)
 
 
 def step_indices(step: int, examples: int, batch_size: int, seed: int) -> list[int]:
-    """Steps count from 1."""
+    """Return the example indices of a step, counted from 1."""
     epoch, position = divmod(step - 1, steps_per_epoch(examples, batch_size))
     return _shuffled(examples, seed, epoch)[position * batch_size : (position + 1) * batch_size].tolist()
 
 
 def seeded(seed: int, *counts: int) -> np.random.RandomState:
-    """NumPy keeps RandomState's stream fixed across releases, and not Generator's."""
+    """Return a RandomState, whose stream (unlike Generator's) is stable across NumPy releases."""
     return np.random.RandomState([seed, *(word for count in counts for word in divmod(count, 2**32))])
 
 
 def endless_shuffle(count: int, seed: int, source: int) -> Callable[[int], int]:
-    """Of `count` things, each once an epoch. Each source of a mix has an order of its own."""
+    """Return an index mapping that reshuffles `count` items every epoch."""
     order = lru_cache(maxsize=2)(lambda epoch: seeded(seed, source, epoch).permutation(count))
     return lambda index: int(order(index // count)[index % count])
 
 
 def held_out(records: int, fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Whole records, so that no dialogue has turns on both sides."""
+    """Return the mask of held-out records. No dialogue is divided."""
     count = max(1, round(fraction * records))
     if count >= records:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Divide examples into micro-batches by a token budget, and among processes. A shared start counts once."""
+"""Pack examples into micro-batches, and divide them among ranks. A shared prefix counts once."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
-_MOST_UNEVEN = 1.2
+_MAX_IMBALANCE = 1.2
 
 
 class Packable(Protocol):
@@ -24,7 +24,7 @@ def computed_tokens(pack: Sequence[Packable]) -> int:
 
 
 def micro_batches(examples: Iterable[Item], budget: int) -> Iterator[list[Item]]:
-    """In order. Nothing is padded, so sorting by length would save nothing. An example over the budget goes alone."""
+    """Pack in order, without padding, up to `budget` tokens. A longer example goes alone."""
     pack: list[Item] = []
     tokens = 0
     for example in examples:
@@ -40,24 +40,27 @@ def micro_batches(examples: Iterable[Item], budget: int) -> Iterator[list[Item]]
 
 
 def shares(examples: Sequence[Item], ways: int) -> list[list[Item]]:
-    """Of about the same work, each in the order given. Some may be empty."""
+    """Divide into `ways` parts of similar cost, keeping the order. Some may be empty."""
     if ways == 1:
         return [list(examples)]
-    choices = [_dealt(examples, ways, max(map(len, examples), default=0))]
+    choices = [_balanced(examples, ways, max(map(len, examples), default=0))]
     if any(example.shared for example in examples[1:]):
-        choices += [_dealt(examples, ways, min(example.shared for example in examples[1:])), _in_runs(examples, ways)]
+        choices += [
+            _balanced(examples, ways, min(example.shared for example in examples[1:])),
+            _contiguous_runs(examples, ways),
+        ]
     return min(choices, key=lambda choice: max(map(computed_tokens, choice)))
 
 
 def in_lanes(examples: Sequence[Item], lanes: int) -> list[list[Item]]:
-    """One share for each lane. Just one, if a lane would wait so long that all the threads on one are faster."""
+    """Divide among concurrent micro-batches, or return one part if they would be too uneven."""
     divided = shares(examples, lanes)
-    is_even = lanes * max(map(computed_tokens, divided)) <= _MOST_UNEVEN * computed_tokens(examples)
+    is_even = lanes * max(map(computed_tokens, divided)) <= _MAX_IMBALANCE * computed_tokens(examples)
     return divided if is_even else [list(examples)]
 
 
 def _cheapest_cut(pack: Sequence[Packable], tokens: int, budget: int) -> int:
-    """Where least is shared, as long as half the budget is used."""
+    """Find the cut with the shortest shared prefix that uses half the budget."""
     best = None
     for place in range(len(pack) - 1, 0, -1):
         tokens -= len(pack[place]) - pack[place].shared
@@ -68,8 +71,8 @@ def _cheapest_cut(pack: Sequence[Packable], tokens: int, budget: int) -> int:
     return best or 1
 
 
-def _dealt(examples: Sequence[Item], ways: int, most_repeated: int) -> list[list[Item]]:
-    """The longest first, each to the lightest share. Neighbours that share more than `most_repeated` go as one."""
+def _balanced(examples: Sequence[Item], ways: int, most_repeated: int) -> list[list[Item]]:
+    """Assign longest first to the lightest part. Neighbours sharing over `most_repeated` tokens stay together."""
     firsts = [index for index, example in enumerate(examples) if not index or example.shared <= most_repeated]
     groups = {range(*ends): computed_tokens(examples[slice(*ends)]) for ends in pairwise([*firsts, len(examples)])}
     loads, chosen = [0] * ways, [0] * len(examples)
@@ -78,7 +81,7 @@ def _dealt(examples: Sequence[Item], ways: int, most_repeated: int) -> list[list
         chosen[group.start : group.stop] = [way] * len(group)
         loads[way] += groups[group]
     dealt: list[list[Any]] = [[] for _ in range(ways)]
-    in_common = [0] * ways  # With each share's last example: the least that any neighbours since have shared.
+    in_common = [0] * ways  # The prefix shared with each part's last example.
     for example, way in zip(examples, chosen, strict=True):
         in_common = [min(each, example.shared) for each in in_common]
         own: Any = example
@@ -87,8 +90,7 @@ def _dealt(examples: Sequence[Item], ways: int, most_repeated: int) -> list[list
     return dealt
 
 
-def _in_runs(examples: Sequence[Item], ways: int) -> list[list[Item]]:
-    """Neighbours stay together."""
+def _contiguous_runs(examples: Sequence[Item], ways: int) -> list[list[Item]]:
 
     def runs(budget: int) -> list[list[Item]]:
         return list(micro_batches(examples, budget))

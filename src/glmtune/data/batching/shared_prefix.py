@@ -1,4 +1,4 @@
-"""Find the tokens that a step's examples begin with in common: a system prompt, a schema, earlier turns."""
+"""Find the prefixes that a step's examples share: a system prompt, a schema, earlier turns."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,25 +7,25 @@ import numpy as np
 
 from glmtune.core.example import Example
 
-_FEWEST_WORTH_A_SEGMENT = 16
+_MIN_SEGMENT = 16
 
 
 def with_shared_prefixes(examples: Sequence[Example]) -> list[Example]:
-    """Those that begin alike are put side by side, and marked. If none do, the order stays."""
+    """Sort examples by prefix and set `shared`. If none share one, keep the order."""
     arranged: list[Example] = []
     forks = [0]
     for example in sorted(examples, key=lambda each: (each.bidirectional, each.input_ids.tobytes())):
-        alike = _common_start(arranged[-1], example) if arranged else 0
+        alike = _common_prefix(arranged[-1], example) if arranged else 0
         while forks[-1] > alike:
             forks.pop()
-        if alike >= forks[-1] + _FEWEST_WORTH_A_SEGMENT:
+        if alike >= forks[-1] + _MIN_SEGMENT:
             forks.append(alike)
         arranged.append(replace(example, shared=forks[-1]))
     return arranged if any(example.shared for example in arranged) else list(examples)
 
 
-def _common_start(one: Example, other: Example) -> int:
-    """A token of a two-way prompt depends on all of it, so that is shared whole or not at all."""
+def _common_prefix(one: Example, other: Example) -> int:
+    """Measure the common prefix. A bidirectional prompt is shared whole or not at all."""
     if one.parts or other.parts or one.bidirectional != other.bidirectional:
         return 0
     length = min(len(one), len(other))

@@ -1,1 +1,1 @@
-"""Private."""
+"""Read files into records. Start at `readers.py`, whose `FORMATS` lists the formats."""

@@ -1,4 +1,4 @@
-"""Parquet and Arrow."""
+"""Read Parquet and Arrow files."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,18 +7,18 @@ from typing import Any
 
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.system.extras import import_extra
-from glmtune.data.formats.decompression import FREE_BYTES, MOST_RATIO, check_unpacked_size
+from glmtune.data.formats.decompression import FREE_BYTES, MAX_RATIO, check_unpacked_size
 from glmtune.data.formats.json_files import parse, problem_in
-from glmtune.data.formats.records import MOST_CHARACTERS, TOO_LARGE, Number, Reading, Record, Unusable
+from glmtune.data.formats.records import MAX_CHARACTERS, TOO_LARGE, Number, ReadContext, Record, Unusable
 from glmtune.data.formats.text_files import open_bytes
 
 _ROWS_AT_ONCE = 256
-_MOST_ROW_BYTES = 2**28
+_MAX_ROW_BYTES = 2**28
 
 _Reader = Callable[[Any], Any]
 
 
-def read_arrow(reading: Reading) -> Iterator[Record]:
+def read_arrow(reading: ReadContext) -> Iterator[Record]:
     arrow = import_extra("pyarrow", "parquet", reading.name)
     row = 0
     with open_bytes(reading.path) as file:
@@ -38,7 +38,7 @@ def read_arrow(reading: Reading) -> Iterator[Record]:
                 batches = arrow.ipc.open_stream(file)
             for batch in batches:
                 batch.validate(full=True)  # Arrow trusts a file's offsets, and would read outside its buffers.
-                if len(batch) and batch.nbytes > len(batch) * _MOST_ROW_BYTES:
+                if len(batch) and batch.nbytes > len(batch) * _MAX_ROW_BYTES:
                     raise InputError(f"{reading.name}: a row after row {row} {TOO_LARGE}.", "Shorten or remove it.")
                 readers = {field.name: _reader(field.type, arrow.types) for field in batch.schema}
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
@@ -51,14 +51,14 @@ def read_arrow(reading: Reading) -> Iterator[Record]:
             ) from error
 
 
-def _rows_at_once(metadata: Any, reading: Reading) -> int:
-    """How many rows of a Parquet file are safe to unpack together. A file that is past the limit is refused."""
+def _rows_at_once(metadata: Any, reading: ReadContext) -> int:
+    """Return how many Parquet rows are safe to decompress at once, or refuse the file."""
     # Not each column's sizes: asking for those aborts the process if they are damaged.
     sizes = [metadata.row_group(number).total_byte_size for number in range(metadata.num_row_groups)]
     largest, packed = max(sizes, default=0), reading.path.stat().st_size
     check_unpacked_size(reading.name, largest, packed, "If it really holds records, save it with smaller row groups.")
-    # Where it is packed like padding, one huge text in a dictionary may be the value of every row.
-    return min(_ROWS_AT_ONCE, FREE_BYTES // largest + 1) if largest > MOST_RATIO * packed else _ROWS_AT_ONCE
+    # At such a ratio, one huge dictionary value may repeat in every row.
+    return min(_ROWS_AT_ONCE, FREE_BYTES // largest + 1) if largest > MAX_RATIO * packed else _ROWS_AT_ONCE
 
 
 def _record(fields: dict[str, Any], readers: dict[str, _Reader], origin: str) -> Record:
@@ -69,7 +69,7 @@ def _record(fields: dict[str, Any], readers: dict[str, _Reader], origin: str) ->
 
 
 def _reader(kind: Any, types: ModuleType) -> _Reader:
-    """A function that turns a value of this Arrow type, other than null, into what a JSON file would have held."""
+    """Return a function from non-null values of an Arrow type to JSON values."""
     if getattr(kind, "extension_name", None) == "arrow.json":  # The hub's type for objects whose keys vary.
         return _from_json_text
     if types.is_struct(kind):
@@ -95,8 +95,8 @@ def _from_json_text(text: str) -> Any:
 
 def _as_in_json(value: Any) -> Any:
     if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape") if len(value) <= MOST_CHARACTERS else Unusable("binary data")
-    if isinstance(value, str) and len(value) > MOST_CHARACTERS:
+        return value.decode(errors="surrogateescape") if len(value) <= MAX_CHARACTERS else Unusable("binary data")
+    if isinstance(value, str) and len(value) > MAX_CHARACTERS:
         raise OverflowError
     if value is None or isinstance(value, str | bool):
         return value

@@ -1,4 +1,4 @@
-"""CSV and TSV. The separator is the one that divides the header into known columns."""
+"""Read CSV and TSV files, choosing the separator that gives known columns."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ from itertools import islice
 from typing import IO, NamedTuple
 
 from glmtune.core.errors import InputError
-from glmtune.data.formats.records import MOST_CHARACTERS, TOO_LARGE, Reading, Record
+from glmtune.data.formats.records import MAX_CHARACTERS, TOO_LARGE, ReadContext, Record
 from glmtune.data.formats.tables import ROWS_SEARCHED, Row, known_header, likely_header, read_table
 from glmtune.data.formats.text_files import lines_of
 
@@ -18,7 +18,7 @@ class Dialect(NamedTuple):
     is_known: bool
 
 
-def find_dialect(head: str, reading: Reading) -> Dialect | None:
+def find_dialect(head: str, reading: ReadContext) -> Dialect | None:
     found = []
     for separator in ",\t;|":
         rows = list(islice(_rows(io.StringIO(head), separator, True, reading.name), ROWS_SEARCHED))
@@ -30,21 +30,21 @@ def find_dialect(head: str, reading: Reading) -> Dialect | None:
     return min(found, key=lambda each: each[0])[1] if found else None
 
 
-def read_csv(text: IO[str], head: str, dialect: Dialect, reading: Reading) -> Iterator[Record]:
+def read_csv(text: IO[str], head: str, dialect: Dialect, reading: ReadContext) -> Iterator[Record]:
     # Where the header has a space after each separator, a quoted cell has one before its quote.
     is_spaced = dialect.separator + " " in head.split("\n")[dialect.header.line - 1]
     return read_table(_rows(text, dialect.separator, is_spaced, reading.name), dialect.header, reading.name, reading)
 
 
 def _rows(text: IO[str], separator: str, is_spaced: bool, name: str) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_CHARACTERS))
     first, last_line, size = 1, "", 0
 
     def lines() -> Iterator[str]:
         nonlocal last_line, size
         for line in lines_of(text):
             size += len(line or "")
-            if line is None or size > MOST_CHARACTERS:
+            if line is None or size > MAX_CHARACTERS:
                 raise InputError(f"{name}:{first}: {TOO_LARGE}.", "Look there for a quote that is never closed.")
             last_line = line
             yield line

@@ -1,4 +1,4 @@
-"""JSON arrays and JSONL, a record at a time."""
+"""Stream JSON arrays and JSONL."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from glmtune.core.errors import InputError
-from glmtune.data.formats.records import MOST_CHARACTERS, MOST_LEVELS, TOO_DEEP, TOO_LARGE, Number, Reading, Record
+from glmtune.data.formats.records import MAX_CHARACTERS, MAX_LEVELS, TOO_DEEP, TOO_LARGE, Number, ReadContext, Record
 from glmtune.data.formats.text_files import lines_of
 from glmtune.data.schemas.messages.roles import is_message, is_message_list
 
@@ -23,7 +23,7 @@ def looks_like_json(head: str) -> bool:
     return bool(_OBJECT.match(head))
 
 
-def read_json(text: IO[str], head: str, reading: Reading) -> Iterator[Record]:
+def read_json(text: IO[str], head: str, reading: ReadContext) -> Iterator[Record]:
     name = reading.name
     if _DOCUMENT.match(head) and not _has_a_list_a_line(head, reading):
         yield from _read_document(_Window(text), reading, has_lines="\n" in head.strip())
@@ -31,7 +31,7 @@ def read_json(text: IO[str], head: str, reading: Reading) -> Iterator[Record]:
     for number, line in enumerate(lines_of(text), start=1):
         if line is None:
             yield Record(f"{name}:{number}", {}, TOO_LARGE)
-        elif line := line.lstrip("\ufeff").strip():  # Joined files keep their marks.
+        elif line := line.lstrip("\ufeff").strip():  # Concatenated files keep their BOMs.
             yield _read_line(line.removesuffix(","), f"{name}:{number}")
 
 
@@ -39,7 +39,7 @@ def parse(text: str) -> Any:
     return _DECODER.decode(text)
 
 
-def _has_a_list_a_line(head: str, reading: Reading) -> bool:
+def _has_a_list_a_line(head: str, reading: ReadContext) -> bool:
     """Whether it is JSONL whose records are lists, rather than arrays of records that were joined into one file."""
     first, _, rest = head.strip().partition("\n")
     try:
@@ -53,7 +53,7 @@ def _has_a_list_a_line(head: str, reading: Reading) -> bool:
     return is_message_list(value) and not reading.is_header(list(next(filter(is_message, value))))
 
 
-def _opens_a_dialogue(value: Any, reading: Reading) -> bool:
+def _opens_a_dialogue(value: Any, reading: ReadContext) -> bool:
     """Whether an array's first item shows that it is one record. With other fields, it may be a log of many."""
     is_plain = is_message(value) and value.keys() <= _PLAIN_MESSAGE
     return is_plain and not reading.settings.converter and not reading.is_header(list(value))
@@ -88,7 +88,7 @@ class _Window:
         self.text, self.at, self.ended = rest + more, 0, not more
 
     def next_character(self) -> str:
-        """After any white space. Empty at the end."""
+        """Peek past white space. Empty at the end."""
         while True:
             space = _SPACE.match(self.text, self.at)
             end = space.end() if space else self.at
@@ -101,7 +101,7 @@ class _Window:
             self.read_more()
 
     def value(self) -> Any:
-        """Raises `OverflowError` past the size limit."""
+        """Parse one value. Raises `OverflowError` past the size limit."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.at)
@@ -109,18 +109,18 @@ class _Window:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if self.ended or not may_go_on:
                     raise
-                if len(self.text) - self.at > MOST_CHARACTERS:
+                if len(self.text) - self.at > MAX_CHARACTERS:
                     raise OverflowError from error
                 self.read_more()
                 continue
-            if end - self.at > MOST_CHARACTERS:
+            if end - self.at > MAX_CHARACTERS:
                 raise OverflowError
             self.advance(end)
             return value
 
 
-def _read_document(window: _Window, reading: Reading, has_lines: bool) -> Iterator[Record]:
-    """Arrays of records, or indented objects one after another. After a syntax error nothing can be trusted."""
+def _read_document(window: _Window, reading: ReadContext, has_lines: bool) -> Iterator[Record]:
+    """Read arrays of records or indented objects. A syntax error is fatal."""
     name, in_array, is_first, number = reading.name, False, False, 0
     try:
         while (character := window.next_character()) or in_array:
@@ -144,7 +144,7 @@ def _read_document(window: _Window, reading: Reading, has_lines: bool) -> Iterat
         column = error.colno + (window.columns_before if error.lineno == 1 else 0)
         raise InputError(
             f"{name}:{window.line}: not valid JSON ({_cause(error)}, column {column}).",
-            "Mend the file there. If that is its end, it was cut off.",
+            "Fix the file there. If that is its end, it was cut off.",
         ) from error
     except RecursionError as error:
         raise InputError(f"{name}:{window.line}: {TOO_DEEP}.", "Remove that record.") from error
@@ -159,7 +159,7 @@ def _rest_of_array(window: _Window) -> Iterator[Any]:
         if window.next_character() == "]":
             return
         yield (value := window.value())
-        if (size := size + len(str(value))) > MOST_CHARACTERS:
+        if (size := size + len(str(value))) > MAX_CHARACTERS:
             raise OverflowError
 
 
@@ -184,7 +184,7 @@ def as_record(value: Any, origin: str) -> Record:
 
 
 def problem_in(value: dict[str, Any] | list[Any], level: int = 1) -> str | None:
-    if level > MOST_LEVELS:
+    if level > MAX_LEVELS:
         return TOO_DEEP
     if isinstance(value, dict) and _REPEATED in value:
         return f"has {value[_REPEATED]!r} twice"
@@ -195,7 +195,7 @@ def problem_in(value: dict[str, Any] | list[Any], level: int = 1) -> str | None:
 
 
 def _marking_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON parsers keep the last of two equal keys without a word."""
+    """Build an object, marking duplicate keys, which `json` drops silently."""
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if name in fields:

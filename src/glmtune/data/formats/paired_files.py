@@ -1,11 +1,11 @@
-"""GLM's sequence-to-sequence data: `SPLIT.source` and `SPLIT.target`, one example a line."""
+"""Read GLM's `SPLIT.source` and `SPLIT.target` files, one example per line."""
 
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
 from glmtune.core.errors import InputError
-from glmtune.data.formats.records import TOO_LARGE, Reading, Record
+from glmtune.data.formats.records import TOO_LARGE, ReadContext, Record
 from glmtune.data.formats.text_files import lines_of, open_text
 
 TRAINING_SPLITS = ("train",)
@@ -18,8 +18,8 @@ def has_split(folder: Path, split: str) -> bool:
     return any((folder / f"{split}{suffix}").is_file() for suffix in PAIRED_SUFFIXES)
 
 
-def read_pairs(reading: Reading) -> Iterator[Record]:
-    """The path is either file of the pair."""
+def read_pairs(reading: ReadContext) -> Iterator[Record]:
+    """Read a pair, given either of its files."""
     paths = [reading.path.with_suffix(suffix) for suffix in PAIRED_SUFFIXES]
     counts, has_surplus = [0, 0], False
     with open_text(reading, paths[0]) as sources, open_text(reading, paths[1]) as targets:

@@ -1,4 +1,4 @@
-"""Records, each with its line. A file's content decides how it is read, and its name where that leaves doubt."""
+"""Choose a file's reader by its content, or else by its suffix."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from glmtune.data.formats.arrow_files import read_arrow
 from glmtune.data.formats.csv_files import find_dialect, read_csv
 from glmtune.data.formats.json_files import looks_like_json, read_json
 from glmtune.data.formats.paired_files import PAIRED_SUFFIXES, read_pairs
-from glmtune.data.formats.records import MOST_CHARACTERS, TOO_LARGE, Reading, Record
+from glmtune.data.formats.records import MAX_CHARACTERS, TOO_LARGE, ReadContext, Record
 from glmtune.data.formats.text_files import lines_of, open_bytes, open_text
 from glmtune.data.formats.xlsx.workbooks import read_workbook
 
@@ -20,9 +20,9 @@ _HEAD_CHARACTERS = 2**20
 _UNPACK = "Unpack it. Only gzip is read as it is."
 _NOT_READ = {
     b"\xd0\xcf\x11\xe0": ("an xls workbook, or one with a password", "Save it as xlsx or CSV, with no password."),
-    b"BZh91AY": ("packed with bzip2", _UNPACK),
-    b"\xfd7zXZ": ("packed with xz", _UNPACK),
-    b"\x28\xb5\x2f\xfd": ("packed with zstd", _UNPACK),
+    b"BZh91AY": ("compressed with bzip2", _UNPACK),
+    b"\xfd7zXZ": ("compressed with xz", _UNPACK),
+    b"\x28\xb5\x2f\xfd": ("compressed with zstd", _UNPACK),
     b"7z\xbc\xaf": ("a 7-Zip archive", _UNPACK),
     b"Rar!\x1a": ("a RAR archive", _UNPACK),
     b"%PDF-": ("a PDF file", "Extract its text first."),
@@ -34,7 +34,7 @@ _NOT_READ = {
 class FileFormat(NamedTuple):
     """A reader and its files. `magic` lists how a binary format may start; without it, the suffix decides."""
 
-    read: Callable[[Reading], Iterator[Record]]
+    read: Callable[[ReadContext], Iterator[Record]]
     suffixes: tuple[str, ...]
     magic: tuple[bytes, ...] = ()
 
@@ -47,7 +47,7 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_records(reading: Reading) -> Iterator[Record]:
+def read_records(reading: ReadContext) -> Iterator[Record]:
     if reading.path.suffix in PAIRED_SUFFIXES:
         return read_pairs(reading)
     with open_bytes(reading.path) as file:
@@ -63,7 +63,7 @@ def read_records(reading: Reading) -> Iterator[Record]:
     return by_name.read(reading)
 
 
-def _read_text(reading: Reading) -> Iterator[Record]:
+def _read_text(reading: ReadContext) -> Iterator[Record]:
     suffix = suffix_of(reading.path)
     with open_text(reading) as text:
         head = text.read(_HEAD_CHARACTERS)
@@ -85,14 +85,14 @@ def _read_text(reading: Reading) -> Iterator[Record]:
             yield from _read_documents(text, reading)
 
 
-def _read_documents(text: IO[str], reading: Reading) -> Iterator[Record]:
+def _read_documents(text: IO[str], reading: ReadContext) -> Iterator[Record]:
     unit, column = reading.settings.text_unit, reading.settings.text_column or "text"
     lines: list[str] = []
     first = size = 0
 
     def document() -> Record:
         origin = f"{reading.name}:{first}"
-        if size > MOST_CHARACTERS:
+        if size > MAX_CHARACTERS:
             return Record(origin, {}, TOO_LARGE)
         return Record(origin, {column: "".join(lines).rstrip("\n")})
 
@@ -100,8 +100,8 @@ def _read_documents(text: IO[str], reading: Reading) -> Iterator[Record]:
         is_blank = line is not None and line.isspace()
         if not is_blank or (size and unit == "file"):
             first = first if size else number
-            size += len(line) if line else MOST_CHARACTERS + 1
-            if line and size <= MOST_CHARACTERS:
+            size += len(line) if line else MAX_CHARACTERS + 1
+            if line and size <= MAX_CHARACTERS:
                 lines.append(line)
         if size and (unit == "line" or (unit == "paragraph" and is_blank)):
             yield document()

@@ -1,4 +1,4 @@
-"""What every reader yields, and what it is given."""
+"""The types that file readers take and yield."""
 
 import logging
 import os
@@ -9,10 +9,10 @@ from typing import IO, Any, NamedTuple
 
 from glmtune.data.settings import ReadSettings
 
-MOST_CHARACTERS = 2**24
-MOST_LEVELS = 64
-TOO_LARGE = f"is over the limit of {MOST_CHARACTERS:,} characters for one record"
-TOO_DEEP = f"nested too deeply (the limit is {MOST_LEVELS} levels)"
+MAX_CHARACTERS = 2**24
+MAX_LEVELS = 64
+TOO_LARGE = f"is over the limit of {MAX_CHARACTERS:,} characters for one record"
+TOO_DEEP = f"nested too deeply (the limit is {MAX_LEVELS} levels)"
 
 Fields = dict[str, Any]
 
@@ -21,14 +21,14 @@ class Number(str):
     """A number as it was written: a reply of 1.50 is not 1.5."""
 
 
-class Doubtful(str):
-    """A cell's text that may not be what the user saw or meant. That is said only if its column is used."""
+class AmbiguousCell(str):
+    """A cell's text that may differ from Excel's. It warns only if its column is used."""
 
     warning: str
     remedy: str
 
     @classmethod
-    def of(cls, text: str, warning: str, remedy: str) -> "Doubtful":
+    def of(cls, text: str, warning: str, remedy: str) -> "AmbiguousCell":
         made = cls(text)
         made.warning, made.remedy = warning, remedy
         return made
@@ -45,27 +45,26 @@ class Record(NamedTuple):
     origin: str
     fields: Fields
     problem: str | None = None
-    """Why it could not be read."""
     bare: Any = None
-    """A JSON record that is not an object, as it was written. A converter gets this."""
+    """The raw value of a non-object JSON record, for `--converter`."""
 
 
 @dataclass
 class Notes:
-    """What to tell the user about the files. It is stored with their tokens, and told at every start."""
+    """Messages about the files, stored with their tokens and logged at every start."""
 
-    _said: list[str] = field(default_factory=list)
+    _messages: list[str] = field(default_factory=list)
     _counted: dict[tuple[int, str, str], tuple[int, str]] = field(default_factory=dict)
 
     def say(self, text: str) -> None:
-        self._said.append(text)
+        self._messages.append(text)
 
     def count(self, what: str, origin: str, level: int = logging.INFO, remedy: str = "") -> None:
         times, first = self._counted.get((level, what, remedy), (0, origin))
         self._counted[level, what, remedy] = times + 1, first
 
     def lines(self) -> list[tuple[int, str]]:
-        return [(logging.INFO, text) for text in self._said] + [
+        return [(logging.INFO, text) for text in self._messages] + [
             (level, f"{what}: {first}{f' and {times - 1} more' * (times > 1)}. {remedy}".rstrip())
             for (level, what, remedy), (times, first) in self._counted.items()
         ]
@@ -73,13 +72,12 @@ class Notes:
 
 class DataFile(NamedTuple):
     name: str
-    """As the user knows it."""
     path: Path
 
 
 @dataclass
-class Reading:
-    """One pass over one file."""
+class ReadContext:
+    """The state of one pass over one file."""
 
     name: str
     path: Path
@@ -87,10 +85,10 @@ class Reading:
     is_header: Callable[[Sequence[str]], bool]
     notes: Notes
     share_done: Callable[[], float] = lambda: 0.0
-    """Each reader puts its own here."""
+    """Returns the fraction read. The reader sets it."""
     is_table: bool = False
 
     def follow(self, file: IO[bytes]) -> None:
-        """Take the place in the file as the share that is done."""
+        """Measure progress by the file's position."""
         size = max(os.fstat(file.fileno()).st_size, 1)
         self.share_done = lambda: 1.0 if file.closed else file.tell() / size

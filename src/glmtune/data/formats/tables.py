@@ -1,4 +1,4 @@
-"""From a table's rows to records: find the header, and tidy the cells."""
+"""Turn a table's rows into records: find the header, and clean the cells."""
 
 import re
 import unicodedata
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from glmtune.data.formats.records import Doubtful, Reading, Record, Unusable
+from glmtune.data.formats.records import AmbiguousCell, ReadContext, Record, Unusable
 
 ROWS_SEARCHED = 50
 REPEATED_NAME = re.compile(r" \(column \d+\)$")
@@ -30,8 +30,8 @@ class Row(NamedTuple):
         return sum(map(bool, self.texts))
 
 
-def known_header(rows: Iterable[Row], reading: Reading) -> Row | None:
-    """Of several in a row, the last: group names, or the same names in another language, may stand above it."""
+def known_header(rows: Iterable[Row], reading: ReadContext) -> Row | None:
+    """Find a header with known columns. Of consecutive ones, such as translations, take the last."""
     header = None
     for row in rows:
         # Under a header, `q` and `a` are cells.
@@ -43,7 +43,7 @@ def known_header(rows: Iterable[Row], reading: Reading) -> Row | None:
 
 
 def likely_header(rows: Sequence[Row]) -> Row | None:
-    """Where no column is known. A title is narrower than the table, and pandas gives its index no name."""
+    """Guess the header by width: titles are narrower, and pandas leaves its index unnamed."""
     widths = Counter(row.filled for row in rows if row.filled)
     usual = max(widths, key=lambda width: (widths[width], width), default=1)
     return next((row for row in rows if row.filled + (row.filled > 1 and not row.texts[0]) >= usual), None)
@@ -53,7 +53,7 @@ def _has_initials(row: Row) -> bool:
     return {"q", "a"} <= {text.lower() for text in row.texts}
 
 
-def read_table(rows: Iterable[Row], header: Row, name: str, reading: Reading) -> Iterator[Record]:
+def read_table(rows: Iterable[Row], header: Row, name: str, reading: ReadContext) -> Iterator[Record]:
     names, titles = _names(header), header.texts[: len(_names(header))]
     reading.is_table = True
     for row in rows:
@@ -73,7 +73,7 @@ def read_table(rows: Iterable[Row], header: Row, name: str, reading: Reading) ->
             reading.notes.count("Rows that repeat the header are not used", origin)
         else:
             cells = zip(names, row.cells, strict=False)
-            yield Record(origin, {column: _tidied(cell, origin, reading) for column, cell in cells})
+            yield Record(origin, {column: _cleaned(cell, origin, reading) for column, cell in cells})
 
 
 def _names(header: Row) -> list[str]:
@@ -87,9 +87,9 @@ def _names(header: Row) -> list[str]:
     ]
 
 
-def _tidied(cell: Cell, origin: str, reading: Reading) -> Cell:
-    """Without the differences that a spreadsheet does not show."""
-    if isinstance(cell, Unusable | Doubtful):
+def _cleaned(cell: Cell, origin: str, reading: ReadContext) -> Cell:
+    """Remove differences that a spreadsheet does not show."""
+    if isinstance(cell, Unusable | AmbiguousCell):
         return cell
     is_indented = "\n" in cell and cell.startswith("  ")
     text = cell.rstrip(" ") if is_indented else cell.strip(" ")

@@ -15,11 +15,11 @@ from glmtune.core.storage.files import did_you_mean_path
 from glmtune.core.system.messages import inert_line
 from glmtune.core.system.sizes import MIB
 from glmtune.data.formats.decompression import check_unpacked_size
-from glmtune.data.formats.records import MOST_CHARACTERS, Reading
+from glmtune.data.formats.records import MAX_CHARACTERS, ReadContext
 
 _BLOCK = MIB
 _FREE_GZIP_BYTES = 256 * MIB  # Room for several records of the largest size.
-_BLANK, _MOST_BLANK_BYTES = b" \t\r\n\v\f\0,;|", 16 * MIB
+_BLANK, _MAX_BLANK_BYTES = b" \t\r\n\v\f\0,;|", 16 * MIB
 
 
 @contextmanager
@@ -36,8 +36,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(reading: Reading, path: Path | None = None) -> Iterator[IO[str]]:
-    """Every line ends in a line feed. Bytes that are no text become surrogates, which spoil only their record."""
+def open_text(reading: ReadContext, path: Path | None = None) -> Iterator[IO[str]]:
+    """Open with universal newlines. Invalid bytes become surrogates, spoiling only their record."""
     path = path or reading.path
     with open_bytes(path) as file:
         is_packed = file.read(2) == b"\x1f\x8b"
@@ -66,9 +66,9 @@ def open_text(reading: Reading, path: Path | None = None) -> Iterator[IO[str]]:
 
 
 def lines_of(text: IO[str]) -> Iterator[str | None]:
-    """None for a line over the size limit, which is never held whole."""
-    while line := text.readline(MOST_CHARACTERS + 1):
-        if len(line) <= MOST_CHARACTERS or line.endswith("\n"):
+    """Yield each line, or None for one over the size limit."""
+    while line := text.readline(MAX_CHARACTERS + 1):
+        if len(line) <= MAX_CHARACTERS or line.endswith("\n"):
             yield line
             continue
         yield None
@@ -77,14 +77,14 @@ def lines_of(text: IO[str]) -> Iterator[str | None]:
 
 
 def _blocks_within_limits(raw: IO[bytes], file: IO[bytes], name: str) -> Iterator[bytes]:
-    """`raw` is the content, and `file` what is on the disk."""
+    """Yield blocks of `raw`, the decompressed content of `file`."""
     size = blank = 0
     while block := raw.read(_BLOCK):
         size += len(block)
         blank = 0 if block.strip(_BLANK) else blank + len(block)
-        if blank > _MOST_BLANK_BYTES:
+        if blank > _MAX_BLANK_BYTES:
             raise InputError(
-                f"{name} has nothing but white space and separators for over {_MOST_BLANK_BYTES // MIB} MiB, "
+                f"{name} has nothing but white space and separators for over {_MAX_BLANK_BYTES // MIB} MiB, "
                 f"which is the limit, from about byte {size - blank:,}.",
                 "Remove that padding, or copy the file again.",
             )

@@ -1,1 +1,1 @@
-"""Private."""
+"""Tokenize and truncate records into examples. Start at `record_tokenizer.py`."""

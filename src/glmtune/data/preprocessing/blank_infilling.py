@@ -1,4 +1,4 @@
-"""GLM's own objective: a two-way text with blanks, then the spans that fill them."""
+"""Build GLM's blank-infilling examples: a bidirectional text with masks, then the masked spans."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -20,7 +20,7 @@ _SPAN_LENGTHS = _POISSON / _POISSON.sum()
 
 
 def continuation(ids: NDArray[np.int32], start: int, blanks: Blanks, origin: str = "") -> Example:
-    """The text before `start`, `[gMASK]`, then the rest, which has no end token. One token longer than `ids`."""
+    """Mask `ids[start:]` with `[gMASK]`, with no end token. The result is one token longer."""
     rest = len(ids) - start
     inputs = np.concatenate([ids[:start], [blanks.document_mask, blanks.start], ids[start:-1]], dtype=np.int32)
     targets = np.concatenate([np.full(start + 1, NO_TARGET), ids[start:]], dtype=np.int32)
@@ -30,13 +30,13 @@ def continuation(ids: NDArray[np.int32], start: int, blanks: Blanks, origin: str
 
 
 def long_span(tokens: int, random: RandomState) -> int:
-    """The length of the `[gMASK]` span in a text of so many tokens."""
+    """Draw the length of a `[gMASK]` span."""
     least = max(int(_LEAST_LONG_SHARE * tokens), 1)
     return min(int(random.randint(least, max(tokens - 2, least) + 1)), tokens)
 
 
 def with_blanks(ids: Sequence[int], spans: Sequence[Span], mask: int, blanks: Blanks, origin: str = "") -> Example:
-    """`spans` are half-open, and in the order in which they are filled. Each adds two tokens."""
+    """Mask half-open `spans`, filled in the order given. Each adds two tokens."""
     context: list[int] = []
     mask_at, done = {}, 0
     for start, stop in sorted(spans):
@@ -67,7 +67,7 @@ def infilling(
     random: RandomState,
     origin: str = "",
 ) -> Example:
-    """`ids` is `[CLS] text <|endoftext|>`, and no blank covers either of those."""
+    """Mask random spans of `[CLS] text <|endoftext|>`, sparing both ends."""
     assert blanks.token_mask is not None and blanks.sentence_mask is not None
     mode, wanted, most = random.rand(), max(int(_MASKED_SHARE * len(ids)), 1), (max_length - len(ids)) // 2
     if mode < _TOKEN_SHARE:
@@ -93,7 +93,7 @@ def infilling(
 
 
 def _placed(lengths: list[int], tokens: int, random: RandomState) -> list[Span]:
-    """At random, at least one token apart, and over neither end."""
+    """Place spans at random, at least one token apart and off both ends."""
     slack = tokens - 2 - sum(lengths) - (len(lengths) - 1)
     spans, taken = [], 1
     for length, gap in zip(lengths, sorted(random.randint(slack + 1, size=len(lengths)).tolist()), strict=True):

@@ -1,7 +1,7 @@
-"""Keep the cost of a huge record in step with the tokens that are kept of it.
+"""Clip huge records before tokenizing them.
 
-Tokenising takes over 100 bytes of memory for each byte of text. So what cannot fit is taken out first, and what is left
-is still too long: fitting it to the limit gives what fitting the whole would.
+Tokenizing takes over 100 bytes of memory per byte of text. A clipped record is still over the limit, so truncating it
+gives the same tokens as truncating the whole.
 """
 
 import json
@@ -13,7 +13,7 @@ from glmtune.core.chat.conversation import Call, Conversation, Message
 from glmtune.core.chat.template import Template
 from glmtune.data.preprocessing.truncation import may_start_at
 
-OUTSIZED_CHARACTERS, _OUTSIZED_MESSAGES = 2**17, 128
+OVERSIZED_CHARACTERS, _OVERSIZED_MESSAGES = 2**17, 128
 _SPARE_TOKENS = 64
 """Tokens beside a cut may differ from those of the whole text, so that many more are kept."""
 _CONTEXT = 256
@@ -22,35 +22,34 @@ _BETWEEN_WORDS = re.compile(r"(?<=\w)\W|(?<=\n)\S")
 
 
 def size_of(message: Message) -> int:
-    """In characters."""
     texts = (message.content, message.reasoning, message.tools, *(call.arguments for call in message.calls))
     return sum(map(len, texts))
 
 
 def is_outsized(conversation: Conversation) -> bool:
-    return len(conversation.messages) > _OUTSIZED_MESSAGES or _has_much_text(conversation)
+    return len(conversation.messages) > _OVERSIZED_MESSAGES or _has_much_text(conversation)
 
 
 @dataclass(frozen=True)
 class Clipper:
+    """Removes the text of a huge record that cannot fit in `limit` tokens."""
+
     template: Template
     limit: int
-    """In tokens."""
 
     def text(self, text: str) -> str:
-        """Both its ends, each with more tokens than the limit."""
+        """Keep both ends of a text, each longer than the limit."""
         # A template may trim it, so the white space around it is no part of those ends.
         start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
         return "".join(map(self._ends, (text[:start], text[start:stop], text[max(start, stop) :])))
 
     def texts(self, conversation: Conversation) -> Conversation:
-        """With every text clipped, if it is outsized."""
         if not _has_much_text(conversation):
             return conversation
         return replace(conversation, messages=tuple(map(self._message, conversation.messages)))
 
     def recent(self, conversation: Conversation, end: int | None = None, replies: int = 0) -> Conversation:
-        """The messages before `end`, without old turns that cannot fit, but with at least so many trained `replies`."""
+        """Drop old turns before `end` that cannot fit, keeping at least `replies` trained replies."""
         messages, tokens = conversation.messages[:end], 0
         for index in range(len(messages) - 1, 0, -1):
             message = messages[index]
@@ -63,7 +62,7 @@ class Clipper:
         return replace(conversation, messages=messages)
 
     def conversation(self, conversation: Conversation) -> Conversation:
-        """The same object, unless it is outsized."""
+        """Clip a conversation if it is oversized, else return the same object."""
         return self.recent(self.texts(conversation)) if is_outsized(conversation) else conversation
 
     def _message(self, message: Message) -> Message:
@@ -102,17 +101,17 @@ class Clipper:
 
 
 def encode_documents(template: Template, texts: list[str]) -> list[list[int]]:
-    """As `Template.encode_texts`, but an outsized text is tokenised a part at a time."""
-    whole = iter(template.encode_texts([text for text in texts if len(text) <= OUTSIZED_CHARACTERS]))
-    return [next(whole) if len(text) <= OUTSIZED_CHARACTERS else list(_in_parts(template, text)) for text in texts]
+    """As `Template.encode_texts`, but an oversized text is tokenized a part at a time."""
+    whole = iter(template.encode_texts([text for text in texts if len(text) <= OVERSIZED_CHARACTERS]))
+    return [next(whole) if len(text) <= OVERSIZED_CHARACTERS else list(_in_parts(template, text)) for text in texts]
 
 
 def _has_much_text(conversation: Conversation) -> bool:
-    return sum(map(size_of, conversation.messages)) > OUTSIZED_CHARACTERS
+    return sum(map(size_of, conversation.messages)) > OVERSIZED_CHARACTERS
 
 
 def _in_parts(template: Template, text: str) -> Iterator[int]:
-    """Each part is tokenised after the end of the one before, because a tokenizer may mark the start of its input."""
+    """Tokenize in parts, each after some context, since tokenizers may mark the start of input."""
     start = known = 0
     while start < len(text):
         stop, next_known = _next_cut(template, text, start)
@@ -121,9 +120,9 @@ def _in_parts(template: Template, text: str) -> Iterator[int]:
 
 
 def _next_cut(template: Template, text: str, start: int) -> tuple[int, int]:
-    """A place that no token spans, and the number of tokens in the context before it."""
-    for around in range(start + OUTSIZED_CHARACTERS, len(text) - _CONTEXT, OUTSIZED_CHARACTERS):
-        places = _BETWEEN_WORDS.finditer(text, around, around + OUTSIZED_CHARACTERS)
+    """Find a token boundary, and count the context tokens before it."""
+    for around in range(start + OVERSIZED_CHARACTERS, len(text) - _CONTEXT, OVERSIZED_CHARACTERS):
+        places = _BETWEEN_WORDS.finditer(text, around, around + OVERSIZED_CHARACTERS)
         for place, _ in zip((match.start() for match in places), range(_PLACES_TRIED), strict=False):
             before, across = template.encode_texts([text[place - _CONTEXT : end] for end in (place, place + _CONTEXT)])
             if across[: len(before)] == before:
@@ -132,5 +131,5 @@ def _next_cut(template: Template, text: str, start: int) -> tuple[int, int]:
 
 
 def _words(json_text: str) -> str:
-    """With no character that a template would have to escape, and no fewer tokens."""
+    """Make a text that needs no escaping and has no fewer tokens."""
     return json_text.replace("\\", "/").replace('"', "'") * 2

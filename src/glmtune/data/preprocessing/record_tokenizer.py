@@ -1,4 +1,4 @@
-"""Tokenise one record into examples that fit the length limit."""
+"""Tokenize one record into examples that fit the length limit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from glmtune.core.chat.tools import is_question
 from glmtune.core.errors import InputError
 from glmtune.core.example import Example, causal_example
 from glmtune.data.preprocessing.blank_infilling import continuation
-from glmtune.data.preprocessing.long_records import OUTSIZED_CHARACTERS, Clipper, is_outsized, size_of
+from glmtune.data.preprocessing.long_records import OVERSIZED_CHARACTERS, Clipper, is_outsized, size_of
 from glmtune.data.preprocessing.template_input import Adapted, adapt
 from glmtune.data.preprocessing.truncation import shorten
 from glmtune.data.report import Omission
@@ -24,7 +24,7 @@ from glmtune.data.schemas.conversations import Document
 class Encoded(NamedTuple):
     example: Example
     uncut_length: int
-    """An estimate, for a record that was too large to tokenise whole."""
+    """The length before truncation, estimated for a huge record."""
     reply_cut: bool = False
 
 
@@ -38,20 +38,20 @@ class RecordTokenizer:
     thinking: ThinkingMode | None
 
     def adapt(self, conversation: Conversation) -> Adapted:
-        """With the system prompt, and in the form that the template takes. Framing it again adds only the prefix."""
+        """Add the system prompt, and convert to the template's form."""
         framed = conversation.framed(self.system, None) if self.system else conversation
         return adapt(framed, self.template, self.thinking)
 
     def alterations(self, conversation: Conversation) -> Iterator[tuple[str, str]]:
-        """Each reply that the tokenizer does not give back, and what it gives."""
+        """Yield each reply that a tokenizer round trip changes, with the result."""
         for index in conversation.trained_indices:
             reply = conversation.messages[index].content.strip()
-            reply = self._clipper.text(reply) if len(reply) > OUTSIZED_CHARACTERS else reply
+            reply = self._clipper.text(reply) if len(reply) > OVERSIZED_CHARACTERS else reply
             if reply != (decoded := self.template.round_trip(reply).strip()):
                 yield reply, decoded
 
     def encode(self, adapted: Conversation) -> Iterator[Encoded | Omission]:
-        """Raises `BadRecord`."""
+        """Tokenize an adapted conversation. Raises `BadRecord`."""
         template = self.template
         whole = adapted.framed(None, self.prompt_prefix) if self.prompt_prefix else adapted
         for part, share in self._sequences(whole):
@@ -70,9 +70,9 @@ class RecordTokenizer:
                 yield self._no_room(part.origin)
 
     def encode_text(self, document: Document) -> Encoded | Omission:
-        """As one example, which loses its end if it is too long."""
+        """Tokenize a document as one example, truncating its end."""
         form = self.template.text_format
-        text = self._clipper.text(document.text) if len(document.text) > OUTSIZED_CHARACTERS else document.text
+        text = self._clipper.text(document.text) if len(document.text) > OVERSIZED_CHARACTERS else document.text
         ids = form.around(self.template.encode_texts([text])[0])
         added, share = int(form.blanks is not None), len(text) / len(document.text)
         length = _whole_length(len(ids) + added, share)
@@ -93,7 +93,7 @@ class RecordTokenizer:
         return Clipper(self.template, self.max_length)
 
     def _sequences(self, whole: Conversation) -> Iterator[tuple[Conversation, float]]:
-        """One, or one for each reply. Each comes with the share of its characters that is left to tokenise."""
+        """Yield the conversation, or one per reply, with the fraction left after clipping."""
         if not is_outsized(whole):
             is_one = self.template.is_one_sequence(whole)
             yield from [(whole, 1.0)] if is_one else ((whole.only_reply(index), 1.0) for index in whole.trained_indices)
@@ -107,7 +107,7 @@ class RecordTokenizer:
             yield part if is_one else part.only_reply(-1), sum(map(size_of, part.messages)) / max(sizes[index], 1)
 
     def _too_long(self, origin: str, length: int, roughly: str) -> Omission | None:
-        """None if it is to be cut."""
+        """Apply `--overflow`. None means truncate."""
         if self.overflow == "error":
             raise InputError(
                 f"{origin} has {roughly}{length} tokens, more than --max-length {self.max_length}.",
@@ -124,5 +124,5 @@ def _whole_length(length: int, share: float) -> int:
 
 
 def _last_turn_length(conversation: Conversation) -> int:
-    """In messages. No cut removes one of those, and each takes a token at least."""
+    """Count the messages after the last question, a lower bound on tokens."""
     return sum(1 for _ in takewhile(lambda message: not is_question(message), reversed(conversation.messages)))

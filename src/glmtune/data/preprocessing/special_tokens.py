@@ -1,4 +1,4 @@
-"""Count the control tokens' names in the data, which stay text unless the user allows them."""
+"""Count control token names in the data, which are plain text by default."""
 
 import logging
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from glmtune.data.schemas.conversations import Document
 
 
 @dataclass
-class SpeltControls:
+class ControlTokenCount:
     names: int = 0
     records: int = 0
     first: str = ""
-    """A name, and its place."""
+    """The first name found, and where."""
 
     def count(self, item: Conversation | Document, template: Template) -> None:
         if template.allows_special_tokens:
@@ -21,9 +21,9 @@ class SpeltControls:
         texts = [item.text] if isinstance(item, Document) else [each.text + each.reasoning for each in item.messages]
         found = [name for text in texts for name in template.control_names.findall(text) if name != template.mask_token]
         if found:
-            self.add(SpeltControls(len(found), 1, f"{found[0]} at {item.origin}"))
+            self.add(ControlTokenCount(len(found), 1, f"{found[0]} at {item.origin}"))
 
-    def add(self, other: "SpeltControls") -> None:
+    def add(self, other: "ControlTokenCount") -> None:
         self.names += other.names
         self.records += other.records
         self.first = self.first or other.first

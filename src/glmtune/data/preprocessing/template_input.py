@@ -1,4 +1,4 @@
-"""Bring a record into the form that one template takes: its reasoning, its thinking mode and its tools."""
+"""Adapt a record's reasoning, thinking mode and tools to a template."""
 
 import json
 from collections.abc import Iterator
@@ -27,12 +27,12 @@ class Adapted(NamedTuple):
 
 
 def adapt(conversation: Conversation, template: Template, mode: ThinkingMode | None) -> Adapted:
-    """With no `mode`, thinking is as the template has it by default. Raises `BadRecord`."""
+    """Adapt a record. With no `mode`, use the template's default. Raises `BadRecord`."""
     warnings: list[str] = []
     kwargs = json.loads(conversation.template_kwargs or "{}")
-    if idle := template.idle_kwargs(kwargs):
+    if unused := template.unused_kwargs(kwargs):
         warnings.append(
-            f"The chat template does not read {', '.join(idle)} in chat_template_kwargs, so it has no effect"
+            f"The chat template does not read {', '.join(unused)} in chat_template_kwargs, so it has no effect"
         )
     asked = template.thinking_asked(kwargs)
     thinks = {"on": True, "off": False}.get(mode or "") if asked is None else asked
@@ -60,13 +60,13 @@ def adapt(conversation: Conversation, template: Template, mode: ThinkingMode | N
     simple = {
         name: value
         for name, value in kwargs.items()
-        if isinstance(value, str | int | float) and name not in idle and not _is_switch(name, value, template)
+        if isinstance(value, str | int | float) and name not in unused and not _is_switch(name, value, template)
     }
     usage = Usage(thinks=thinks, template_kwargs=simple, tools=_tool_form(conversation))
     if conversation.uses_tools:
         warnings += [_HERMES] * (not template.has_tool_format)
         conversation = template.with_tools(conversation)
-        warnings += template.oddities(conversation)
+        warnings += template.format_warnings(conversation)
     return Adapted(replace(conversation, thinks=thinks), usage, warnings)
 
 
@@ -75,7 +75,7 @@ def _has_reasoning(reply: Message, template: Template) -> bool:
 
 
 def _turns_with_reasoning(conversation: Conversation, template: Template) -> Iterator[bool]:
-    """For each question whose replies are trained. Within a round of calls, one reply with reasoning is enough."""
+    """Yield, for each trained turn, whether any of its replies has reasoning."""
     for _, turn in groupby(conversation.messages, lambda message: message.role == "user"):
         if replies := [message for message in turn if message.trained]:
             yield any(_has_reasoning(reply, template) for reply in replies)
@@ -98,7 +98,7 @@ def _without_reasoning(conversation: Conversation, template: Template) -> Conver
 
 
 def _with_reasoning_as_text(conversation: Conversation, is_wanted: bool, warnings: list[str]) -> Conversation:
-    """For a template with no notation for reasoning. Making one up changes how the model talks, so the user decides."""
+    """Write reasoning in `<think>` tags if `is_wanted`, for a template without markers."""
     if is_wanted:
         warnings.append("The chat template has no notation for reasoning, so it is written within <think> and </think>")
     elif any(message.reasoning and message.trained for message in conversation.messages):

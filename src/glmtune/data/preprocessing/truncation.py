@@ -1,4 +1,4 @@
-"""Shorten a conversation to a length limit. Only text is cut, before the template, so its tokens all stay."""
+"""Truncate a conversation's text, never the template's tokens."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -49,7 +49,7 @@ def _cut_texts(
     pieces += [split_text(message.reasoning) for message in messages]
     sizes = [len(text) for text in pieces]
     budget, example, cut = sum(sizes), encode(conversation), messages
-    # Cut text may tokenise a little differently, so measure again until it fits.
+    # Cut text may tokenize a little differently, so measure again until it fits.
     while len(example) > limit:
         budget -= len(example) - limit
         if budget < sum(size > 0 for size in sizes):
@@ -64,7 +64,7 @@ def _cut_texts(
 
 
 def _share(budget: int, sizes: list[int]) -> list[int]:
-    """Short texts stay whole, and long ones divide the rest equally."""
+    """Divide a token budget: short texts stay whole, and long ones share the rest."""
     shares = [0] * len(sizes)
     for done, index in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
         shares[index] = min(sizes[index], budget // (len(sizes) - done))
@@ -73,7 +73,7 @@ def _share(budget: int, sizes: list[int]) -> list[int]:
 
 
 def _keep(message: Message, pieces: list[str], count: int) -> Message:
-    """A reply keeps its start. A prompt keeps both ends, because either may hold the question."""
+    """Keep a reply's start, or both ends of a prompt, since either may hold the question."""
     if count == len(pieces):
         return message
     end = 0 if message.role == "assistant" else count // 2
@@ -81,5 +81,5 @@ def _keep(message: Message, pieces: list[str], count: int) -> Message:
 
 
 def _keep_reasoning(message: Message, pieces: list[str], count: int) -> Message:
-    """Reasoning is cut apart from the answer, so that its block is still closed and the answer still follows."""
+    """Truncate reasoning separately, so that its block closes and the answer follows."""
     return replace(message, reasoning="".join(pieces[:count])) if count < len(pieces) else message

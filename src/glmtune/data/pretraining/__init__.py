@@ -1,1 +1,1 @@
-"""Private."""
+"""Cut tokenized corpora into pre-training samples. Start at `datasets.py`."""

@@ -1,4 +1,4 @@
-"""A corpus of tokenised documents, from text files or from Megatron's."""
+"""Load a tokenized corpus from text files or Megatron's .bin and .idx."""
 
 import errno
 import hashlib
@@ -15,25 +15,25 @@ import numpy as np
 from glmtune.core.chat.template import Template
 from glmtune.core.errors import InputError
 from glmtune.data.preprocessing.long_records import encode_documents
-from glmtune.data.preprocessing.special_tokens import SpeltControls
-from glmtune.data.pretraining.indexed import Indexed, Writer
+from glmtune.data.preprocessing.special_tokens import ControlTokenCount
+from glmtune.data.pretraining.indexed import IndexedDataset, Writer
 from glmtune.data.report import DataReport, Omission
-from glmtune.data.schemas.conversations import Document, Items
+from glmtune.data.schemas.conversations import Document, ItemReader
 from glmtune.data.settings import ReadSettings
 from glmtune.data.sources import Source
 from glmtune.data.store import building
-from glmtune.data.store.cache import Facts, cached
+from glmtune.data.store.cache import Info, cached
 from glmtune.data.store.mapped_file import BLOCK
 
 log = logging.getLogger(__name__)
 
-_BYTES_WORTH_REMEMBERING = 2**28
+_MIN_CACHED_BYTES = 2**28
 _TOKENS, _INDEX = "tokens.bin", "tokens.idx"
 
 
 @dataclass(frozen=True)
 class Corpus:
-    indexed: Indexed
+    indexed: IndexedDataset
     fingerprint: str
     omissions: list[Omission]
 
@@ -57,28 +57,28 @@ class CorpusReader:
         return groups, report
 
     def from_prefix(self, prefix: str) -> Corpus:
-        indexed, path = Indexed.open(prefix), Path(f"{prefix}.bin")
-        if indexed.tokens.size < _BYTES_WORTH_REMEMBERING:
+        indexed, path = IndexedDataset.open(prefix), Path(f"{prefix}.bin")
+        if indexed.tokens.size < _MIN_CACHED_BYTES:
             digest = self._scan(indexed, path)
         else:
             # Unlike the modification time, the time of the last change cannot be set back.
             status = path.stat()
             identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
             key = ["scan", identity, indexed.dtype.str, self.vocab_size]
-            digest = cached(key, [], lambda _: {"digest": self._scan(indexed, path)}).facts["digest"]
+            digest = cached(key, [], lambda _: {"digest": self._scan(indexed, path)}).info["digest"]
         log.info("%s: %d documents (Megatron, %s).", prefix, len(indexed.boundaries) - 1, indexed.dtype.name)
         return Corpus(indexed, _fingerprint(indexed, digest), [])
 
     def write_text(self, source: Source, writer: Writer, omit: Callable[[Omission], object]) -> list[tuple[int, str]]:
-        """Returns the notes on its files."""
-        items, form = Items(source.files, self.settings), self.template.text_format
-        spelt = SpeltControls()
+        """Tokenize a source into `writer`, and return the notes on its files."""
+        items, form = ItemReader(source.files, self.settings), self.template.text_format
+        controls = ControlTokenCount()
         with building.progress_bar(items.size) as show:
             for chunk in building.chunks_of(items, self.settings):
                 documents = [item for item in chunk if isinstance(item, Document)]
                 encoded = encode_documents(self.template, [document.text for document in documents])
                 for document in documents:
-                    spelt.count(document, self.template)
+                    controls.count(document, self.template)
                 for omission in (item for item in chunk if isinstance(item, Omission)):
                     omit(omission)
                 framed = list(map(form.around, encoded))
@@ -88,27 +88,27 @@ class CorpusReader:
                     raise self._outside(f"The tokenizer gives {documents[first].origin}", max(framed[first]))
                 writer.add(tokens, list(map(len, framed)))
                 show(items.share_done())
-        return items.notes.lines() + spelt.lines()
+        return items.notes.lines() + controls.lines()
 
     def _from_text(self, source: Source) -> Corpus:
         key = building.store_key(source, self.template, self.settings, "documents", self.vocab_size)
         entry = cached(key, source.paths, partial(self._build, source))
-        building.announce(entry.facts["notes"])
-        indexed = Indexed(source.name, entry.files[_INDEX], entry.files[_TOKENS])
+        building.log_notes(entry.info["notes"])
+        indexed = IndexedDataset(source.name, entry.files[_INDEX], entry.files[_TOKENS])
         omissions = [omission for _, omission in building.stored_omissions(entry)]
-        return Corpus(indexed, _fingerprint(indexed, entry.facts["digest"]), omissions)
+        return Corpus(indexed, _fingerprint(indexed, entry.info["digest"]), omissions)
 
-    def _build(self, source: Source, folder: Path) -> Facts:
+    def _build(self, source: Source, folder: Path) -> Info:
         with (folder / _TOKENS).open("wb") as tokens, (folder / building.OMISSIONS).open("wb") as omissions:
             writer = Writer(tokens, self.vocab_size)
             notes = self.write_text(source, writer, lambda each: omissions.write(building.omission_line(-1, each)))
         writer.write_index(folder / _INDEX)
-        return {"notes": notes, "digest": self._scan(Indexed.open(str(folder / "tokens")), folder / _TOKENS)}
+        return {"notes": notes, "digest": self._scan(IndexedDataset.open(str(folder / "tokens")), folder / _TOKENS)}
 
-    def _scan(self, indexed: Indexed, path: Path) -> str:
-        """Checks every id, and returns a digest of them."""
+    def _scan(self, indexed: IndexedDataset, path: Path) -> str:
+        """Check every id, and return their digest."""
         digest, width = hashlib.sha256(), indexed.dtype.itemsize
-        with building.progress_bar(indexed.tokens.size // 256) as show:  # It is about so much faster than tokenising.
+        with building.progress_bar(indexed.tokens.size // 256) as show:  # About 256 times faster than tokenizing.
             for start, block in _blocks(path):
                 ids = np.frombuffer(block, indexed.dtype, len(block) // width)
                 is_whole = indexed.dtype.kind != "f" or bool((ids == np.floor(ids)).all())
@@ -123,12 +123,12 @@ class CorpusReader:
     def _outside(self, where: str, token: object) -> InputError:
         return InputError(
             f"{where} the id {token}, outside the model's vocabulary of {self.vocab_size} ids.",
-            "Tokenise the text with the tokenizer that belongs to these weights, as glmtune prepare does.",
+            "Tokenize the text with the tokenizer that belongs to these weights, as glmtune prepare does.",
         )
 
 
 def _blocks(path: Path) -> Iterator[tuple[int, bytes]]:
-    """With their offsets, and without the holes of a sparse file."""
+    """Yield each block with its offset, skipping a sparse file's holes."""
     with path.open("rb", buffering=0) as file:
         start, size = 0, file.seek(0, os.SEEK_END)
         while start < size:
@@ -142,7 +142,7 @@ def _blocks(path: Path) -> Iterator[tuple[int, bytes]]:
             start += BLOCK
 
 
-def _fingerprint(indexed: Indexed, tokens_digest: str) -> str:
+def _fingerprint(indexed: IndexedDataset, tokens_digest: str) -> str:
     digest = hashlib.sha256(f"{tokens_digest} {indexed.dtype.str} {len(indexed.lengths)}".encode())
     for part in (indexed.lengths, indexed.pointers, indexed.boundaries):
         digest.update(part.view(np.uint8).data)

@@ -1,4 +1,4 @@
-"""Data sets from corpora: their splits, their blends, and the two orders."""
+"""Split, blend and order corpora into datasets."""
 
 import hashlib
 import logging
@@ -14,7 +14,7 @@ from glmtune.core.errors import InputError
 from glmtune.core.example import Example
 from glmtune.core.system.sizes import show_size
 from glmtune.data.batching.mixing import Mix
-from glmtune.data.dataset import Dataset, Lazy, Samples, Survey
+from glmtune.data.dataset import Dataset, LazySequence, RecordStats, Samples
 from glmtune.data.pretraining.corpus import Corpus
 from glmtune.data.pretraining.megatron_order import MegatronBlend
 from glmtune.data.pretraining.sample_builders import NextToken, SampleBuilder
@@ -30,7 +30,7 @@ _DOCUMENTS_SURVEYED, _TOKENS_SURVEYED, _TOKENS_COMPARED = 100_000, 2**26, 2**16
 
 @dataclass(frozen=True)
 class Part:
-    """Some of a corpus's sequences."""
+    """A range of a corpus's sequences."""
 
     corpus: Corpus
     sequences: range
@@ -42,7 +42,7 @@ class Part:
 
 
 def split_parts(corpus: Corpus, shares: Sequence[float], fraction: float | None = None) -> dict[str, Part]:
-    """Those of "train", "val" and "test" that have a share. Each is a run of sequences, as in Megatron."""
+    """Divide into contiguous "train", "val" and "test" parts, as Megatron does."""
     count = len(corpus.indexed.lengths)
     bounds = [round(bound * count) for bound in accumulate([0.0, *shares])]
     if fraction:
@@ -52,7 +52,7 @@ def split_parts(corpus: Corpus, shares: Sequence[float], fraction: float | None 
 
 
 def in_one_pass(parts: Sequence[Part], builder: SampleBuilder, report: DataReport) -> Dataset:
-    """To evaluate on."""
+    """Build an unshuffled dataset for evaluation."""
     each = [builder.samples(part.documents, None, 0) for part in parts]
     starts = [0, *accumulate(map(len, each))]
 
@@ -67,7 +67,7 @@ def in_one_pass(parts: Sequence[Part], builder: SampleBuilder, report: DataRepor
 def shuffled(
     groups: Sequence[Sequence[Part]], builder: SampleBuilder, order: OrderSettings, report: DataReport
 ) -> Dataset:
-    """Each group is one `--data`. Within it, and without weights, a corpus's share follows its size."""
+    """Build an endless shuffled blend. Each group is one `--data`; unweighted corpora count by size."""
     parts = [part for group in groups for part in group]
     each = [builder.samples(part.documents, order.seed, source) for source, part in enumerate(parts)]
     sizes = [len(samples) for samples in each]
@@ -98,7 +98,7 @@ def in_megatron_order(
             f"In Megatron's order this data is one epoch of {len(blend)} samples, and the run needs {wanted or 1}.",
             "Give --max-steps and --data-weights, or leave --order out.",
         )
-    _say_cost(blend, order)
+    _check_cost(blend, order)
 
     def get(index: int) -> Example:
         source, drawn = blend.locate(index)
@@ -106,7 +106,7 @@ def in_megatron_order(
         return builder.example(blend.streams[source].window(drawn), origin)
 
     # A longer run has the same order only while these stay the same.
-    shuffles = [(stream.epochs, stream.last_is_apart) for stream in blend.streams]
+    shuffles = [(stream.epochs, stream.separate_final_epoch) for stream in blend.streams]
     return _dataset(Samples(len(blend), get, builder.length), parts, report, shuffles)
 
 
@@ -118,7 +118,7 @@ def _weights(groups: Sequence[Sequence[Part]], sizes: Sequence[int], order: Orde
     return weights
 
 
-def _say_cost(blend: MegatronBlend, order: OrderSettings) -> None:
+def _check_cost(blend: MegatronBlend, order: OrderSettings) -> None:
     entries, epochs = sum(each.entries for each in blend.streams), max(each.epochs for each in blend.streams)
     cost = (
         f"--order megatron shuffles {entries:,} documents ({epochs:,} epochs) at every start, "
@@ -135,14 +135,14 @@ def _say_cost(blend: MegatronBlend, order: OrderSettings) -> None:
 def _dataset(samples: Samples, parts: Sequence[Part], report: DataReport, *order: object) -> Dataset:
     def estimate() -> tuple[int, int]:
         counted = min(len(samples), _SAMPLES_COUNTED)
-        tokens, targets = _count(Lazy(counted, samples.__getitem__))
+        tokens, targets = _count(LazySequence(counted, samples.__getitem__))
         return tokens * len(samples) // counted, targets * len(samples) // counted
 
     def fingerprint() -> str:
         content = [(part.corpus.fingerprint, part.sequences.start, part.sequences.stop) for part in parts]
         return hashlib.sha256(repr([content, *order]).encode()).hexdigest()[:16]
 
-    return Dataset(samples, [], report, estimate, fingerprint, lambda: _survey([part.documents for part in parts]))
+    return Dataset(samples, [], report, estimate, fingerprint, lambda: _stats([part.documents for part in parts]))
 
 
 def _count(samples: Sequence[Example]) -> tuple[int, int]:
@@ -152,7 +152,7 @@ def _count(samples: Sequence[Example]) -> tuple[int, int]:
     return tokens, targets
 
 
-def _survey(parts: Sequence[Documents]) -> Survey:
+def _stats(parts: Sequence[Documents]) -> RecordStats:
     digests = bytearray()
     for documents in parts:
         lengths = documents.lengths[:_DOCUMENTS_SURVEYED]
@@ -163,4 +163,4 @@ def _survey(parts: Sequence[Documents]) -> Survey:
             start = documents.read(document, 0, min(length, _TOKENS_COMPARED))
             digests += hashlib.blake2b(start.tobytes(), digest_size=8, salt=length.to_bytes(8)).digest()
     found = np.frombuffer(digests, np.uint64)
-    return Survey(np.concatenate([documents.lengths for documents in parts]), found, found)
+    return RecordStats(np.concatenate([documents.lengths for documents in parts]), found, found)

@@ -1,4 +1,4 @@
-"""Megatron's indexed data set: token ids end to end in PREFIX.bin, and their sequences and documents in PREFIX.idx."""
+"""Megatron's indexed dataset: token ids end to end in PREFIX.bin, and their sequences and documents in PREFIX.idx."""
 
 import logging
 import struct
@@ -23,7 +23,7 @@ _DTYPES: dict[int, np.dtype[Any]] = dict(
 _IDS_FOR_16_BITS = 65500
 
 
-class Indexed:
+class IndexedDataset:
     def __init__(self, name: str, index: Mapped, tokens: Mapped) -> None:
         self.name, self.tokens = name, tokens
         header = index.read(0, _HEADER.size)
@@ -46,7 +46,7 @@ class Indexed:
         self._check()
 
     @classmethod
-    def open(cls, prefix: str) -> "Indexed":
+    def open(cls, prefix: str) -> "IndexedDataset":
         try:
             return cls(prefix, Mapped(Path(f"{prefix}.idx")), Mapped(Path(f"{prefix}.bin")))
         except OSError as error:
@@ -76,7 +76,7 @@ class Indexed:
 
 
 class Writer:
-    """Gives the bytes that Megatron's builder gives."""
+    """Writes the same bytes as Megatron's builder."""
 
     def __init__(self, tokens: IO[bytes], vocab_size: int) -> None:
         self._tokens, self._code = tokens, 8 if vocab_size < _IDS_FOR_16_BITS else 4
@@ -88,7 +88,7 @@ class Writer:
         return len(self._boundaries) - 1
 
     def add(self, ids: NDArray[np.integer], lengths: Sequence[int], one_document: bool = False) -> None:
-        """Sequences, end to end. Each is a document, unless together they are one."""
+        """Append concatenated sequences, as one document each or as one in all."""
         self._tokens.write(ids.astype(_DTYPES[self._code]).tobytes())
         before = len(self._lengths)
         self._lengths.extend(lengths)

@@ -1,4 +1,4 @@
-"""The very order of megatron-core's GPT data set and blends. It shuffles all epochs at once, so it grows with them."""
+"""Reproduce the sample order of megatron-core's GPTDataset and BlendedDataset."""
 
 import math
 from array import array
@@ -12,22 +12,21 @@ from numpy.typing import NDArray
 from glmtune.core.errors import InputError
 from glmtune.data.pretraining.streams import Documents, Ids
 
-_ENTRIES_A_BLOCK = 1024
+_BLOCK_ENTRIES = 1024
 _BLOCKS_AT_ONCE = 1024
 _BLEND_MARGIN = 1.005
 
 
 class MegatronStream:
     def __init__(self, sequences: Documents, length: int, samples: int | None, seed: int) -> None:
-        """No `samples` means one epoch. Nothing is shuffled until a window is asked for."""
+        """Plan `samples` samples, or one epoch if None. Shuffling is lazy."""
         self._sequences, self._length, self._seed = sequences, length, seed
         tokens = sequences.tokens
         self.epochs = 1 if samples is None else max(-(-(samples * length + 1) // tokens), 1)
         self._count = (self.epochs * tokens - 1) // length
         self._before_last = ((self.epochs - 1) * tokens - 1) // length
-        self.last_is_apart = self.epochs > 1 and (samples or 0) - self._before_last < int(
-            0.8 * ((tokens - 1) // length)
-        )
+        threshold = int(0.8 * ((tokens - 1) // length))
+        self.separate_final_epoch = self.epochs > 1 and (samples or 0) - self._before_last < threshold
         self.entries = self.epochs * len(sequences.lengths)
         self._sample_dtype = np.dtype(np.uint32 if self._count < 2**32 - 2 else np.int64)
 
@@ -36,35 +35,35 @@ class MegatronStream:
 
     @property
     def index_bytes(self) -> int:
-        return 4 * self.entries + 8 * self.entries // _ENTRIES_A_BLOCK + self._sample_dtype.itemsize * self._count
+        return 4 * self.entries + 8 * self.entries // _BLOCK_ENTRIES + self._sample_dtype.itemsize * self._count
 
     def window(self, index: int) -> list[Ids]:
         order, shuffle = self.indices
         position = int(shuffle[index]) * self._length
         # Megatron stores where each sample begins. A total for each block of the order is enough to find it.
         block = int(np.searchsorted(self._block_ends, position, side="right"))
-        first, position = block * _ENTRIES_A_BLOCK, position - (int(self._block_ends[block - 1]) if block else 0)
-        ends = np.cumsum(self._sequences.lengths[order[first : first + _ENTRIES_A_BLOCK]])
+        first, position = block * _BLOCK_ENTRIES, position - (int(self._block_ends[block - 1]) if block else 0)
+        ends = np.cumsum(self._sequences.lengths[order[first : first + _BLOCK_ENTRIES]])
         place = int(np.searchsorted(ends, position, side="right"))
         start = position - (int(ends[place - 1]) if place else 0)
         return self._sequences.pieces(map(int, order[first + place :]), start, self._length + 1)
 
     @cached_property
     def indices(self) -> tuple[NDArray[np.int32], NDArray[Any]]:
-        """Its document index and its shuffle index."""
+        """Megatron's document index and shuffle index."""
         random, count = np.random.RandomState(self._seed), len(self._sequences.lengths)
         order = np.tile(np.arange(count, dtype=np.int32), self.epochs)
         shuffle = np.arange(self._count, dtype=self._sample_dtype)
         for whole, cut in ((order, self.entries - count), (shuffle, self._before_last)):
-            for part in (whole[:cut], whole[cut:]) if self.last_is_apart else (whole,):
+            for part in (whole[:cut], whole[cut:]) if self.separate_final_epoch else (whole,):
                 random.shuffle(part)
         return order, shuffle
 
     @cached_property
     def _block_ends(self) -> NDArray[np.int64]:
-        order, step = self.indices[0], _ENTRIES_A_BLOCK * _BLOCKS_AT_ONCE
+        order, step = self.indices[0], _BLOCK_ENTRIES * _BLOCKS_AT_ONCE
         parts = (self._sequences.lengths[order[start : start + step]] for start in range(0, len(order), step))
-        sums = [np.add.reduceat(part, np.arange(0, len(part), _ENTRIES_A_BLOCK)) for part in parts]
+        sums = [np.add.reduceat(part, np.arange(0, len(part), _BLOCK_ENTRIES)) for part in parts]
         return np.cumsum(np.concatenate(sums))
 
 
@@ -72,7 +71,7 @@ class MegatronBlend:
     def __init__(
         self, parts: Sequence[Documents], weights: Sequence[float], length: int, samples: int | None, seed: int
     ) -> None:
-        """`weights` need `samples`. Without them, each part is one epoch, and its length is its weight."""
+        """Blend by `weights`, which need `samples`, or else one epoch of each part by size."""
         wanted: Sequence[int | None] = [samples] if len(parts) == 1 else [None] * len(parts)
         if weights:
             assert samples is not None
@@ -94,7 +93,7 @@ class MegatronBlend:
         return sum(stream.index_bytes for stream in self.streams) + 10 * self._count * (len(self.streams) > 1)
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The part, and its item. Each choice depends on all those before it."""
+        """Return a sample's part and its index there, replaying all earlier draws."""
         if len(self.streams) == 1:
             return 0, index
         drawn, sizes = self._drawn, [len(stream) for stream in self.streams]

@@ -1,4 +1,4 @@
-"""From a corpus's documents to the samples of `--task pretrain` and `--task infill`."""
+"""Build the samples of `--task pretrain` and `--task infill` from documents."""
 
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,7 +16,7 @@ from glmtune.data.pretraining.streams import Documents, Ids, Stream
 
 class SampleBuilder(Protocol):
     def samples(self, documents: Documents, seed: int | None, source: int) -> Samples:
-        """Shuffled and endless. With no seed, one pass in the stored order, the same at every evaluation."""
+        """Return endless shuffled samples, or with no seed one pass in order."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class NextToken:
 
 @dataclass(frozen=True)
 class Continuation:
-    """For a two-way model. Each document, or the whole sample if they see each other, is a start and its sequel."""
+    """Prefix-LM samples for a bidirectional model: each piece is a start and its continuation."""
 
     length: int
     cross_attention: bool
@@ -78,7 +78,7 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Infilling:
-    """A sample is one document, or an equal part of a long one, with other blanks in every epoch."""
+    """Blank-infilling samples: one document or part of one, masked anew each epoch."""
 
     length: int
     template: Template

@@ -1,4 +1,4 @@
-"""Documents end to end, epoch after epoch, cut into windows. Window n costs one epoch's shuffle, whatever n is."""
+"""Cut concatenated documents into windows. Any window costs at most one epoch's shuffle."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -7,16 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glmtune.data.batching.order import seeded
-from glmtune.data.pretraining.indexed import Indexed
+from glmtune.data.pretraining.indexed import IndexedDataset
 
 Ids = NDArray[np.int32]
 
 
 class Documents:
-    """Those of one split."""
+    """The documents of one split."""
 
-    def __init__(self, indexed: Indexed, sequences: range, by_sequence: bool = False) -> None:
-        """`by_sequence` is Megatron's view, in which each sentence of a divided document stands alone."""
+    def __init__(self, indexed: IndexedDataset, sequences: range, by_sequence: bool = False) -> None:
+        """With `by_sequence`, each sentence counts as a document, as in Megatron."""
         self.name, self._indexed = indexed.name, indexed
         first, last, bounds = sequences.start, sequences.stop, indexed.boundaries
         lengths = indexed.lengths[first:last].astype(np.int64)
@@ -39,7 +39,7 @@ class Documents:
         return np.concatenate(pieces)
 
     def pieces(self, order: Iterator[int], start: int, count: int, spare: int = 0) -> list[Ids]:
-        """`count` tokens, or all that are left, from `start` in the first document. `spare` zeros follow each."""
+        """Read up to `count` tokens from `start` in the first document, with `spare` zeros after each."""
         pieces = []
         for document in order:
             if length := int(self.lengths[document]):
@@ -53,10 +53,10 @@ class Documents:
 
 
 class Stream:
-    """A window is `stride` + 1 tokens, the last of which opens the next. Positions are Python's unbounded integers."""
+    """Windows of `stride` + 1 tokens that overlap by one."""
 
     def __init__(self, documents: Documents, stride: int, seed: int | None, source: int = 0, spare: int = 0) -> None:
-        """With no seed it is one pass in the stored order, whose last window may be short."""
+        """With no seed, make one pass in order, whose last window may be short."""
         self._documents, self._stride, self._seed, self._source, self._spare = documents, stride, seed, source, spare
         self._sizes = documents.lengths + spare * (documents.lengths > 0) if spare else documents.lengths
         self._total = int(self._sizes.sum())
@@ -65,12 +65,12 @@ class Stream:
         self._window_order = lru_cache(maxsize=2)(self._shuffle_windows)
 
     def __len__(self) -> int:
-        """Windows in an epoch."""
+        """Count one epoch's windows."""
         whole, rest = divmod(self._total - 1, self._stride)
         return max(whole + (self._seed is None and rest > 0), 1)
 
     def window(self, index: int) -> list[Ids]:
-        """One piece for each document in it."""
+        """Return a window as one piece per document."""
         if self._seed is not None:
             epoch = index * self._stride // self._total
             first = self._first_window(epoch)
@@ -89,7 +89,7 @@ class Stream:
             epoch, place = epoch + 1, 0
 
     def _lay_out(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The order of the documents, and where each ends."""
+        """Return an epoch's document order, and where each document ends."""
         order = np.arange(len(self._sizes), dtype=np.int64)
         if self._seed is not None:
             seeded(self._seed, self._source, epoch, 0).shuffle(order)
@@ -99,7 +99,7 @@ class Stream:
         return -(-epoch * self._total // self._stride)
 
     def _shuffle_windows(self, epoch: int) -> NDArray[np.int64]:
-        """Those that begin in it. Otherwise one long document would fill a step."""
+        """Shuffle an epoch's windows, so that one long document cannot fill a step."""
         assert self._seed is not None
         count = self._first_window(epoch + 1) - self._first_window(epoch)
         return seeded(self._seed, self._source, epoch, 1).permutation(count)

@@ -1,1 +1,1 @@
-"""Private."""
+"""Recognise layouts such as Alpaca and ShareGPT, and read them. Start at `conversations.py`."""

@@ -1,4 +1,4 @@
-"""Which layout a record has, however its columns are spelt."""
+"""Detect a record's layout from its column names."""
 
 import re
 import unicodedata
@@ -55,20 +55,20 @@ class _Known:
     matches: list[Match]
     is_preference: bool
     verdict: str | None
-    """The column that would make it preference data by being true or false."""
+    """The label column that, if boolean, marks preference data."""
 
 
-class Detector:
+class LayoutDetector:
     def __init__(self, candidates: Sequence[Layout], file: str) -> None:
         self._candidates, self._file = candidates, file
-        self._known = lru_cache(maxsize=256)(self._study)
+        self._known = lru_cache(maxsize=256)(self._classify)
 
     def is_header(self, columns: Sequence[str]) -> bool:
         known = self._known(tuple(columns))
         return bool(known.matches) or known.is_preference
 
     def find(self, fields: Fields) -> tuple[Match | None, bool]:
-        """Its layout, and whether it is preference data."""
+        """Return a record's layout, and whether it is preference data."""
         known = self._known(tuple(fields))
         verdict = fields[known.verdict] if known.verdict else None
         is_preference = known.is_preference or (verdict is not None and str(verdict).lower() in ("true", "false"))
@@ -78,7 +78,7 @@ class Detector:
                 return match, is_preference
         return known.matches[0] if known.matches else None, is_preference
 
-    def _study(self, columns: tuple[str, ...]) -> _Known:
+    def _classify(self, columns: tuple[str, ...]) -> _Known:
         words = {plain(column): column for column in columns}
         fitting = [each for each in self._candidates if all(plain(name) in words for name in each.required)]
         fitting = [each for each in fitting if not (isinstance(each, Columns) and words.keys() & each.never_with)]

@@ -9,18 +9,18 @@ from typing import NamedTuple
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.errors import BadRecord, InputError, nearest, some
 from glmtune.data.formats.readers import read_records
-from glmtune.data.formats.records import DataFile, Doubtful, Fields, Notes, Reading, Record
+from glmtune.data.formats.records import AmbiguousCell, DataFile, Fields, Notes, ReadContext, Record
 from glmtune.data.formats.tables import DECOMPOSED
 from glmtune.data.formats.text_files import open_bytes
 from glmtune.data.report import Omission
-from glmtune.data.schemas.columns import Detector, Match
+from glmtune.data.schemas.columns import LayoutDetector, Match
 from glmtune.data.schemas.converter import Converter
 from glmtune.data.schemas.known_layouts import candidate_layouts
 from glmtune.data.schemas.unknown_layouts import unknown_layout, unmatched
 from glmtune.data.schemas.unused_fields import warn_of_left_out
 from glmtune.data.settings import ReadSettings
 
-_RECORDS_TO_FIND_A_LAYOUT = 1000
+_RECORDS_SEARCHED = 1000
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
 
 
@@ -30,21 +30,19 @@ class Document(NamedTuple):
 
 
 Item = Conversation | Document | Omission
-"""A conversation ends in a trained reply."""
+"""What a record becomes. A conversation ends in a trained reply."""
 
 
 @dataclass
 class _Found:
-    """What the records of one file have shown so far."""
-
     records: int = 0
     layouts: dict[str, None] = field(default_factory=dict)
     unused: dict[str, None] = field(default_factory=dict)
     has_reasoning: bool = False
 
 
-class Items:
-    """Those of some files, read once."""
+class ItemReader:
+    """A single pass over the items of several files."""
 
     def __init__(self, files: Sequence[DataFile], settings: ReadSettings) -> None:
         self._files, self._settings = files, settings
@@ -53,7 +51,7 @@ class Items:
         self._convert = Converter(settings.converter, self.notes) if settings.converter else None
         self._sizes = [_size(file) for file in files]
         self.size = sum(self._sizes)
-        self._current: tuple[int, Reading] | None = None
+        self._current: tuple[int, ReadContext] | None = None
 
     def share_done(self) -> float:
         if self._current is None or not self.size:
@@ -63,12 +61,12 @@ class Items:
 
     def __iter__(self) -> Iterator[Item]:
         for number, file in enumerate(self._files):
-            detector = Detector(self._candidates, file.name)
-            reading = Reading(file.name, file.path, self._settings, detector.is_header, self.notes)
+            detector = LayoutDetector(self._candidates, file.name)
+            reading = ReadContext(file.name, file.path, self._settings, detector.is_header, self.notes)
             self._current = number, reading
             yield from self._read_file(reading, detector)
 
-    def _read_file(self, reading: Reading, detector: Detector) -> Iterator[Item]:
+    def _read_file(self, reading: ReadContext, detector: LayoutDetector) -> Iterator[Item]:
         found, first, omitted = _Found(), None, 0
         waiting: list[Record] = []  # What a record lacks is known only once another has shown the layout.
         for record in self._records(reading):
@@ -87,7 +85,7 @@ class Items:
             if not match:
                 waiting.append(record)
             if not first:
-                if len(waiting) >= _RECORDS_TO_FIND_A_LAYOUT:
+                if len(waiting) >= _RECORDS_SEARCHED:
                     break
                 continue
             while waiting:
@@ -102,12 +100,12 @@ class Items:
             columns = f" Columns not used: {some(found.unused, 8)}." if found.unused else ""
             self.notes.say(f"{reading.name}: {found.records} records ({' and '.join(found.layouts)}).{columns}")
 
-    def _records(self, reading: Reading) -> Iterator[Record | Omission]:
+    def _records(self, reading: ReadContext) -> Iterator[Record | Omission]:
         for record in read_records(reading):
             if not self._convert:
                 yield record
                 continue
-            self._note_doubts(record.fields, record.origin)
+            self._note_ambiguous(record.fields, record.origin)
             converted = self._convert(record)
             yield from [converted] if isinstance(converted, Omission) else converted
 
@@ -121,7 +119,7 @@ class Items:
             return Omission(origin, str(error), is_bad=True)
         found.unused |= dict.fromkeys(left_out)
         if in_table and not self._convert:
-            self._note_doubts(fields, origin)
+            self._note_ambiguous(fields, origin)
         if isinstance(read, str):
             return Document(origin, read) if read and not read.isspace() else Omission(origin, "no text")
         whole = self._with_opening_as_context(read)
@@ -137,11 +135,11 @@ class Items:
             if in_table:  # A row of totals or units.
                 return Omission(origin, "an empty prompt")
             self.notes.count("A prompt is empty, and its reply is still trained on", origin, logging.WARNING)
-        self._note_oddities(whole)
+        self._note_invisible(whole)
         return whole
 
     def _with_opening_as_context(self, conversation: Conversation) -> Conversation:
-        """A reply before the first question is a greeting, or what is left of a dialogue that was cut."""
+        """Stop training on replies before the first question, such as greetings."""
         messages = conversation.messages
         if messages and messages[0].role == "user":
             return conversation
@@ -162,13 +160,13 @@ class Items:
         remedy = f"Did you mean {likely!r}?" if likely else ""
         self.notes.count(f"No record has the --reasoning-column {column!r}", name, logging.WARNING, remedy)
 
-    def _note_doubts(self, fields: Fields, origin: str) -> None:
+    def _note_ambiguous(self, fields: Fields, origin: str) -> None:
         for value in fields.values():
-            if isinstance(value, Doubtful):
+            if isinstance(value, AmbiguousCell):
                 self.notes.count(value.warning, origin, logging.WARNING, value.remedy)
 
-    def _note_oddities(self, conversation: Conversation) -> None:
-        """What changes the tokens and does not show in an editor."""
+    def _note_invisible(self, conversation: Conversation) -> None:
+        """Note invisible characters that change the tokens."""
         texts, origin = [message.content for message in conversation.messages], conversation.origin
         for text in texts:
             if text.strip(" ") != text:

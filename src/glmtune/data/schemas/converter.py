@@ -23,7 +23,7 @@ class Converter:
         self._listed = UserFunction(self._function.path, list)
 
     def __call__(self, record: Record) -> list[Record] | Omission:
-        """What the function makes of a record. One that it fails on comes back with its `problem`."""
+        """Convert a record. On failure, return it with its `problem` set."""
         if record.problem and record.bare is None:
             return [record]
         try:

@@ -1,4 +1,4 @@
-"""The layouts that are recognised by the names of their columns. Of several that fit a record, the first is taken."""
+"""The layouts recognised by column names. The first that fits wins."""
 
 from dataclasses import replace
 from itertools import product
@@ -20,7 +20,7 @@ _OTHER_PAIRS = (
 
 
 def _question(prompt: str, reply: str) -> Columns:
-    """With the columns that may hold more of the question."""
+    """Make a prompt/reply layout with optional context columns."""
     before = ("context",) if prompt in _PROMPTS else ("instruction", "context")
     after = ("question", "input") if prompt == "instruction" else ("input",)
     # A prompt made from a pattern often has these in it. Stored runs have the others joined in any case.
@@ -30,7 +30,7 @@ def _question(prompt: str, reply: str) -> Columns:
 
 
 def _task(name: str, prompt: str, reply: str, yields_to: tuple[str, ...] = ()) -> Columns:
-    """A text to transform, after any instruction."""
+    """Make a text-to-text layout with an optional instruction."""
     return Columns(name, (prompt,), reply, ("instruction",), unless_quoted=("instruction",), yields_to=yields_to)
 
 
@@ -55,7 +55,7 @@ _KNOWN: tuple[Columns | Messages, ...] = (
 
 
 def candidate_layouts(settings: ReadSettings) -> list[Layout]:
-    """The known layouts, with any column that the user named put in place of their own."""
+    """Return the known layouts, with the user's column names substituted."""
     texts: list[Layout] = [Text((settings.text_column,))] if settings.text_column else []
     if not settings.is_sft:
         return texts or [Text(("text",)), Text(("content",), alone=True)]
@@ -70,12 +70,12 @@ def candidate_layouts(settings: ReadSettings) -> list[Layout]:
     known = [replace(layout, **named) for layout in _KNOWN if isinstance(layout, Columns)] if named else list(_KNOWN)
     if not (settings.prompt_column and settings.response_column):
         known = [layout for layout in known if len(set(layout.required)) == len(layout.required)]
-    dialogues = dict.fromkeys(_settled(layout, settings.reasoning_column) for layout in known)
+    dialogues = dict.fromkeys(_with_reasoning_column(layout, settings.reasoning_column) for layout in known)
     return [*dialogues, *texts] if named else [*texts, *dialogues, Text(("text",), alone=True)]
 
 
-def _settled(layout: Columns | Messages, reasoning_column: str | None) -> Columns | Messages:
-    """With the user's reasoning column, and with no column in two roles."""
+def _with_reasoning_column(layout: Columns | Messages, reasoning_column: str | None) -> Columns | Messages:
+    """Apply `--reasoning-column`, and give no column two roles."""
     reasoning = layout.reasoning if reasoning_column is None else (reasoning_column,) * bool(reasoning_column)
     layout = replace(layout, reasoning=tuple(name for name in reasoning if name not in layout.required))
     if isinstance(layout, Messages):

@@ -15,12 +15,12 @@ from glmtune.data.schemas.values import as_text, as_written, joined_lines, json_
 
 _FRAME = ("system", "tools", "functions", "chat_template_kwargs")
 # A shorter text may well be in the prompt by chance.
-_CHARACTERS_OF_A_QUOTE = 20
+_MIN_QUOTE_LENGTH = 20
 
 
 @dataclass(frozen=True)
 class Columns:
-    """A record for each turn: only its last reply is trained on."""
+    """A layout with prompt and reply columns. Only the last reply is trained on."""
 
     name: str
     prompt: tuple[str, ...]
@@ -29,11 +29,11 @@ class Columns:
     after: tuple[str, ...] = ()
     """Optional columns that are joined to the prompt, in front of it and behind it."""
     unless_quoted: tuple[str, ...] = ()
-    """Those of them that are not joined to a prompt that already contains them."""
+    """Optional columns to skip if the prompt already contains them."""
     yields_to: tuple[str, ...] = ()
-    """Beside one of these columns, any other layout that fits is the likelier."""
+    """Columns whose presence makes other layouts win."""
     never_with: tuple[str, ...] = ()
-    """Beside one of these, it does not fit."""
+    """Columns that rule this layout out."""
     history: str = "history"
     needs_history: bool = False
     reasoning: tuple[str, ...] = REASONING_FIELDS
@@ -62,7 +62,7 @@ class Columns:
         return _framed(messages, fields, self.reasoning, left_out, origin)
 
     def _message_lists(self, fields: Fields) -> tuple[list[Any], list[Any]]:
-        """The prompt's and the reply's entries, where they are lists of messages as in TRL. Otherwise empty."""
+        """Return the prompt and reply as TRL-style message lists, or empty lists."""
         prompt, reply = fields[self.prompt[0]] if len(self.prompt) == 1 else None, fields[self.response]
         if isinstance(reply, str) and isinstance(prompt, str) and "[" not in prompt:
             return [], []
@@ -96,14 +96,14 @@ class Columns:
             if name not in texts:
                 continue
             text = texts[name].strip()
-            if not text or text == prompt.strip() or (len(text) >= _CHARACTERS_OF_A_QUOTE and text in prompt):
+            if not text or text == prompt.strip() or (len(text) >= _MIN_QUOTE_LENGTH and text in prompt):
                 texts.pop(name, None)
         return "\n".join(filter(None, map(texts.get, (*self.before, *asking))))
 
 
 @dataclass(frozen=True)
 class Messages:
-    """A list of messages, or of prompts with their replies. Every reply is trained on, unless a flag says not."""
+    """A layout with a list of messages. Every reply is trained on, unless flagged."""
 
     name: str
     required: tuple[str]
@@ -128,7 +128,7 @@ class Text:
     name = "text"
     optional = ()
     alone: bool = False
-    """Whether other columns may only describe it. Beside a label, a text is somebody's prompt."""
+    """Whether other columns must be metadata. Beside a label, a text is a prompt."""
 
     def read(self, fields: Fields, left_out: Fields, origin: str) -> str:
         return as_text(joined_lines(fields[self.required[0]]), self.required[0])
@@ -146,7 +146,7 @@ def _reply(text: str) -> Message:
 
 
 def _replies(value: Any, asked: list[Any]) -> list[Any]:
-    """The messages that answer `asked`, which some sets repeat in front of them. Empty if `value` is not such."""
+    """Return the reply messages in `value`, without a repeated `asked`."""
     entries = [value] if is_message(value) else value
     if not is_message_list(entries):
         return []
@@ -163,7 +163,7 @@ def _is_reply(entry: Any) -> bool:
 def _framed(
     messages: list[Message], fields: Fields, reasoning: tuple[str, ...], left_out: Fields, origin: str
 ) -> Conversation:
-    """With what the record has beside its dialogue: system prompt, tools, reasoning and template arguments."""
+    """Add the record's system prompt, tools, reasoning and template arguments."""
     if fields.get("system"):
         if any(message.role == "system" for message in messages):
             raise BadRecord("has both a 'system' column and a system message")
@@ -182,7 +182,7 @@ def _framed(
 
 
 def _give_to_last_reply(messages: list[Message], reasoning: str) -> None:
-    """A reply may be split over several messages, and its reasoning comes first."""
+    """Attach reasoning to the first message of the last reply."""
     replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
     if not replies:
         return

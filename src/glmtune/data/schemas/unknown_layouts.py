@@ -1,4 +1,4 @@
-"""What to tell the user about a file, or a record, that fits no layout."""
+"""Errors for files and records that fit no layout."""
 
 from glmtune.core.errors import InputError, nearest, some
 from glmtune.data.formats.records import Record
@@ -10,14 +10,14 @@ _CONVERTER = "--converter FILE.py:NAME"
 
 
 def unknown_layout(name: str, records: list[Record], settings: ReadSettings) -> InputError:
-    """For a file in which no layout fits any of these, its first records."""
+    """Build the error for a file whose first records fit no layout."""
     if not records:
         return InputError(f"{name} has no records.", "Check that it was saved whole.")
     columns = list(dict.fromkeys(column for record in records for column in record.fields))
     if not columns:
-        remedy = "Mend it. No record of the file can be read."
+        remedy = "Fix it. No record of the file can be read."
         if settings.converter:
-            remedy = "Mend the converter or the file. No record can be read."
+            remedy = "Fix the converter or the file. No record can be read."
         elif records[0].bare is not None:
             remedy = f"Turn each into a record of a known layout with {_CONVERTER}."
         return InputError(f"{records[0].origin}: {records[0].problem or 'an empty object'}.", remedy)
@@ -45,7 +45,7 @@ def unknown_layout(name: str, records: list[Record], settings: ReadSettings) -> 
 
 
 def unmatched(record: Record, like: Match) -> Omission:
-    """For a record that lacks what the others of its file have."""
+    """Explain why a record lacks its file's layout."""
     columns = list(record.fields)
     missing = next((name for name in like.layout.required if not spellings(name, columns)), None)
     lacks = f"has no {missing!r}" if missing else "has other columns than the rest"

@@ -1,4 +1,4 @@
-"""Warnings about the fields of a record that are not used, though they look like part of its question or answer."""
+"""Warn of unused fields that look like part of a question or an answer."""
 
 import logging
 import re
@@ -27,11 +27,11 @@ _ABOUT = re.compile(
     r"^(n|num|is|has|max) | (id|idx|index|uuid|hash|key|type|kind|name|source|lang|language|len|length|token|count|"
     r"score|rating|quality|model|category|format|mode|style|level|effort|url|title|time|date)$|(编号|序号|类型|类别|来源|长度|id)$"
 )
-_CHARACTERS_OF_A_COPY = 12
+_MIN_COPY_LENGTH = 12
 
 
 def warn_of_left_out(left_out: Fields, conversation: Conversation, columns: list[str], notes: Notes) -> None:
-    """`columns` are the record's own; the other names in `left_out` are fields of its messages."""
+    """Warn of `left_out` fields. Names not in `columns` are message fields."""
     for name, value in left_out.items():
         is_column = name in columns
         kind = _kind(name if is_column else name.partition(".")[2])
@@ -69,13 +69,13 @@ def _matters(kind: str, value: Any, conversation: Conversation) -> bool:
 
 
 def _is_a_copy(text: str, kind: str, conversation: Conversation) -> bool:
-    """Of something that is used on its own side of the dialogue, or of the whole record in some prompt format."""
+    """Whether `text` repeats its side of the dialogue, or the whole record."""
     used = [(m.role == "assistant", part.strip()) for m in conversation.messages for part in (m.content, m.reasoning)]
     side = [part for in_reply, part in used if in_reply == (kind != "question")]
-    if text in side or (len(text) >= _CHARACTERS_OF_A_COPY and any(text in part for part in side)):
+    if text in side or (len(text) >= _MIN_COPY_LENGTH and any(text in part for part in side)):
         return True
     lines = [line for _, part in used for line in part.split("\n")]
-    return kind == "question" and sum(map(len, lines)) >= _CHARACTERS_OF_A_COPY and all(line in text for line in lines)
+    return kind == "question" and sum(map(len, lines)) >= _MIN_COPY_LENGTH and all(line in text for line in lines)
 
 
 def _advice(kind: str, name: str, is_column: bool) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""A field's value as text, a list or JSON, or the reason why its record is bad."""
+"""Convert a field's value to text, a list or JSON, or raise `BadRecord`."""
 
 import ast
 import json
@@ -9,7 +9,7 @@ from glmtune.core.errors import BadRecord
 from glmtune.data.formats.json_files import parse, problem_in
 from glmtune.data.formats.records import TOO_DEEP, Number, Unusable
 
-_MOST_PYTHON_CHARACTERS = 2**20
+_MAX_PYTHON_CHARACTERS = 2**20
 
 
 def as_text(value: Any, name: str) -> str:
@@ -29,7 +29,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_written(value: Any, name: str) -> str:
-    """A prompt or a reply: text as it is, and an object, a list or a boolean as JSON, with its numbers as written."""
+    """Return text as it is and other values as JSON, with numbers as written."""
     if isinstance(value, str) and value.isascii():
         return value
     return as_text(_written_json(value, name) if isinstance(value, dict | list | bool) else value, name)
@@ -41,7 +41,7 @@ def joined_lines(value: Any) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """A list or an object that a table's cell holds as JSON, or as pandas prints it. Anything else stays as it is."""
+    """Parse a cell that holds a list or object as JSON or Python. Leave others as they are."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -51,19 +51,18 @@ def unpacked(value: Any) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             # It reads literals and runs nothing. Through JSON, so that only JSON's types come out.
-            is_short = len(value) <= _MOST_PYTHON_CHARACTERS
+            is_short = len(value) <= _MAX_PYTHON_CHARACTERS
             return _if_shallow(parse(json.dumps(ast.literal_eval(value))), value) if is_short else value
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
 
 
 def _if_shallow(parsed: Any, text: str) -> Any:
-    """What is parsed from a cell has the limit of nesting that a record has."""
     return text if problem_in(parsed) == TOO_DEEP else parsed
 
 
 def json_value(value: Any, name: str) -> Any:
-    """With real numbers. Some files store such a value as a string of JSON, and some encode that string again."""
+    """Return a plain JSON value, decoding nested JSON strings."""
     try:
         if not isinstance(value, str | Unusable):
             return with_numbers(value)
@@ -80,7 +79,7 @@ def json_line(value: Any, name: str) -> str:
 
 
 def with_numbers(value: Any) -> Any:
-    """A copy with an int or a float for each `Number`."""
+    """Copy a value, with an int or a float for each `Number`."""
     if isinstance(value, dict):
         return {key: with_numbers(inner) for key, inner in value.items()}
     if isinstance(value, list):

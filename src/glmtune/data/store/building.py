@@ -1,4 +1,4 @@
-"""What the stores of examples and of documents share: their key, and the way that records reach them."""
+"""Shared steps of building a store: its key, chunks, progress and skipped records."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ from glmtune.core.config.user_code import source_digest
 from glmtune.core.errors import InputError
 from glmtune.core.system.progress import Progress
 from glmtune.data.report import DataReport, Omission
-from glmtune.data.schemas.conversations import Document, Item, Items
+from glmtune.data.schemas.conversations import Document, Item, ItemReader
 from glmtune.data.settings import ReadSettings
 from glmtune.data.sources import Source
 from glmtune.data.store.cache import Entry
@@ -20,8 +20,8 @@ from glmtune.data.store.cache import Entry
 log = logging.getLogger(__name__)
 
 OMISSIONS = "omissions.jsonl"
-_RECORDS_A_CHUNK, _CHARACTERS_A_CHUNK = 1000, 2**20
-_BYTES_WORTH_A_BAR = 2**20
+_CHUNK_RECORDS, _CHUNK_CHARACTERS = 1000, 2**20
+_MIN_BAR_BYTES = 2**20
 
 
 class _BadRecordFound(Exception):
@@ -41,7 +41,7 @@ def reporting_bad_records(sources: Sequence[Source], settings: ReadSettings) -> 
 @contextmanager
 def progress_bar(size: int) -> Iterator[Callable[[float], None]]:
     """Yield a function that shows the fraction done of `size` bytes."""
-    if size < _BYTES_WORTH_A_BAR:
+    if size < _MIN_BAR_BYTES:
         yield lambda share: None
         return
     shown = 0
@@ -73,7 +73,7 @@ def chunks_of(items: Iterable[Item], settings: ReadSettings) -> Iterator[list[It
         elif item.is_bad and not settings.skip_bad_records:
             raise _BadRecordFound
         chunk.append(item)
-        if len(chunk) >= _RECORDS_A_CHUNK or size >= _CHARACTERS_A_CHUNK:
+        if len(chunk) >= _CHUNK_RECORDS or size >= _CHUNK_CHARACTERS:
             yield chunk
             chunk, size = [], 0
     if chunk:
@@ -81,9 +81,9 @@ def chunks_of(items: Iterable[Item], settings: ReadSettings) -> Iterator[list[It
 
 
 def check_records(sources: Sequence[Source], settings: ReadSettings) -> int:
-    """Without tokenising. Returns the number of good ones."""
+    """Validate records without tokenizing, and count the good ones."""
     good, bad = 0, []
-    for item in Items([file for source in sources for file in source.files], settings):
+    for item in ItemReader([file for source in sources for file in source.files], settings):
         if not isinstance(item, Omission):
             good += 1
         elif item.is_bad:
@@ -94,7 +94,7 @@ def check_records(sources: Sequence[Source], settings: ReadSettings) -> int:
 
 
 def omission_line(record: int, omission: Omission) -> bytes:
-    """`record` is its number in the store, or -1 if it did not get that far."""
+    """Serialise a skipped record. `record` is its index in the store, or -1."""
     return json.dumps([record, *omission]).encode() + b"\n"
 
 
@@ -106,6 +106,6 @@ def stored_omissions(entry: Entry) -> Iterator[tuple[int, Omission]]:
             yield record, Omission(*omission)
 
 
-def announce(notes: Iterable[Sequence[Any]]) -> None:
+def log_notes(notes: Iterable[Sequence[Any]]) -> None:
     for level, text in notes:
         log.log(level, "%s", text)

@@ -1,4 +1,4 @@
-"""Stores of tokens on disk, each named after everything that went into it."""
+"""A disk cache keyed by settings, input content and glmtune's own code."""
 
 import atexit
 import hashlib
@@ -34,17 +34,17 @@ _OURS = re.compile(r"([0-9a-f]{32})(\.\w+\.partial)?")
 _DAYS_KEPT_UNUSED = 30
 _LIBRARIES = ("tokenizers", "transformers", "sentencepiece", "jinja2", "openpyxl")
 
-Facts = dict[str, Any]
+Info = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Entry:
-    facts: Facts
+    info: Info
     files: dict[str, Mapped]
 
 
-def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Facts]) -> Entry:
-    """`build` fills a folder, and is called only if no whole store has these settings and these inputs' content."""
+def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Info]) -> Entry:
+    """Open the entry for `settings` and `inputs`. If none is intact, `build` fills a folder for it."""
     content = _digests(inputs)
     identity = json.dumps([FORMAT_VERSION, _code_digests(_PACKAGE), settings, content])
     key = hashlib.sha256(identity.encode()).hexdigest()[:32]
@@ -61,11 +61,11 @@ def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Facts]
                 return entry
             if folder.exists():
                 log.warning("The stored tokens in %s are damaged, so they are made again.", folder)
-            _tidy(root, key)
+            _remove_stale(root, key)
             with tempfile.TemporaryDirectory(".partial", f"{key}.", root) as scratch:
                 partial = Path(scratch, key)
                 partial.mkdir()
-                _seal(partial, build(partial))
+                _write_checksums(partial, build(partial))
                 if _digests(inputs) != content:
                     raise InputError(f"{inputs[0]} or a file with it changed while it was read.", "Start again.")
                 entry = _open(partial)
@@ -103,10 +103,10 @@ def _code_digests(package: Path) -> list[str]:
     return _digests(sorted(package.rglob("[!.]*.py"))) + [metadata.version(name) for name in _LIBRARIES]
 
 
-def _seal(folder: Path, facts: Facts) -> None:
-    """Checksums, not waiting for the disk, are what make a store safe after a power cut."""
+def _write_checksums(folder: Path, info: Info) -> None:
+    """Write checksums, which detect a power cut's damage without an fsync."""
     sums = {path.name: _checksum(Mapped(path)) for path in sorted(folder.iterdir())}
-    contents = {"format_version": FORMAT_VERSION, "facts": facts, "files": sums}
+    contents = {"format_version": FORMAT_VERSION, "info": info, "files": sums}
     (folder / _CONTENTS).write_text(json.dumps([contents, zlib.crc32(json.dumps(contents).encode())]))
 
 
@@ -122,7 +122,7 @@ def _open(folder: Path) -> Entry | None:
         return None
     with suppress(OSError):
         os.utime(folder)
-    return Entry(contents["facts"], files)
+    return Entry(contents["info"], files)
 
 
 def _checksum(file: Mapped) -> list[int]:
@@ -153,7 +153,7 @@ def _locked(path: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=2)
     except Timeout:
-        log.info("Waiting for another process, which is tokenising the same data.")
+        log.info("Waiting for another process, which is tokenizing the same data.")
         lock.acquire()
     try:
         yield
@@ -161,8 +161,8 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _tidy(root: Path, key: str) -> None:
-    """What a crash left of this store, and stores that no job has opened for long."""
+def _remove_stale(root: Path, key: str) -> None:
+    """Remove this key's leftovers, and entries long unused."""
     too_old = time.time() - _DAYS_KEPT_UNUSED * 86400
     for path in root.iterdir():
         with suppress(OSError):

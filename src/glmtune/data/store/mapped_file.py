@@ -34,7 +34,7 @@ class Mapped:
         return np.frombuffer(self._map, dtype, count, start)
 
     def _release(self) -> None:
-        """Mapped pages count as the process's memory. The system's cache keeps them, so this costs little."""
+        """Drop mapped pages, which count as process memory. The page cache keeps them."""
         self._reads = 0
         if self.size > _KEPT_WHOLE and isinstance(self._map, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)

@@ -1,4 +1,4 @@
-"""Data sets from token stores: whole, with some records held out, or mixed by weight."""
+"""Build datasets from token stores: whole, with records held out, or mixed by weight."""
 
 import hashlib
 from bisect import bisect_right
@@ -15,38 +15,40 @@ from glmtune.core.errors import InputError
 from glmtune.core.example import Example
 from glmtune.data.batching.mixing import Mix
 from glmtune.data.batching.order import endless_shuffle, held_out
-from glmtune.data.dataset import Dataset, Examples, Lazy, Survey
+from glmtune.data.dataset import Dataset, Examples, LazySequence, RecordStats
 from glmtune.data.preprocessing.record_tokenizer import RecordTokenizer
 from glmtune.data.report import DataReport, Omission
 from glmtune.data.settings import ReadSettings
 from glmtune.data.sources import Source
-from glmtune.data.store.building import announce, reporting_bad_records
+from glmtune.data.store.building import log_notes, reporting_bad_records
 from glmtune.data.store.cache import cached
-from glmtune.data.store.token_store import Store, fingerprinted
+from glmtune.data.store.token_store import TokenStore, fingerprint_bytes
 
 Item = TypeVar("Item")
 Indices = NDArray[np.integer]
 
-_EXAMPLES_WORTH_REMEMBERING = 50_000
+_MIN_CACHED_EXAMPLES = 50_000
 
 
 class Selection:
-    """Some of the records of some stores, one store after another."""
+    """A subset of the records of several stores."""
 
-    def __init__(self, stores: Sequence[Store], chosen: Sequence[NDArray[np.bool_]], is_held_out: bool = False) -> None:
+    def __init__(
+        self, stores: Sequence[TokenStore], chosen: Sequence[NDArray[np.bool_]], is_held_out: bool = False
+    ) -> None:
         self._stores, self._chosen, self._is_held_out = stores, chosen, is_held_out
         self._indices = [np.flatnonzero(mask[store.examples["record"]]) for store, mask in self._each(chosen)]
         self.sizes = [len(indices) for indices in self._indices]
-        self._examples = self._chained(Store.example, self._indices)
+        self._examples = self._chained(TokenStore.example, self._indices)
 
     @classmethod
-    def load(cls, sources: Sequence[Source], tokeniser: RecordTokenizer, settings: ReadSettings) -> "Selection":
+    def load(cls, sources: Sequence[Source], tokenizer: RecordTokenizer, settings: ReadSettings) -> "Selection":
         """Open or build each source's token store, and select all its records."""
         for prefix in (prefix for source in sources for prefix in source.prefixes):
-            raise InputError(f"{prefix} is a tokenised corpus, with no prompts or replies.", "Use --task pretrain.")
+            raise InputError(f"{prefix} is a tokenized corpus, with no prompts or replies.", "Use --task pretrain.")
         with reporting_bad_records(sources, settings):
-            stores = [Store(source, tokeniser, settings) for source in sources]
-        announce(note for store in stores for note in store.notes)
+            stores = [TokenStore(source, tokenizer, settings) for source in sources]
+        log_notes(note for store in stores for note in store.notes)
         if not settings.skip_bad_records:
             DataReport.of(each for store in stores for _, each in store.omissions() if each.is_bad).refuse_bad_records()
         return cls(stores, [np.ones(len(store.records), dtype=np.bool_) for store in stores])
@@ -56,37 +58,37 @@ class Selection:
         return sum(int(mask.sum()) for mask in self._chosen)
 
     def divide(self, fraction: float, seed: int) -> tuple["Selection", "Selection"]:
-        """What to train on, and what is held out."""
+        """Split into training and held-out records."""
         ends = list(accumulate(map(len, self._chosen)))
         held = np.split(held_out(ends[-1], fraction, seed), ends[:-1])
         return Selection(self._stores, [~mask for mask in held]), Selection(self._stores, held, is_held_out=True)
 
     def extremes(self) -> list[Example]:
-        """If the model can take these, it can take all."""
+        """Return the examples with the most positions and the highest id."""
         return [self._examples[self._column(name).argmax()] for name in ("positions_needed", "highest_id")]
 
     def report(self) -> DataReport:
         report = DataReport.of(self._omissions())
         cut = np.flatnonzero(self._column("uncut_length") > self._column("length"))
-        report.truncated = Lazy(len(cut), lambda index: self._examples[cut[index]].origin)
+        report.truncated = LazySequence(len(cut), lambda index: self._examples[cut[index]].origin)
         report.cut_replies = int(self._column("reply_cut").sum())
         for store, mask in self._each(self._chosen):
             altered = store.records["altered"] * mask
             if altered.any() and not report.altered_replies:
                 first = store.conversation(int((altered > 0).argmax()))
-                report.show_alteration(first.origin, *next(store.tokeniser.alterations(first)))
+                report.show_alteration(first.origin, *next(store.tokenizer.alterations(first)))
             report.altered_replies += int(altered.sum())
         return report
 
     def dataset(self, report: DataReport) -> Dataset:
         examples = Examples(len(self._examples), self._examples.__getitem__, self._longest)
-        spoken = [used[store.records["size"][used] > 0] for store, used in self._each(self._records_used())]
+        dialogues = [used[store.records["size"][used] > 0] for store, used in self._each(self._records_used())]
 
         def count() -> tuple[int, int]:
             return int(self._column("length").sum()), int(self._column("targets").sum())
 
-        conversations = self._chained(Store.conversation, spoken)
-        return Dataset(examples, conversations, report, count, self._fingerprint, self._survey, self._usage())
+        conversations = self._chained(TokenStore.conversation, dialogues)
+        return Dataset(examples, conversations, report, count, self._fingerprint, self._stats, self._usage())
 
     def mixed(self, report: DataReport, weights: Sequence[float], seed: int) -> Dataset:
         mix, plain, starts = Mix(weights), self.dataset(report), [0, *accumulate(self.sizes)]
@@ -112,7 +114,7 @@ class Selection:
             report,
             lambda: (round(length * mean("length")), round(length * mean("targets"))),
             lambda: hashlib.sha256(f"{self.sizes} {self._fingerprint()}".encode()).hexdigest()[:16],
-            self._survey,
+            self._stats,
             plain.usage,
         )
 
@@ -120,23 +122,22 @@ class Selection:
         usages = [store.usage for store in self._stores if store.usage]
         return reduce(Usage.shared_with, usages) if usages else None
 
-    def _each(self, values: Sequence[Item]) -> list[tuple[Store, Item]]:
+    def _each(self, values: Sequence[Item]) -> list[tuple[TokenStore, Item]]:
         return list(zip(self._stores, values, strict=True))
 
-    def _chained(self, read: Callable[[Store, int], Item], indices: Sequence[Indices]) -> Lazy[Item]:
+    def _chained(self, read: Callable[[TokenStore, int], Item], indices: Sequence[Indices]) -> LazySequence[Item]:
         starts = [0, *accumulate(map(len, indices))]
 
         def get(index: int) -> Item:
             source = bisect_right(starts, index) - 1
             return read(self._stores[source], int(indices[source][index - starts[source]]))
 
-        return Lazy(starts[-1], get)
+        return LazySequence(starts[-1], get)
 
     def _column(self, name: str) -> NDArray[Any]:
         return np.concatenate([store.examples[name][indices] for store, indices in self._each(self._indices)])
 
     def _records_used(self) -> list[Indices]:
-        """Those that gave an example."""
         numbers = (store.examples["record"][indices] for store, indices in self._each(self._indices))
         return [rising[np.diff(rising, prepend=np.int32(-1)) > 0] for rising in numbers]
 
@@ -154,20 +155,20 @@ class Selection:
     def _fingerprint(self) -> str:
         if self.sizes == [len(self._stores[0].examples)]:
             return self._stores[0].fingerprint
-        if len(self._examples) < _EXAMPLES_WORTH_REMEMBERING:
+        if len(self._examples) < _MIN_CACHED_EXAMPLES:
             return self._read_fingerprint()
         chosen = [
             [store.fingerprint, hashlib.sha256(rows.data).hexdigest()] for store, rows in self._each(self._indices)
         ]
-        return cached(["fingerprint", chosen], [], lambda _: {"value": self._read_fingerprint()}).facts["value"]
+        return cached(["fingerprint", chosen], [], lambda _: {"value": self._read_fingerprint()}).info["value"]
 
     def _read_fingerprint(self) -> str:
         digest = hashlib.sha256()
         for example in self._examples:
-            digest.update(fingerprinted(example))
+            digest.update(fingerprint_bytes(example))
         return digest.hexdigest()[:16]
 
-    def _survey(self) -> Survey:
+    def _stats(self) -> RecordStats:
         used = self._each(self._records_used())
         digests = ([store.records[name][rows] for store, rows in used] for name in ("digest", "prompt_digest"))
-        return Survey(self._column("uncut_length"), *map(np.concatenate, digests))
+        return RecordStats(self._column("uncut_length"), *map(np.concatenate, digests))

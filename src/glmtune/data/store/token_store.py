@@ -18,20 +18,20 @@ from glmtune.core.errors import BadRecord
 from glmtune.core.example import Example
 from glmtune.data.formats.records import Notes
 from glmtune.data.preprocessing.record_tokenizer import Encoded, RecordTokenizer
-from glmtune.data.preprocessing.special_tokens import SpeltControls
+from glmtune.data.preprocessing.special_tokens import ControlTokenCount
 from glmtune.data.report import Omission
-from glmtune.data.schemas.conversations import Document, Item, Items
+from glmtune.data.schemas.conversations import Document, Item, ItemReader
 from glmtune.data.settings import ReadSettings
 from glmtune.data.sources import Source
 from glmtune.data.store.building import OMISSIONS, chunks_of, omission_line, progress_bar, store_key, stored_omissions
-from glmtune.data.store.cache import Facts, cached
+from glmtune.data.store.cache import Info, cached
 from glmtune.data.store.workers import in_order
 
 # In tokens.bin an example is its ids, its targets, any positions but 0, 1, 2..., then its origin.
 _EXAMPLE = np.dtype(
     [
         ("start", "<i8"),
-        *((name, "<i4") for name in ("record", "length", "uncut_length", "two_way", "targets")),
+        *((name, "<i4") for name in ("record", "length", "uncut_length", "bidirectional", "targets")),
         *(("positions_needed", "<i4"), ("highest_id", "<i4"), ("origin_bytes", "<u2")),
         *(("position_rows", "u1"), ("reply_cut", "u1")),
     ]
@@ -42,19 +42,19 @@ _TOKENS, _EXAMPLES, _RECORDS, _CONVERSATIONS = "tokens.bin", "examples.bin", "re
 _MESSAGE_FIELDS = [each.name for each in fields(Message)]
 
 
-class Store:
-    def __init__(self, source: Source, tokeniser: RecordTokenizer, settings: ReadSettings) -> None:
-        fitting = [value for name, value in vars(tokeniser).items() if name != "template"]
-        key = store_key(source, tokeniser.template, settings, "examples", fitting)
-        self._entry = cached(key, source.paths, partial(_build, source, tokeniser, settings))
-        self.tokeniser = tokeniser
+class TokenStore:
+    def __init__(self, source: Source, tokenizer: RecordTokenizer, settings: ReadSettings) -> None:
+        fitting = [value for name, value in vars(tokenizer).items() if name != "template"]
+        key = store_key(source, tokenizer.template, settings, "examples", fitting)
+        self._entry = cached(key, source.paths, partial(_build, source, tokenizer, settings))
+        self.tokenizer = tokenizer
         self.examples = self._entry.files[_EXAMPLES].view(_EXAMPLE)
         self.records = self._entry.files[_RECORDS].view(_RECORD)
-        self.fingerprint: str = self._entry.facts["fingerprint"]
-        self.notes: list[list[Any]] = self._entry.facts["notes"]
-        usage = self._entry.facts["usage"]
+        self.fingerprint: str = self._entry.info["fingerprint"]
+        self.notes: list[list[Any]] = self._entry.info["notes"]
+        usage = self._entry.info["usage"]
         self.usage = Usage(**usage) if usage else None
-        """None if it has only plain texts."""
+        """None if the store has only plain text."""
 
     def example(self, index: int) -> Example:
         start, _, length, _, bidirectional, *_, origin_bytes, rows, _ = self.examples.item(index)
@@ -73,25 +73,25 @@ class Store:
         return stored_omissions(self._entry)
 
 
-def fingerprinted(example: Example) -> bytes:
-    """Stored runs are resumed by the SHA-256 of these, so they must never change."""
+def fingerprint_bytes(example: Example) -> bytes:
+    """Return the bytes of an example's fingerprint. Resuming depends on them: never change them."""
     tokens = example.input_ids.astype("<i4").tobytes() + example.target_ids.astype("<i4").tobytes()
     return f"{len(example)} {example.bidirectional}".encode() + tokens
 
 
 @dataclass
 class _Chunk:
-    """Part of a store, with places and numbers counted from its own start."""
+    """Part of a store, with offsets relative to its own start."""
 
     tokens: bytearray = field(default_factory=bytearray)
     conversations: bytearray = field(default_factory=bytearray)
-    fingerprinted: bytearray = field(default_factory=bytearray)
+    fingerprint_bytes: bytearray = field(default_factory=bytearray)
     examples: list[tuple[int, ...]] = field(default_factory=list)
     records: list[tuple[int, ...]] = field(default_factory=list)
     omissions: list[tuple[int, Omission]] = field(default_factory=list)
     warnings: list[tuple[str, str]] = field(default_factory=list)
-    """Each with the place of its record."""
-    spelt: SpeltControls = field(default_factory=SpeltControls)
+    """Pairs of a warning and its record's `file:line`."""
+    controls: ControlTokenCount = field(default_factory=ControlTokenCount)
     usage: Usage | None = None
 
     def add_example(self, encoded: Encoded) -> None:
@@ -107,7 +107,7 @@ class _Chunk:
         for array in (example.input_ids, example.target_ids, *([] if is_plain else [example.positions])):
             self.tokens += array.astype("<i4").tobytes()
         self.tokens += origin
-        self.fingerprinted += fingerprinted(example)
+        self.fingerprint_bytes += fingerprint_bytes(example)
 
     def add_record(self, item: Conversation | Document, altered: int) -> None:
         if isinstance(item, Document):
@@ -121,10 +121,10 @@ class _Chunk:
         self.conversations += line
 
 
-def _build(source: Source, tokeniser: RecordTokenizer, settings: ReadSettings, folder: Path) -> Facts:
-    items, fingerprint, records_before = Items(source.files, settings), hashlib.sha256(), 0
-    warnings, spelt, usage = Notes(), SpeltControls(), None
-    work = partial(_tokenise, tokeniser)
+def _build(source: Source, tokenizer: RecordTokenizer, settings: ReadSettings, folder: Path) -> Info:
+    items, fingerprint, records_before = ItemReader(source.files, settings), hashlib.sha256(), 0
+    warnings, controls, usage = Notes(), ControlTokenCount(), None
+    work = partial(_tokenize, tokenizer)
     chunks = in_order(work, chunks_of(items, settings), settings.data_workers, items.share_done)
     with progress_bar(items.size) as show, closing(chunks), ExitStack() as stack:
         names = _TOKENS, _EXAMPLES, _RECORDS, _CONVERSATIONS, OMISSIONS
@@ -142,16 +142,16 @@ def _build(source: Source, tokeniser: RecordTokenizer, settings: ReadSettings, f
                 files[OMISSIONS].write(omission_line(record if record < 0 else records_before + record, omission))
             for warning, origin in chunk.warnings:
                 warnings.count(warning, origin, logging.WARNING)
-            spelt.add(chunk.spelt)
+            controls.add(chunk.controls)
             usage = chunk.usage.shared_with(usage) if chunk.usage else usage
-            fingerprint.update(chunk.fingerprinted)
+            fingerprint.update(chunk.fingerprint_bytes)
             records_before += len(records)
             show(items.share_done())
-    notes = items.notes.lines() + warnings.lines() + spelt.lines()
+    notes = items.notes.lines() + warnings.lines() + controls.lines()
     return {"fingerprint": fingerprint.hexdigest()[:16], "notes": notes, "usage": usage and usage.model_dump()}
 
 
-def _tokenise(tokeniser: RecordTokenizer, items: list[Item]) -> _Chunk:
+def _tokenize(tokenizer: RecordTokenizer, items: list[Item]) -> _Chunk:
     chunk = _Chunk()
     for item in items:
         if isinstance(item, Omission):
@@ -160,14 +160,14 @@ def _tokenise(tokeniser: RecordTokenizer, items: list[Item]) -> _Chunk:
         altered = 0
         try:
             if isinstance(item, Document):
-                results = [tokeniser.encode_text(item)]
+                results = [tokenizer.encode_text(item)]
             else:
-                item, usage, warnings = tokeniser.adapt(item)
-                results = list(tokeniser.encode(item))
-                altered = sum(1 for _ in tokeniser.alterations(item))
+                item, usage, warnings = tokenizer.adapt(item)
+                results = list(tokenizer.encode(item))
+                altered = sum(1 for _ in tokenizer.alterations(item))
                 chunk.usage = usage.shared_with(chunk.usage)
                 chunk.warnings += [(warning, item.origin) for warning in warnings]
-            chunk.spelt.count(item, tokeniser.template)
+            chunk.controls.count(item, tokenizer.template)
         except BadRecord as error:
             results = [Omission(item.origin, str(error), is_bad=True)]
         for result in results:

@@ -23,9 +23,9 @@ from glmtune.core.system.cores import usable_cores
 Chunk = TypeVar("Chunk")
 Result = TypeVar("Result")
 
-_SECONDS_TO_JUDGE, _SECONDS_WORTH_WORKERS = 2.0, 20.0
-_MOST_WORKERS = 16
-_BYTES_A_WORKER = 2**30
+_TRIAL_SECONDS, _MIN_SECONDS_LEFT = 2.0, 20.0
+_MAX_WORKERS = 16
+_WORKER_BYTES = 2**30
 _ENVIRONMENT = {"PYTHONSAFEPATH": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
 
 _work: Callable[[Any], Any]  # Sent to each worker once, because it holds the tokenizer.
@@ -34,19 +34,19 @@ _work: Callable[[Any], Any]  # Sent to each worker once, because it holds the to
 def in_order(
     work: Callable[[Chunk], Result], chunks: Iterable[Chunk], workers: int | None, share_done: Callable[[], float]
 ) -> Generator[Result, None, None]:
-    """With no number of `workers`, they start only if what is left would take long."""
-    chunks, started, count = iter(chunks), time.monotonic(), workers or _affordable_workers()
+    """Yield each chunk's result. If `workers` is None, start them only when the rest would be slow."""
+    chunks, started, count = iter(chunks), time.monotonic(), workers or _default_workers()
     for number, chunk in enumerate(chunks):
         spent, done = time.monotonic() - started, share_done()
-        is_slow = spent > _SECONDS_TO_JUDGE and spent * (1 - done) > _SECONDS_WORTH_WORKERS * done
+        is_slow = spent > _TRIAL_SECONDS and spent * (1 - done) > _MIN_SECONDS_LEFT * done
         if count > 1 and number and (workers or is_slow) and not current_process().daemon:
             yield from _in_workers(work, chain([chunk], chunks), count)
             return
         yield work(chunk)
 
 
-def _affordable_workers() -> int:
-    return min(usable_cores(), _MOST_WORKERS, psutil.virtual_memory().available // _BYTES_A_WORKER)
+def _default_workers() -> int:
+    return min(usable_cores(), _MAX_WORKERS, psutil.virtual_memory().available // _WORKER_BYTES)
 
 
 def _in_workers(work: Callable[[Chunk], Result], chunks: Iterator[Chunk], count: int) -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""What a Jinja chat template's conventions are, found by rendering samples with it.
+"""Apply a Jinja chat template, learning its conventions by rendering samples.
 
-Start at `writer.py`, which writes prompts and replies. The other modules each find one convention for it.
+Start at `template.py`, then `writer.py`, which renders prompts and replies.
 """

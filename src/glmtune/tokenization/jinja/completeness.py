@@ -1,4 +1,4 @@
-"""Find the parts of a record that are missing from the text that a chat template wrote for it."""
+"""Find the parts of a record that a chat template left out."""
 
 import json
 from collections import Counter
@@ -12,7 +12,7 @@ _SHOWN_CHARACTERS = 40
 
 
 def has(written: str, text: str, times: int = 1) -> bool:
-    """Allows for what templates do to a text that they keep: trimming, indenting and quoting."""
+    """Whether `written` contains `text`, allowing for trimming, indenting and quoting."""
     if written.count(text) >= times:
         return True
     quoted = (json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text))
@@ -21,7 +21,7 @@ def has(written: str, text: str, times: int = 1) -> bool:
 
 
 def missing_call(written: str, calls: Iterable[Call], verbatim: bool) -> str | None:
-    """Words for the first name or argument that is lacking. With `verbatim`, arguments are written as they are."""
+    """Describe the first missing call name or argument. `verbatim` arguments are not parsed."""
     wanted: Counter[tuple[str, str]] = Counter()
     for call in calls:
         wanted["the name of its call of", call.name] += 1
@@ -50,7 +50,7 @@ def shown(text: str) -> str:
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    """The keys, texts and numbers. Templates spell true, false and null in their own ways."""
+    """Yield keys, strings and numbers. Templates spell true, false and null variously."""
     if isinstance(value, dict | list):
         for inner in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _leaves(inner)

@@ -1,4 +1,4 @@
-"""Tokenise a rendered chat so that the template's control tokens count and the same text from a user does not."""
+"""Tokenize a rendered chat so that the template's control tokens count and the same text from a user does not."""
 
 import re
 import secrets
@@ -13,7 +13,7 @@ from glmtune.tokenization.sentence_piece import split_at_tokens
 
 
 class ChatEncoder:
-    """Works on a copy of the tokenizer in which each control token has a secret name.
+    """Encodes with a copy of the tokenizer in which control tokens have secret names.
 
     Encoding the text between control tokens piece by piece would be simpler, but changes the ids wherever a
     tokenizer marks the start of its input or lets a control token swallow white space. transformers' own
@@ -48,7 +48,7 @@ class ChatEncoder:
         self._can_break = self._backend.decode(joined) == self._backend.decode(self._encode("ab").ids)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A tokenizer that is sent to a worker loses this one setting."""
+        """Restore the one setting that pickling a tokenizer loses."""
         vars(self).update(state)
         self._backend.encode_special_tokens = True
 
@@ -56,14 +56,14 @@ class ChatEncoder:
         return self._ids[name]
 
     def hide(self, content: str) -> str:
-        """Apply to a user's text before the template renders it."""
+        """Disguise control token names in user text before rendering."""
         return self.control_pattern.sub(lambda match: f"{self._disguise}h{self._ids[match[0]]}h", content)
 
     def unhide(self, text: str) -> str:
         return self._hidden.sub(lambda match: self._names[int(match[1])], text)
 
     def encode(self, sections: Sequence[str]) -> list[list[int]]:
-        """The ids of each section. No token joins an even section, a prompt, to the reply that follows it."""
+        """Tokenize alternating prompts and replies. No token spans a prompt's end."""
         texts = [self._reveal(section) for section in sections]
         if self._can_break:
             texts = [self._break + text if index % 2 else text for index, text in enumerate(texts)]
@@ -80,20 +80,19 @@ class ChatEncoder:
         return ids
 
     def encode_text(self, text: str) -> list[int]:
-        """A user's text by itself."""
         return self._encode(text).ids
 
     def encode_texts(self, texts: list[str]) -> list[list[int]]:
-        """Users' texts, none of which gives a control token unless `reads_control_names` is set."""
+        """Tokenize user texts, with no control tokens unless `reads_control_names`."""
         texts = list(map(self._aliased, texts)) if self.reads_control_names else texts
         encoded = (encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False))
         plain = [
             ids if self._never_from_text.isdisjoint(ids) else [piece for token in ids for piece in self._as_text(token)]
             for ids in encoded
         ]
-        return (
-            [[self._real_ids.get(each, each) for each in ids] for ids in plain] if self.reads_control_names else plain
-        )
+        if not self.reads_control_names:
+            return plain
+        return [[self._real_ids.get(each, each) for each in ids] for ids in plain]
 
     def split(self, text: str) -> list[str]:
         return split_at_tokens(text, self._encode(text).offsets)
@@ -113,7 +112,7 @@ class ChatEncoder:
         )
 
     def _as_text(self, token: int) -> list[int]:
-        """Unigram and word vocabularies can reach a control token from plain text."""
+        """Spell out a control token that a Unigram or word vocabulary gave for plain text."""
         if token not in self._never_from_text:
             return [token]
         return [piece for character in self._names[token] for piece in self._encode(character).ids]

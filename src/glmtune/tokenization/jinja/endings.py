@@ -31,13 +31,13 @@ class Endings:
         self._stops = re.compile("|".join(map(re.escape, names)))
 
     def split(self, written: str, start: int = 0) -> tuple[str, str]:
-        """What a template wrote from a reply on: the reply, and its terminator if one comes after `start`."""
+        """Split rendered text into the reply and any terminator after `start`."""
         if stop := self._stops.search(written, start):
             return written[: stop.start()], stop[0]
         return written.removesuffix(self._tail), ""
 
     def after(self, reply: Message, following: Message | None) -> str:
-        """For a reply that the template does not end itself."""
+        """Return the terminator for a reply that the template leaves open."""
         if self._next_role_ends and following:
             if following.role == "observation":
                 return self.of_call
@@ -58,7 +58,7 @@ class Endings:
         return tokenizer.eos_token, tokenizer.eos_token_id
 
     def _find_for_call(self, renderer: Renderer, tools: ToolFormat) -> None:
-        """A call's terminator stops generation, even if the model's files do not declare it."""
+        """Add a call's terminator to the stop tokens, even if undeclared."""
         (*chat, result), offered = tools.entries([*[OFFER] * bool(tools.tools), ASKED, CALL, RESULT])
         last, answered = (renderer.attempt(entries, False, offered) for entries in (chat, [*chat, result]))
         own = self._controls_in(last.rpartition("Sample argument")[2])
@@ -70,7 +70,7 @@ class Endings:
             self.stop_ids |= {own[-1][1]}
 
     def _controls_in(self, text: str) -> list[tuple[str, int]]:
-        """Each control token, with the text up to its end."""
+        """List each control token, with the text up to its end."""
         matches = self._encoder.control_pattern.finditer(text)
         return [(text[: match.end()], self._encoder.control_id(match[0])) for match in matches]
 

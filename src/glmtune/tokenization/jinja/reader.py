@@ -8,11 +8,11 @@ from glmtune.tokenization.jinja.renderer import REPLY
 from glmtune.tokenization.jinja.tool_format import ASKED
 from glmtune.tokenization.jinja.writer import Writer
 
-_IDS_OF_AN_OPENING = 32
+_TAIL_IDS = 32
 
 
 class Reader:
-    """Reasoning stays in the text, within its markers. Where those are control tokens, `<think>` stands for them."""
+    """Decodes replies, keeping reasoning. Control-token markers are shown as `<think>`."""
 
     def __init__(self, writer: Writer, decode: Callable[[Sequence[int], bool], str]) -> None:
         self._decode, self._notation, self._controls = decode, writer.notation, writer.encoder.control_pattern
@@ -31,7 +31,7 @@ class Reader:
             self._translations = {own.opening: THINK.opening} | closings
 
     def opens_reasoning(self, prompt_ids: Sequence[int]) -> bool:
-        return self._opens(self._decode(prompt_ids[-_IDS_OF_AN_OPENING:], True))
+        return self._opens(self._decode(prompt_ids[-_TAIL_IDS:], True))
 
     def may_be_header(self, ids: Sequence[int], opened: bool) -> bool:
         text = self._decode(ids, self._sees_controls)

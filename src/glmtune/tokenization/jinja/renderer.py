@@ -12,7 +12,6 @@ from jinja2 import TemplateError
 from glmtune.core.errors import BadRecord, first_line
 
 Entry = dict[str, Any]
-"""One message, as a template takes it."""
 
 QUESTION: Entry = {"role": "user", "content": "First question"}
 REPLY: Entry = {"role": "assistant", "content": "Sample reply"}
@@ -52,7 +51,7 @@ class Renderer:
     def render(
         self, entries: Sequence[Entry], prompt: bool, tools: list[Any] | None = None, kwargs: Mapping[str, Any] = {}
     ) -> str:
-        """Raises `BadRecord` if the template does."""
+        """Apply the chat template. Its errors become `BadRecord`."""
         if not entries:
             raise BadRecord("nothing comes before the first reply")
         try:
@@ -79,7 +78,7 @@ class Renderer:
 
 
 def source_of(tokenizer: Any) -> str:
-    """The chat template as one text. Some tokenizers have a second one, which transformers takes for tools."""
+    """Return the template's source, merged with any second template for tools."""
     default, for_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])
     if default == for_tools:
         return default
@@ -89,12 +88,12 @@ def source_of(tokenizer: Any) -> str:
 
 
 def plain_template(tokenizer: Any) -> str:
-    """For a model with no chat template. It opens with the tokens that the tokenizer puts in front of any text."""
+    """Build a template for a model that has none."""
     opening = "".join(tokenizer.convert_ids_to_tokens(opening_ids(tokenizer)))
     return f"{{{{ {json.dumps(opening, ensure_ascii=False)} }}}}{_PLAIN}" if opening else _PLAIN
 
 
 def opening_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts in front of any text."""
+    """Return the ids that the tokenizer prepends to any text."""
     framed, bare = tokenizer("a").input_ids, tokenizer("a", add_special_tokens=False).input_ids
     return framed[: framed.index(bare[0])] if bare else []

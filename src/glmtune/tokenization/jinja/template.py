@@ -1,4 +1,4 @@
-"""A tokenizer's Jinja chat template, with the targets found by rendering each prompt as generation would."""
+"""The `Template` for a Jinja chat template. Targets are what follows each generation prompt."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,6 @@ class JinjaTemplate(Template):
     position_step = (1,)
 
     def __init__(self, name: str, tokenizer: Any, declared_stops: set[int], today: date) -> None:
-        """Raises `BadRecord` if the template cannot write even a simple chat."""
         self.name = name
         self.tokenizer = tokenizer
         self._size = len(tokenizer)
@@ -65,14 +64,14 @@ class JinjaTemplate(Template):
             return self.writer.tools.adapt(conversation)
         return as_text(conversation, self.writer.keeps_system)
 
-    def oddities(self, conversation: Conversation) -> list[str]:
+    def format_warnings(self, conversation: Conversation) -> list[str]:
         has_both = any(message.calls and message.content.strip() for message in conversation.messages[:-1])
         return [_TURN_ENDS] if has_both and self.writer.ends_turn_at_text_beside_a_call else []
 
     def thinking_asked(self, kwargs: Mapping[str, Any]) -> bool | None:
         return thinking_asked(kwargs)
 
-    def idle_kwargs(self, kwargs: Mapping[str, Any]) -> list[str]:
+    def unused_kwargs(self, kwargs: Mapping[str, Any]) -> list[str]:
         # Any template's name for the switch sets this one's. Without one, a model that never reasons is off already.
         is_obeyed = self.writer.switch or (not self.markers and thinking_asked(kwargs) is False)
         switches = {switch.name for switch in SWITCHES} if is_obeyed else set()
@@ -119,7 +118,7 @@ class JinjaTemplate(Template):
         return causal_example([token for part in parts for token in part], learnt, conversation.origin)
 
     def _sections(self, conversation: Conversation) -> list[str] | None:
-        """Context and trained replies in turn, or None if the template writes a reply otherwise once it is history."""
+        """Return alternating context and replies, or None if the template rewrites history."""
         writer, chat = self.writer, self.writer.prepared(conversation)
         text, cuts = "", [0]
         for index in chat.trained_indices:

@@ -1,4 +1,4 @@
-"""A chat template's switch for thinking, and its notation for a reply's reasoning."""
+"""Detect a chat template's thinking switch and its notation for reasoning."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from glmtune.tokenization.jinja.tool_format import ASKED, CALL, OFFER, ToolForma
 _REASONING = "Sample reasoning"
 _TAG = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")
 _BLOCK_AT_THE_END = re.compile(r"(?P<lead>\s*)<(?P<name>[\w:]+)>(?P<inner>\s*)(?:</(?P=name)>(?P<gap>\s*))?\Z")
-_END_OF_A_PROMPT = 400
+_PROMPT_TAIL = 400
 """More characters than any prompt's own block of reasoning has."""
 
 
@@ -26,7 +26,7 @@ class Switch(NamedTuple):
 
     @property
     def is_budget(self) -> bool:
-        """It limits the length of reasoning, and nothing sets it to 0 unasked."""
+        """Whether it is a token budget, which is set to 0 only on request."""
         return not isinstance(self.on, bool)
 
 
@@ -34,7 +34,7 @@ SWITCHES = (Switch("enable_thinking"), Switch("thinking"), Switch("reasoning"), 
 
 
 def find_switch(renderer: Renderer) -> Switch | None:
-    """The first of the usual arguments that changes a prompt."""
+    """Find the first known argument that changes the prompt."""
     for switch in (each for each in SWITCHES if renderer.mentions(each.name)):
         on, off = (renderer.attempt([QUESTION], True, kwargs={switch.name: value}) for value in switch[1:])
         if on and off and on != off:
@@ -43,7 +43,7 @@ def find_switch(renderer: Renderer) -> Switch | None:
 
 
 def thinking_asked(kwargs: Mapping[str, Any]) -> bool | None:
-    """What a record's `chat_template_kwargs` say of thinking, in any template's words."""
+    """Whether `chat_template_kwargs` turn thinking on or off, under any known name."""
     return next((bool(kwargs[each.name]) for each in SWITCHES if isinstance(kwargs.get(each.name), int)), None)
 
 
@@ -75,7 +75,7 @@ class Notation:
         return found and replace(found, reads_inline=reads_inline)
 
     def carried(self, entry: Entry) -> Entry:
-        """A message with `reasoning_content`, as the template takes it."""
+        """Move `reasoning_content` to where the template reads it."""
         if "reasoning_content" not in entry:
             return entry
         reasoning = entry["reasoning_content"]
@@ -88,16 +88,16 @@ class Notation:
 
     def state_after(self, prompt: str) -> Literal["open", "closed"] | None:
         """Whether a prompt ends inside the block of reasoning, after it, or before it."""
-        end = prompt[-_END_OF_A_PROMPT:].rstrip()
+        end = prompt[-_PROMPT_TAIL:].rstrip()
         return (
             "open" if end.endswith(self.markers.opening) else "closed" if end.endswith(self.markers.closing) else None
         )
 
     def stems(self, prompt: str) -> list[str]:
-        """A prompt, then the same without the block at its end, which a finished chat may write otherwise."""
+        """List a prompt and its variants without the trailing reasoning block."""
         if not self.state_after(prompt):
             return [prompt]
-        start = max(len(prompt) - _END_OF_A_PROMPT, 0)
+        start = max(len(prompt) - _PROMPT_TAIL, 0)
         cuts = sorted(
             (prompt.rfind(each, start) for each in (self.markers.opening, self.markers.closing)), reverse=True
         )
@@ -108,7 +108,7 @@ class Notation:
         return re.sub(rf"\A\s*(?:{opening}\s*)?{closing}\s*", "", written)
 
     def in_front_of(self, body: str, reply: Message, prompt: str) -> str:
-        """The text and calls of a reply, after whatever the prompt leaves to write of the block of reasoning."""
+        """Prepend to `body` what the prompt leaves of the reasoning block."""
         state = self.state_after(prompt)
         if state == "closed" or not (state or reply.reasoning):
             return body
@@ -134,7 +134,7 @@ class Notation:
 
 
 def _as_written(renderer: Renderer, on: Mapping[str, Any], tools: ToolFormat) -> Notation | None:
-    """From a template that writes reasoning, with an answer or only with a call."""
+    """Detect the notation of a template that writes reasoning."""
     answer = Message("assistant", REPLY["content"])
     chats = [[ASKED, answer], *([[*[OFFER] * bool(tools.tools), ASKED, CALL]] if tools.calls else [])]
     for *asked, reply in chats:
@@ -160,7 +160,7 @@ def _as_written(renderer: Renderer, on: Mapping[str, Any], tools: ToolFormat) ->
 
 
 def _as_prompted(renderer: Renderer, on: Mapping[str, Any], off: Mapping[str, Any]) -> Notation | None:
-    """From a template that only opens a block of reasoning, or writes an empty one."""
+    """Detect the notation of a template that only opens a block, or writes an empty one."""
     head = renderer.attempt([QUESTION, REPLY], False, kwargs=on).rpartition(REPLY["content"])[0]
     opened, closed = (renderer.attempt([QUESTION], True, kwargs=kwargs) for kwargs in (on, off))
     for text in (head, closed):

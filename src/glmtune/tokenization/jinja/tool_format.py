@@ -1,4 +1,4 @@
-"""How a chat template takes tools, calls and their results."""
+"""Detect how a chat template takes tools, calls and results."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ RESULT = Message("observation", "Sample result")
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """None stands for something that the template leaves out."""
+    """A template's tool conventions. None marks what it leaves out."""
 
     tools: Literal["argument", "message"] | None = None
     """Where the list goes: in the `tools` argument, or on the system message."""
@@ -36,7 +36,7 @@ class ToolFormat:
 
     @classmethod
     def of(cls, renderer: Renderer) -> "ToolFormat":
-        """Each is tried, because a template leaves out what it does not know without a word."""
+        """Try each convention, because templates silently drop what they do not know."""
 
         def written(form: ToolFormat, *messages: Message, prompt: bool = True) -> str:
             entries, tools = form.entries(messages)
@@ -59,7 +59,7 @@ class ToolFormat:
         return replace(form, exists=bool(form.tools or form.calls or renderer.mentions("tool_calls")))
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """With each reply and its calls as one message."""
+        """Merge each reply and its calls into one message."""
         if self.calls == "metadata":
             return with_calls_joined(as_calls(conversation, verbatim=True))
         return with_calls_joined(conversation if self.reads_metadata else as_calls(conversation))
@@ -83,7 +83,7 @@ class ToolFormat:
                 _check_for_glm4(message, source)
 
     def entries(self, messages: Sequence[Message]) -> tuple[list[Entry], list[Any] | None]:
-        """The template's `messages` and `tools`. A reply's first entry has its reasoning, as `reasoning_content`."""
+        """Build the template's `messages` and `tools`, with reasoning as `reasoning_content`."""
         entries: list[Entry] = []
         tools: list[Any] = []
         called, unanswered = 0, iter(list[Entry]())
@@ -117,7 +117,7 @@ class ToolFormat:
 
 
 def typed_tools(tools: str) -> list[dict[str, Any]]:
-    """In OpenAI's form, which templates expect."""
+    """Parse a tool list into OpenAI's form, which templates expect."""
 
     def typed(tool: dict[str, Any]) -> dict[str, Any]:
         if "function" in tool:

@@ -1,8 +1,7 @@
-"""Write the prompt of generation with a chat template, and the reply that the model must give to that prompt.
+"""Render a generation prompt, and the reply that must follow it.
 
-A template writes a finished chat otherwise than the model wrote it: it drops reasoning, or the block that the prompt
-opened. So a reply is the template's text where that follows the prompt and has all its parts, and is put together from
-the template's own pieces where not.
+Templates often drop reasoning from a finished chat. So a reply is the template's text only if that extends the prompt
+and is complete. Otherwise it is assembled from the template's pieces.
 """
 
 import json
@@ -23,13 +22,13 @@ from glmtune.tokenization.jinja.renderer import NEXT_QUESTION, QUESTION, REPLY, 
 from glmtune.tokenization.jinja.thinking import SWITCHES, Notation, find_switch, thinking_asked
 from glmtune.tokenization.jinja.tool_format import ASKED, CALL, OFFER, RESULT, ToolFormat, typed_tools
 
-_STAND_IN = "Sample text of a message"
+_PLACEHOLDER = "Sample text of a message"
 _KINDS = {"system": "system prompt", "user": "question", "assistant": "earlier reply", "observation": "tool result"}
 
 
 class Writer:
     def __init__(self, tokenizer: Any, declared_stops: set[int], today: date) -> None:
-        """Raises `BadRecord` if the template cannot write even a simple chat."""
+        """Detect the template's conventions. Raises `BadRecord` if it cannot render a simple chat."""
         self.renderer = renderer = Renderer(tokenizer, today)
         history = renderer.render([QUESTION, REPLY, NEXT_QUESTION], False)
         if REPLY["content"] not in history:
@@ -48,7 +47,7 @@ class Writer:
 
     @cached_property
     def keeps_system(self) -> bool:
-        return _STAND_IN in self.renderer.attempt([{"role": "system", "content": _STAND_IN}, QUESTION], True)
+        return _PLACEHOLDER in self.renderer.attempt([{"role": "system", "content": _PLACEHOLDER}, QUESTION], True)
 
     @cached_property
     def has_control_markers(self) -> bool:
@@ -57,13 +56,13 @@ class Writer:
 
     @cached_property
     def ends_turn_at_text_beside_a_call(self) -> bool:
-        """Whether it then closes the model's turn after the result, and opens none for the next reply."""
+        """Whether text beside a call makes the template close the turn and open no other."""
         chats = ([*[OFFER] * bool(self.tools.tools), ASKED, replace(CALL, content=text), RESULT] for text in ("", "A"))
         prompts = (self.renderer.attempt(entries, True, tools) for entries, tools in map(self.arguments, chats))
         return [prompt.rstrip().endswith(self.endings.of_answer) for prompt in prompts] == [False, True]
 
     def prepared(self, conversation: Conversation) -> Conversation:
-        """Ready for the other methods: its texts can give no control token, and its kwargs are complete."""
+        """Hide control token names and complete the kwargs. Call it before rendering."""
         if self.notation:
             conversation = with_reasoning_apart(conversation, self.notation.markers)
         messages = conversation.messages
@@ -75,7 +74,7 @@ class Writer:
         return replace(conversation, messages=tuple(map(self._hidden, messages)), template_kwargs=kwargs)
 
     def kwargs(self, conversation: Conversation) -> dict[str, Any]:
-        """The record's own, with the template's switch set."""
+        """Return the record's kwargs, with the thinking switch set."""
         own = json.loads(conversation.template_kwargs or "{}")
         if reserved := own.keys() & self.renderer.reserved:
             raise BadRecord(f"its chat_template_kwargs set {min(reserved)}, which is not a record's to set")
@@ -89,7 +88,6 @@ class Writer:
         return {self.switch.name: self.switch.on if thinks else self.switch.off} | own
 
     def arguments(self, messages: Sequence[Message]) -> tuple[list[Entry], list[Any] | None]:
-        """The template's `messages` and `tools`."""
         entries, tools = self.tools.entries([self._inlined(message) for message in messages])
         return list(map(self.notation.carried, entries)) if self.notation else entries, tools
 
@@ -106,7 +104,7 @@ class Writer:
                 raise BadRecord(f"the chat template would leave out {self.encoder.unhide(lacking)}")
 
     def reply(self, chat: Conversation, prompt: str, following: Message | None = None) -> str:
-        """The last message of `chat` as it follows `prompt`, up to and including its terminator."""
+        """Render the last message as it follows `prompt`, including its terminator."""
         reply, notation = chat.messages[-1], self.notation
         if notation and reply.reasoning and notation.state_after(prompt) == "closed":
             raise BadRecord("has reasoning, and the chat template's prompt leaves no room for it")
@@ -119,7 +117,7 @@ class Writer:
         )
 
     def _ways_to_write(self, chat: Conversation, prompt: str) -> Iterator[tuple[str, str]]:
-        """The reply and its terminator, if the template writes one. The template's own way comes first."""
+        """Yield candidate (reply, terminator) pairs, the template's own first."""
         reply, notation = chat.messages[-1], self.notation
         whole = self._render(chat, prompt=False)
         if whole.startswith(prompt):
@@ -132,7 +130,7 @@ class Writer:
             yield notation.in_front_of(body, reply, prompt) if notation else body, ending
 
     def _body(self, chat: Conversation, reply: Message) -> tuple[str, str] | None:
-        """A reply's text and calls as the template writes them, without any block of reasoning."""
+        """Render a reply's text and calls, without reasoning."""
         context = chat.messages[:-1]
         offers = [replace(each, content="") for each in context if each.tools]
         # Some templates rewrite the prompt once it has a reply, so try simpler prompts too.
@@ -173,11 +171,11 @@ class Writer:
         if message.calls or (message.role == "system" and index == 0 and messages[-1].role != "user"):
             return False
         is_cut = message.role == "user" and self.notation and self.notation.markers.closing in message.content
-        messages[index] = replace(message, content=_STAND_IN)
+        messages[index] = replace(message, content=_PLACEHOLDER)
         return (
             bool(is_cut)
             or message.role == "observation"
-            or _STAND_IN not in self.prompt(replace(chat, messages=tuple(messages)))
+            or _PLACEHOLDER not in self.prompt(replace(chat, messages=tuple(messages)))
         )
 
     def _render(self, chat: Conversation, prompt: bool) -> str:
@@ -213,7 +211,7 @@ class Writer:
 
 
 def _advice(chat: Conversation) -> str:
-    """For a template's own error, which seldom says what to change."""
+    """Suggest a remedy for a template's own error."""
     for tool in (tool for message in chat.messages if message.tools for tool in typed_tools(message.tools)):
         schema = tool.get("function")
         if isinstance(schema, dict) and (lacking := {"description", "parameters"} - schema.keys()):
@@ -224,7 +222,7 @@ def _advice(chat: Conversation) -> str:
 
 
 def _control_ids(tokenizer: Any, sample_chat: str) -> list[int]:
-    """Special tokens, and role marks that the tokenizer fails to flag. Reasoning tags belong to replies."""
+    """List special tokens and unflagged role markers, but not reasoning tags."""
     return [
         token
         for token, added in tokenizer.backend_tokenizer.get_added_tokens_decoder().items()

@@ -69,7 +69,7 @@ def test_numbers_and_dates(read):
         ("0.00104456", "mm:ss.00", "01:30.25"),
     ],
 )
-def test_a_format(value, form, shown):
+def test_a_number_format_gives_excels_text(value, form, shown):
     assert shown_number(Decimal(value), form) == shown
 
 

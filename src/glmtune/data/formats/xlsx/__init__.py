@@ -1,1 +1,1 @@
-"""Private."""
+"""Read Excel workbooks. Start at `workbooks.py`."""

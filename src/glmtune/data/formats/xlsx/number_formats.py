@@ -1,4 +1,4 @@
-"""The text that Excel shows for a value in a number format, as with English (US) settings.
+"""Format values as Excel does with English (US) settings.
 
 Padding (`_)`, `* `, `?`) and colours are left out.
 """
@@ -23,11 +23,11 @@ _DATE_CODE = re.compile(r"[ymdhs]+|\[(h+|m+|s+)\]|aaa+|am/pm|a/p|上午/下午")
 _MONTHS = "January February March April May June July August September October November December"
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 _DIGITS = ("0", "#", "?")
-_GENERAL_WIDTH, _MOST_FORMAT_CHARACTERS = 11, 255
+_GENERAL_WIDTH, _MAX_FORMAT_CHARACTERS = 11, 255
 
 
 class NotReproducible(ValueError):
-    """Excel's text for this format depends on the reader's settings, or on rules that are not written here."""
+    """The format depends on the locale, or is not implemented."""
 
 
 class _Section(NamedTuple):
@@ -63,7 +63,7 @@ def shown_text(text: str, form: str) -> str:
 
 
 def general(value: Decimal) -> str:
-    """The format General: at most 11 characters beside the sign, however wide the column is."""
+    """Apply the General format: at most 11 characters beside the sign."""
     if not value:
         return "0"
     with localcontext(Context(prec=1200, rounding=ROUND_HALF_UP)):
@@ -76,12 +76,12 @@ def general(value: Decimal) -> str:
 
 
 def is_date(form: str) -> bool:
-    return any(_DATE_CODE.fullmatch(token.lower()) for token in _TOKEN.findall(form[:_MOST_FORMAT_CHARACTERS]))
+    return any(_DATE_CODE.fullmatch(token.lower()) for token in _TOKEN.findall(form[:_MAX_FORMAT_CHARACTERS]))
 
 
 @lru_cache(maxsize=256)
 def _sections(form: str) -> list[_Section]:
-    if len(form) > _MOST_FORMAT_CHARACTERS:
+    if len(form) > _MAX_FORMAT_CHARACTERS:
         raise NotReproducible
     sections = [_Section([], None, "")]
     for token in _TOKEN.findall(form):
@@ -101,7 +101,7 @@ def _sections(form: str) -> list[_Section]:
 
 
 def _section_for(value: Decimal, sections: list[_Section]) -> tuple[_Section, bool]:
-    """And whether it shows a minus sign: a section for negative numbers brings its own."""
+    """Return the section for `value`, and whether to add a minus sign."""
     if not sections:
         return _Section(["general"], None, ""), True
     defaults = [("ge" if len(sections) == 2 else "gt", Decimal(0)), ("lt", Decimal(0))]
@@ -124,7 +124,7 @@ def _literal(token: str) -> str:
 
 
 def _fixed_point(size: Decimal, tokens: list[str]) -> tuple[str, Decimal]:
-    """The text, and the number as it was scaled and rounded."""
+    """Return the text, and the scaled and rounded number."""
     kept: list[str] = []
     is_grouped = False
     for at, token in enumerate(tokens):
@@ -147,7 +147,7 @@ def _fixed_point(size: Decimal, tokens: list[str]) -> tuple[str, Decimal]:
 
 
 def _whole_number(digits: str, tokens: list[str], is_grouped: bool = False) -> str:
-    """Places are filled from the right, and the leftmost takes all that remain."""
+    """Fill digit places from the right. The leftmost takes the rest."""
     places, left, written = sum(token in _DIGITS for token in tokens), list(digits), 0
     pieces: list[str] = []
     for token in reversed(tokens):

@@ -1,7 +1,6 @@
 """Stream the XML parts of an xlsx workbook, within limits.
 
-openpyxl's reader holds a cell whole however large it is, fills in every cell that a row leaves out, and tells of
-neither merged cells nor formulas when it streams values.
+openpyxl's reader has no size limits, fills in every missing cell, and hides merged cells and formulas when streaming.
 """
 
 import posixpath
@@ -14,18 +13,17 @@ from xml.parsers import expat
 
 from glmtune.core.errors import InputError
 from glmtune.data.formats.decompression import check_unpacked_size
-from glmtune.data.formats.records import MOST_CHARACTERS, MOST_LEVELS, TOO_LARGE
+from glmtune.data.formats.records import MAX_CHARACTERS, MAX_LEVELS, TOO_LARGE
 
-_BLOCK, _MOST_TAG_BYTES, _LAST_COLUMN = 2**16, 2**22, 2**14
+_BLOCK, _MAX_TAG_BYTES, _LAST_COLUMN = 2**16, 2**22, 2**14
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
 
 Element = tuple[str, str, dict[str, str], str]
-"""Its parent's name, and its own name, attributes and text. Names have no namespace."""
+"""An element's parent tag, tag, attributes and text, without namespaces."""
 
 
 class StoredCell(NamedTuple):
     column: int
-    """From 0."""
     kind: str
     style: int
     value: str
@@ -43,7 +41,7 @@ class Package:
         return part.lower() in self._parts
 
     def links(self, part: str) -> dict[str, tuple[str, str]]:
-        """The kind and the path of each part that this one refers to, by id. The package itself is the part ""."""
+        """Map a part's relationship ids to their kinds and paths. The root part is ""."""
         folder, name = posixpath.split(part)
         return {
             link["Id"]: (
@@ -55,7 +53,6 @@ class Package:
         }
 
     def strings(self, part: str) -> list[str]:
-        """The workbook's shared strings."""
         strings: list[str] = []
         runs: list[str] = []
         for parent, tag, _, text in self.elements(part):
@@ -67,7 +64,7 @@ class Package:
         return strings
 
     def rows(self, part: str) -> Iterator[tuple[int, list[StoredCell]]]:
-        """Each row's number, and its cells that have a value or a formula."""
+        """Yield each row's number and its non-empty cells."""
         cells: list[StoredCell] = []
         runs: list[str] = []
         line, column, is_formula = 0, -1, False
@@ -90,7 +87,7 @@ class Package:
                 cells, column = [], -1
 
     def merged_rows(self, part: str) -> dict[tuple[int, int], int]:
-        """The last row of each merged range, by the row and the column of its first cell."""
+        """Map each merged range's first cell to its last row."""
         ends: dict[tuple[int, int], int] = {}
         # They stand after the rows, and searching for their name is much quicker than parsing up to there.
         for _, tag, attributes, _ in self.elements(part) if self._contains(part, b"mergeCell") else ():
@@ -99,7 +96,7 @@ class Package:
         return ends
 
     def elements(self, part: str) -> Iterator[Element]:
-        """Each element as it ends. Only those that hold a cell's value come with their text."""
+        """Yield each element as it ends, with text only for cell values."""
         parser = expat.ParserCreate()
         opened: list[tuple[str, dict[str, str]]] = [("", {})]
         ended: list[Element] = []
@@ -108,7 +105,7 @@ class Package:
 
         def start(name: str, attributes: dict[str, str]) -> None:
             opened.append((name.rpartition(":")[2], attributes))
-            if len(opened) > MOST_LEVELS:
+            if len(opened) > MAX_LEVELS:
                 raise ValueError("its XML is nested too deeply")
 
         def end(_: str) -> None:
@@ -123,7 +120,7 @@ class Package:
             nonlocal size
             if opened[-1][0] in ("t", "v"):
                 texts.append(piece)
-                if (size := size + len(piece)) > MOST_CHARACTERS:
+                if (size := size + len(piece)) > MAX_CHARACTERS:
                     raise InputError(f"{self._name}: a cell or a row {TOO_LARGE}.", "Shorten or remove it.")
 
         def refuse_entities(*_: object) -> None:
@@ -134,7 +131,7 @@ class Package:
         parser.StartDoctypeDeclHandler = refuse_entities
         for block in self._blocks(part):
             parser.Parse(block)
-            if (given := given + len(block)) - parser.CurrentByteIndex > _MOST_TAG_BYTES:
+            if (given := given + len(block)) - parser.CurrentByteIndex > _MAX_TAG_BYTES:
                 raise ValueError("its XML has a tag that does not end")
             yield from ended
             ended.clear()

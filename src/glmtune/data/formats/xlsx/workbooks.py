@@ -1,4 +1,4 @@
-"""Excel's xlsx. A cell is read as the text that it shows."""
+"""Read an xlsx sheet, each cell as the text that Excel shows."""
 
 import zipfile
 import zlib
@@ -12,13 +12,13 @@ from xml.parsers.expat import ExpatError
 
 from glmtune.core.errors import InputError, first_line, some
 from glmtune.core.system.messages import inert_line
-from glmtune.data.formats.records import MOST_CHARACTERS, TOO_LARGE, Doubtful, Reading, Record, Unusable
+from glmtune.data.formats.records import MAX_CHARACTERS, TOO_LARGE, AmbiguousCell, ReadContext, Record, Unusable
 from glmtune.data.formats.tables import ROWS_SEARCHED, Cell, Row, known_header, likely_header, read_table
 from glmtune.data.formats.text_files import open_bytes
 from glmtune.data.formats.xlsx.number_formats import NotReproducible, is_date, shown_number, shown_text
 from glmtune.data.formats.xlsx.sheet_xml import Package, StoredCell
 
-_MOST_UNPACKED_BYTES = 2**31
+_MAX_UNPACKED_BYTES = 2**31
 # These built-in formats are dates and times in the style of the country that Excel runs in.
 _LOCAL_DATES = {14, 22, *range(27, 37), *range(50, 59), *range(71, 82)}
 # openpyxl's table has these two wrong.
@@ -35,18 +35,18 @@ class _Sheet(NamedTuple):
 
 class _Format(NamedTuple):
     code: str
-    """Or a description, if it is not known."""
+    """The format code, or a description of an unknown one."""
     is_known: bool = True
     is_date: bool = False
 
 
-def read_workbook(reading: Reading) -> Iterator[Record]:
+def read_workbook(reading: ReadContext) -> Iterator[Record]:
     with open_bytes(reading.path) as file, _refusing_damage(reading.name):
         reading.follow(file)
         archive = zipfile.ZipFile(file)
         if not any(name.startswith("xl/") for name in archive.namelist()):
             raise InputError(f"{reading.name} is an archive, not an xlsx workbook.", "Unpack it, or save it as xlsx.")
-        if sum(part.file_size for part in archive.infolist()) > _MOST_UNPACKED_BYTES:
+        if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
             raise InputError(f"{reading.name} unpacks to more than the limit of 2 GiB.", "Save it as CSV.")
         book = _Workbook(Package(archive, reading.name))
         sheet, header = _choose_sheet(book, reading)
@@ -77,7 +77,7 @@ class _Workbook:
         self._formats = _formats(package, parts["styles"]) if parts["styles"] in package else []
 
     def rows(self, sheet: _Sheet, width: int = 0) -> Iterator[Row]:
-        """The rows that show something. Given a width, they are filled to it, and cut after one cell beyond it."""
+        """Yield non-blank rows, padded to `width` and cut one cell beyond it."""
         ends = self._package.merged_rows(sheet.part)
         merged: dict[int, tuple[int, Cell]] = {}
         for line, stored in self._package.rows(sheet.part):
@@ -89,7 +89,7 @@ class _Workbook:
             if all(isinstance(cell, str) and cell.isspace() for cell in cells.values()):
                 continue
             cells |= {column: cell for column, (_, cell) in merged.items()}
-            if sum(len(cell) for cell in cells.values() if isinstance(cell, str)) > MOST_CHARACTERS:
+            if sum(len(cell) for cell in cells.values() if isinstance(cell, str)) > MAX_CHARACTERS:
                 yield Row(line, [], TOO_LARGE)
                 continue
             beyond = [cell for column, cell in cells.items() if 0 < width <= column and str(cell).strip()]
@@ -111,7 +111,9 @@ class _Workbook:
         try:
             return text and shown_text(text, form.code)
         except NotReproducible:
-            return Doubtful.of(text, f"The format {form.code[:60]!r} cannot be reproduced, and is ignored", _AS_TEXT)
+            return AmbiguousCell.of(
+                text, f"The format {form.code[:60]!r} cannot be reproduced, and is ignored", _AS_TEXT
+            )
 
     def _number(self, stored: float, form: _Format) -> Cell:
         value = Decimal(f"{stored:.15g}")  # Excel keeps 15 digits.
@@ -121,29 +123,30 @@ class _Workbook:
             if form.is_known:
                 text = shown_number(value, form.code, self._from_1904)
                 if "E+" in text and form.code.lower() in ("general", "@") and Decimal(text) != value:
-                    return Doubtful.of(text, "A long number is cut short as Excel shows it, like 1.23457E+17", _AS_TEXT)
+                    return AmbiguousCell.of(
+                        text, "A long number is cut short as Excel shows it, like 1.23457E+17", _AS_TEXT
+                    )
                 return text
         what = f"The format {form.code[:60]!r} cannot be reproduced"
         with suppress(OverflowError):
             if form.is_date:
                 moment = self._epoch + timedelta(seconds=round(stored * 86400))
                 part = moment.time() if 0 <= stored < 1 else moment.date() if moment.time() == time() else moment
-                return Doubtful.of(str(part), f"{what}, so a date is written like 2024-01-31", _AS_TEXT)
-        return Doubtful.of(f"{value:f}", f"{what}, so the plain number is used", _AS_TEXT)
+                return AmbiguousCell.of(str(part), f"{what}, so a date is written like 2024-01-31", _AS_TEXT)
+        return AmbiguousCell.of(f"{value:f}", f"{what}, so the plain number is used", _AS_TEXT)
 
     @property
     def _epoch(self) -> datetime:
         return datetime(1904, 1, 1) if self._from_1904 else datetime(1899, 12, 30)
 
     def _serial(self, text: str) -> float:
-        """The number of days for a date or a time in ISO 8601."""
+        """Convert an ISO 8601 date or time to Excel's day count."""
         from openpyxl.utils.datetime import from_ISO8601, to_excel
 
         return to_excel(from_ISO8601(text), self._epoch)
 
 
 def _formats(package: Package, part: str) -> list[_Format]:
-    """The number format of each style."""
     from openpyxl.styles.numbers import BUILTIN_FORMATS
 
     known = {number: _Format(code, is_date=is_date(code)) for number, code in (BUILTIN_FORMATS | _BUILT_IN).items()}
@@ -158,7 +161,7 @@ def _formats(package: Package, part: str) -> list[_Format]:
     return [known.get(number) or _Format(f"no. {number}", False) for number in numbers]
 
 
-def _choose_sheet(book: _Workbook, reading: Reading) -> tuple[_Sheet, Row | None]:
+def _choose_sheet(book: _Workbook, reading: ReadContext) -> tuple[_Sheet, Row | None]:
     wanted, titles = reading.settings.sheet, some((repr(sheet.title) for sheet in book.sheets), 12)
     offered = [sheet for sheet in book.sheets if (sheet.title == wanted if wanted else sheet.is_visible)]
     if not offered:

@@ -1,1 +1,1 @@
-"""Private."""
+"""Read lists of chat messages. Start at `reader.py`."""

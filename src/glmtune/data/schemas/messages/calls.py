@@ -1,4 +1,4 @@
-"""Tool lists and tool calls, in the shapes that data files give them."""
+"""Read tool lists and tool calls."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _ARGUMENT_FIELDS = ("arguments", "parameters", "input", "args")
 
 
 def tool_list(value: Any) -> str:
-    """As JSON text, or empty for none."""
+    """Return a tool list as JSON, or "" for none."""
     name = "its list of tools"
     if not (tools := json_value(value, name) if value else None):
         return ""
@@ -22,7 +22,7 @@ def tool_list(value: Any) -> str:
 
 
 def call_entries(value: Any) -> list[Any]:
-    """A message's `tool_calls` or `function_call` as a list, whether it holds one call or several, or their JSON."""
+    """Normalise `tool_calls` or `function_call` to a list."""
     value = unpacked(value)
     return [unpacked(entry) for entry in value] if isinstance(value, list) else [value] if value else []
 
@@ -39,7 +39,7 @@ def read_call(entry: Any, place: str) -> Call:
 
 
 def _with_parameters(tool: dict[str, Any]) -> dict[str, Any]:
-    """Anthropic calls them `input_schema`, where no chat template looks."""
+    """Rename Anthropic's `input_schema` to `parameters`, which templates read."""
     if "parameters" in tool:
         return tool
     return {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}

@@ -1,4 +1,4 @@
-"""The fields with which a file says whether a reply is trained on."""
+"""Read the flags that say whether a reply is trained on."""
 
 from glmtune.core.errors import BadRecord
 from glmtune.data.formats.records import Fields
@@ -26,7 +26,7 @@ def loss_flag(entry: Fields, place: str) -> bool | None:
 
 
 def as_flag(value: object) -> bool | None:
-    """True or false, 1 or 0, in any spelling. None for anything else."""
+    """Parse true, false, 1 or 0. Return None for anything else."""
     text = str(value).strip().lower()
     try:
         return {0.0: False, 1.0: True}.get(float(text))

@@ -1,4 +1,4 @@
-"""A message's content: a text, or a list of typed parts as OpenAI, Anthropic, Mistral and LLaMA-Factory write them."""
+"""Read message content: text, or typed parts as in OpenAI, Anthropic, Mistral and LLaMA-Factory."""
 
 import re
 from dataclasses import dataclass, field
@@ -27,12 +27,11 @@ class Content:
     text: str = ""
     reasoning: list[str] = field(default_factory=list)
     calls: list[Any] = field(default_factory=list)
-    """As the entries of OpenAI's `tool_calls`."""
+    """Calls in the form of OpenAI's `tool_calls`."""
     results: list[tuple[Any, str]] = field(default_factory=list)
-    """Each after the id of its call."""
+    """Pairs of a call's id and its result."""
     tools: Any = None
     trained: bool | None = None
-    """What the parts' own loss flags say."""
 
 
 def read_content(value: Any, role: Role, place: str) -> Content:
@@ -51,7 +50,7 @@ def _kind(part: Fields) -> str | None:
 
 
 def _are_parts(value: Any, role: Role) -> bool:
-    """A reply or a tool's result may also be a list of objects that merely have a `type`, such as named entities."""
+    """Tell content parts from other objects with a `type`, such as named entities."""
     if not isinstance(value, list) or not all(isinstance(part, dict) and "type" in part for part in value):
         return False
     if role == "observation":
@@ -89,5 +88,5 @@ def _read_parts(parts: list[Fields], role: Role, place: str) -> Content:
 
 
 def _payload(part: Fields) -> Any:
-    """Under its own type's name, as in `{"type": "thinking", "thinking": ...}`, or under a general one."""
+    """Return a part's value, stored under its type's name or a generic key."""
     return next((part[key] for key in (str(part["type"]), *_PAYLOADS) if part.get(key) is not None), None)

@@ -1,4 +1,4 @@
-"""A list of messages, as OpenAI, Anthropic, ShareGPT or GLM writes it."""
+"""Read a list of messages in OpenAI's, Anthropic's, ShareGPT's or GLM's form."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -38,7 +38,7 @@ class _Read(NamedTuple):
     call_ids: Sequence[Any] = ()
     answers: Any = None
     name: Any = None
-    """Of the tool that gave a result."""
+    """The tool that gave a result."""
 
 
 class MessageReader:
@@ -48,7 +48,7 @@ class MessageReader:
         self._column, self._reasoning_fields, self._left_out = column, reasoning_fields, left_out
 
     def read(self, entries: list[Any]) -> list[Message]:
-        """An entry is a message, or a prompt with its reply."""
+        """Read entries, each a message or a prompt with its reply."""
         read = [
             each
             for number, entry in enumerate(entries, start=1)
@@ -104,7 +104,7 @@ def _says_something(message: Message) -> bool:
 
 
 def _as_messages(entry: Any, number: int) -> list[tuple[Fields, str]]:
-    """A message as it is, and a pair as two. Each comes with its place, for errors."""
+    """Expand an entry into messages, each with its position for errors."""
     if isinstance(entry, list) and len(entry) == 2:
         entry = {"user": entry[0], "assistant": entry[1]}
     if not isinstance(entry, dict):
@@ -130,7 +130,7 @@ def _as_messages(entry: Any, number: int) -> list[tuple[Fields, str]]:
 
 
 def _content(entry: Fields, role: Role, place: str, may_be_null: bool) -> Content:
-    """With the calls and tools that the message has in fields of their own."""
+    """Read a message's content, with its call and tool fields."""
     value = joined_lines(entry.get("value")) if entry.get("content") is None else entry["content"]
     calls = call_entries(entry.get("tool_calls") or entry.get("function_call"))
     if role_spelling(entry) in CALLING_ROLES:
@@ -146,7 +146,7 @@ def _content(entry: Fields, role: Role, place: str, may_be_null: bool) -> Conten
 
 
 def _in_calling_order(read: list[_Read]) -> Iterator[_Read]:
-    """Templates pair results with calls by their order, and files by the calls' ids or the tools' names."""
+    """Sort results into call order, which is how templates pair them."""
     ids: list[Any] = []
     names: list[str] = []
     for are_results, group in groupby(read, lambda each: each.message.role == "observation"):

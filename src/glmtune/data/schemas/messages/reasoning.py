@@ -1,4 +1,4 @@
-"""A reply's reasoning, where a record or a message has it in a field of its own."""
+"""Read reasoning from a record's or a message's own field."""
 
 from collections.abc import Sequence
 
@@ -11,14 +11,14 @@ _SETTINGS = frozenset(("on", "off", "true", "false", "yes", "no", "enabled", "di
 
 
 def is_setting(value: object) -> bool:
-    """Some sets have a column `reasoning` or `thinking` that only says how the reply was generated."""
+    """Whether a `reasoning` or `thinking` value is only a generation setting."""
     if isinstance(value, dict):
         return not value.keys().isdisjoint(("effort", "budget_tokens"))
     return isinstance(value, bool | Number) or (isinstance(value, str) and value.strip()[:9].lower() in _SETTINGS)
 
 
 def reasoning_of(fields: Fields, names: Sequence[str], place: str) -> tuple[str, list[str]]:
-    """The reasoning, or "", and those of `names` that were read for it."""
+    """Return the reasoning or "", and the fields read."""
     used = [name for name in names if name in fields and not is_setting(fields[name])]
     texts = {name: as_written(joined_lines(fields[name]), f"{place}'s {name!r}") for name in used if fields[name]}
     filled = {name: text for name, text in texts.items() if text.strip()}

@@ -1,11 +1,11 @@
-"""Who speaks a message, in the spellings that data files use."""
+"""Normalise the role names in data files."""
 
 from typing import Any
 
 from glmtune.core.chat.conversation import Role
 
 CALLING_ROLES = ("function_call", "tool_call")
-"""Replies whose content is the call, as JSON."""
+"""Roles whose content is a call, as JSON."""
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -29,5 +29,5 @@ def is_message(value: Any) -> bool:
 
 
 def is_message_list(value: Any) -> bool:
-    """One message is enough: the others' faults are then reported, not trained on as JSON."""
+    """Whether any entry is a message. Faults in the rest are then reported."""
     return isinstance(value, list) and any(map(is_message, value))
