@@ -40,14 +40,14 @@ THINK = ("<think>", "</think>")
 
 
 @dataclass
-class Info:
+class Facts:
     ends_answer: str
     ends_call: str | None = None
     markers: tuple[str, str] | None = None
     switch: str | None = None
     tools: str = "openai"
     refused: set[str] = field(default_factory=set)
-    """List what a template cannot express, apart from reasoning without markers."""
+    """What a template cannot express, apart from reasoning without markers."""
 
 
 GLM, IM, DEEPSEEK = ("<|user|>", "<|observation|>"), ("<|im_end|>", None), ("<｜end▁of▁sentence｜>", None)
@@ -55,31 +55,31 @@ SWITCH = "enable_thinking"
 TEMPLATES = {
     name: facts
     for names, facts in {
-        "GLM-4-0414": Info(*GLM, tools="metadata"),
-        "GLM-Z1-0414": Info(*GLM, THINK, tools="metadata"),
-        "glm-edge": Info("<|user|>", tools="hermes"),
-        "GLM-4.5 GLM-4.6 GLM-4.7 GLM-5 GLM-5.1 GLM-5.2": Info(*GLM, THINK, SWITCH),
-        "GLM-5.3 GLM-5.3-Flash": Info(*GLM, THINK),
-        "Qwen2.5 Qwen3-Coder Qwen3-Instruct-2507 Qwen3-Next-Instruct": Info(*IM),
-        "Qwen3 Qwen3.5 Qwen3.5-nothink Qwen3.6 Qwen3.8 Nemotron-3-Nano": Info(*IM, THINK, SWITCH),
-        "Qwen3-Thinking-2507": Info(*IM, THINK),
+        "GLM-4-0414": Facts(*GLM, tools="metadata"),
+        "GLM-Z1-0414": Facts(*GLM, THINK, tools="metadata"),
+        "glm-edge": Facts("<|user|>", tools="hermes"),
+        "GLM-4.5 GLM-4.6 GLM-4.7 GLM-5 GLM-5.1 GLM-5.2": Facts(*GLM, THINK, SWITCH),
+        "GLM-5.3 GLM-5.3-Flash": Facts(*GLM, THINK),
+        "Qwen2.5 Qwen3-Coder Qwen3-Instruct-2507 Qwen3-Next-Instruct": Facts(*IM),
+        "Qwen3 Qwen3.5 Qwen3.5-nothink Qwen3.6 Qwen3.8 Nemotron-3-Nano": Facts(*IM, THINK, SWITCH),
+        "Qwen3-Thinking-2507": Facts(*IM, THINK),
         # These three write no list of tools.
-        "DeepSeek-V3": Info(*DEEPSEEK, refused=CALLS),
-        "DeepSeek-V3.1": Info(*DEEPSEEK, THINK, "thinking", refused=CALLS),
-        "R1-Distill-Llama": Info(*DEEPSEEK, THINK, refused=CALLS),
+        "DeepSeek-V3": Facts(*DEEPSEEK, refused=CALLS),
+        "DeepSeek-V3.1": Facts(*DEEPSEEK, THINK, "thinking", refused=CALLS),
+        "R1-Distill-Llama": Facts(*DEEPSEEK, THINK, refused=CALLS),
         # It lists the tools and leaves out the calls.
-        "Granite-3.3": Info("<|end_of_text|>", switch="thinking", refused=CALLS),
-        "Llama-3.1": Info("<|eot_id|>", refused={"parallel calls", "text and a call"}),
-        "Mistral-Nemo": Info("</s>", refused={"text and a call"}),
-        "Ministral-3-Reasoning": Info("</s>", None, ("[THINK]", "[/THINK]")),
-        "Mixtral-8x7B-Instruct": Info("</s>", tools="hermes"),
-        "Phi-3.5": Info("<|end|>", tools="hermes"),
-        "gemma-3": Info("<end_of_turn>", tools="hermes"),
-        "gemma-4-31B gemma-4-E2B": Info("<turn|>", "<|tool_response>", ("<|channel>", "<channel|>"), SWITCH),
-        "gpt-oss": Info("<|return|>", "<|call|>", ("<|channel|>analysis", "<|end|>"), refused={"parallel calls"}),
-        "EXAONE-4": Info("[|endofturn|]", None, THINK, SWITCH),
-        "Seed-OSS": Info("<seed:eos>", None, ("<seed:think>", "</seed:think>"), "thinking_budget"),
-        "Command-R7B": Info(
+        "Granite-3.3": Facts("<|end_of_text|>", switch="thinking", refused=CALLS),
+        "Llama-3.1": Facts("<|eot_id|>", refused={"parallel calls", "text and a call"}),
+        "Mistral-Nemo": Facts("</s>", refused={"text and a call"}),
+        "Ministral-3-Reasoning": Facts("</s>", None, ("[THINK]", "[/THINK]")),
+        "Mixtral-8x7B-Instruct": Facts("</s>", tools="hermes"),
+        "Phi-3.5": Facts("<|end|>", tools="hermes"),
+        "gemma-3": Facts("<end_of_turn>", tools="hermes"),
+        "gemma-4-31B gemma-4-E2B": Facts("<turn|>", "<|tool_response>", ("<|channel>", "<channel|>"), SWITCH),
+        "gpt-oss": Facts("<|return|>", "<|call|>", ("<|channel|>analysis", "<|end|>"), refused={"parallel calls"}),
+        "EXAONE-4": Facts("[|endofturn|]", None, THINK, SWITCH),
+        "Seed-OSS": Facts("<seed:eos>", None, ("<seed:think>", "</seed:think>"), "thinking_budget"),
+        "Command-R7B": Facts(
             "<|END_OF_TURN_TOKEN|>",
             None,
             ("<|START_THINKING|>", "<|END_THINKING|>"),

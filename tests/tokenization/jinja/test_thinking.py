@@ -6,7 +6,6 @@ import pytest
 import transformers
 
 import glmtune
-from glmtune.commands import evaluate
 from glmtune.commands.chat import Chat
 from glmtune.commands.serve import _open_models
 from glmtune.core.config.options import ChatOptions, ServeOptions
@@ -127,7 +126,7 @@ def test_resuming_in_another_mode_is_refused(template_model, train):
 def test_metrics_score_the_answer(template_model, template, generated, stopped, row, tmp_path, monkeypatch, caplog):
     model = template_model(template)
     ids = transformers.AutoTokenizer.from_pretrained(model).encode(generated, add_special_tokens=False)
-    monkeypatch.setattr(evaluate, "generate_in_batches", lambda *_: [[Reply(ids, stopped)]])
+    monkeypatch.setattr("glmtune.generation.decoding.generate", lambda *_: [Reply(ids, stopped)])
     data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"prompt": "q", "response": "<think>\nHmm.\n</think>\n\nSo."}])
     metrics = glmtune.evaluate(model=model, data=data, predictions=tmp_path / "p.jsonl")["metrics"]
     [written] = tiny.read_jsonl(tmp_path / "p.jsonl")

@@ -53,7 +53,7 @@ class Documents:
 
 
 class Stream:
-    """Windows of `stride` + 1 tokens that overlap by one."""
+    """Windows of `stride` + 1 tokens that overlap by one. Its length is that of one epoch."""
 
     def __init__(self, documents: Documents, stride: int, seed: int | None, source: int = 0, spare: int = 0) -> None:
         """With no seed, make one pass in order, whose last window may be short."""
@@ -65,7 +65,6 @@ class Stream:
         self._window_order = lru_cache(maxsize=2)(self._shuffle_windows)
 
     def __len__(self) -> int:
-        """Count one epoch's windows."""
         whole, rest = divmod(self._total - 1, self._stride)
         return max(whole + (self._seed is None and rest > 0), 1)
 

@@ -90,7 +90,6 @@ class _Chunk:
     records: list[tuple[int, ...]] = field(default_factory=list)
     omissions: list[tuple[int, Omission]] = field(default_factory=list)
     warnings: list[tuple[str, str]] = field(default_factory=list)
-    """Pairs of a warning and its record's `file:line`."""
     controls: ControlTokenCount = field(default_factory=ControlTokenCount)
     usage: Usage | None = None
 
