@@ -4,7 +4,6 @@ The original ChatGLM code does not load on current transformers, so the weights 
 """
 
 import sys
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +13,7 @@ from job import EXAMPLES, FOLDER, OPTIONS, Log
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from glmtune.methods.lora.fused import unfuse
+from glmtune.models.forwards import original_forwards
 from glmtune.models.hf.network import CausalNetwork
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -68,9 +67,7 @@ def train(model, size):
 if __name__ == "__main__":
     torch.backends.cuda.enable_cudnn_sdp(False)  # It would compile again for every batch's length.
     loaded = starting_model(*opened(FOLDER))
-    loaded.modules.apply(unfuse)
-    with ExitStack() as stack:
-        if isinstance(loaded.network, CausalNetwork):
-            stack.enter_context(loaded.network.as_stock())
-            loaded.network.module.set_attn_implementation("sdpa")
+    if isinstance(loaded.network, CausalNetwork):
+        loaded.network.module.set_attn_implementation("sdpa")
+    with original_forwards(loaded.modules):
         train(loaded, OPTIONS["batch_size"])

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 import glmtune
 from glmtune.commands import train
-from glmtune.engines import gradients
+from glmtune.ops.chunked_head import ChunkedHead
 
 from support import runs
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.planned
 
 def fail_after_calls(monkeypatch, name, failing, device="cpu"):
     """Run out of memory after the given calls, so that there are gradients to discard."""
-    real, calls = getattr(gradients, name), itertools.count(1)
+    real, calls = getattr(ChunkedHead, name), itertools.count(1)
 
     def patched(*arguments):
         result = real(*arguments)
@@ -25,7 +25,7 @@ def fail_after_calls(monkeypatch, name, failing, device="cpu"):
             torch.empty(2**60, dtype=torch.uint8, device=device)
         return result
 
-    monkeypatch.setattr(gradients, name, patched)
+    monkeypatch.setattr(ChunkedHead, name, patched)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -37,8 +37,8 @@ def test_a_step_is_redone_smaller_and_ends_with_the_same_weights(
     job |= {"eval_data": data, "device": device, "dtype": "float32", "adam_epsilon": 1e-4}
     expected = glmtune.train(**job, output=tmp_path / "plain")
     monkeypatch.setattr(train, "_is_worth_a_trial", lambda *_: False)
-    fail_after_calls(monkeypatch, "backward_token_losses", {2, 9}, device)
-    fail_after_calls(monkeypatch, "token_losses", {2}, device)
+    fail_after_calls(monkeypatch, "backward", {2, 9}, device)
+    fail_after_calls(monkeypatch, "logprobs", {2}, device)
     outcome = cli("train", *runs.flags(job), "--output", tmp_path / "failing", "--json")
     assert (outcome.err.count("ran out in a step"), outcome.err.count("ran out in an evaluation")) == (2, 1)
     assert outcome.json["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-5)
@@ -51,5 +51,5 @@ def test_the_largest_micro_batch_is_tried_first_and_changes_nothing(cli, llama, 
         monkeypatch.setattr(train, "_SHARE_WORTH_A_TRIAL", share)
         assert ("Trying the largest" in cli("train", *runs.flags(job), "--output", tmp_path / name).err) == (not share)
     runs.assert_same_run(tmp_path / "tried", tmp_path / "plain")
-    fail_after_calls(monkeypatch, "backward_token_losses", {1})
+    fail_after_calls(monkeypatch, "backward", {1})
     assert "ran out in the trial" in cli("train", *runs.flags(job), "--output", tmp_path / "failing").err

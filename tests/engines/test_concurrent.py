@@ -1,4 +1,4 @@
-"""Two lanes give what one does, whichever of them is faster."""
+"""Two concurrent micro-batches give what one at a time does, whichever thread is faster."""
 
 import threading
 import time
@@ -13,7 +13,7 @@ from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import causal_example
 from glmtune.data.batching.packing import in_lanes
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
-from glmtune.engines import gradients
+from glmtune.ops.chunked_head import ChunkedHead
 
 from support import build, many, runs
 
@@ -34,17 +34,17 @@ def job(llama, data):
 
 
 def before_each_loss(monkeypatch, action):
-    """`action` is told whether it is in the second lane."""
-    real = gradients.backward_token_losses
+    """`action` is told whether it is on the worker thread."""
+    real = ChunkedHead.backward
 
     def noted(*arguments):
         action(threading.current_thread() is not threading.main_thread())
         return real(*arguments)
 
-    monkeypatch.setattr(gradients, "backward_token_losses", noted)
+    monkeypatch.setattr(ChunkedHead, "backward", noted)
 
 
-def use_lanes(monkeypatch):
+def use_two_threads(monkeypatch):
     """Without planning, which takes longer than these runs."""
     monkeypatch.setattr(
         planner, "_choose", lambda job, options, plans, room: planner.Fit(replace(plans[0], lanes=2), room, None)
@@ -52,19 +52,19 @@ def use_lanes(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "method"), [("llama", "lora"), ("llama", "ptuning"), ("chatglm", "dora")])
-def test_they_learn_what_one_lane_does(job, model_folder, family, method, tmp_path, monkeypatch):
+def test_two_threads_learn_what_one_does(job, model_folder, family, method, tmp_path, monkeypatch):
     job |= {"model": model_folder(family), "prompt_prefix": "the red cat sat " * 4, **build.METHODS[method]}
     glmtune.train(**job, output=tmp_path / "one")
     seen = set()
     before_each_loss(monkeypatch, lambda is_second: seen.add((is_second, torch.get_num_threads())))
-    use_lanes(monkeypatch)
+    use_two_threads(monkeypatch)
     glmtune.train(**job | {"micro_batch_tokens": 150}, output=tmp_path / "two")
     assert seen >= {(False, 1), (True, 1)}
     many.assert_close_run(tmp_path / "two", tmp_path / "one")
 
 
 def test_the_result_is_the_same_bit_for_bit_whichever_is_slower(job, tmp_path, monkeypatch):
-    use_lanes(monkeypatch)
+    use_two_threads(monkeypatch)
     for slow in (False, True):
         before_each_loss(monkeypatch, lambda is_second, slow=slow: time.sleep(0.02 * (is_second == slow)))
         glmtune.train(**job, output=tmp_path / str(slow))
@@ -79,7 +79,7 @@ def test_when_memory_runs_out_in_either_the_step_is_redone_in_one(cli, job, in_s
 
     glmtune.train(**job, output=tmp_path / "plain")
     failures = [MemoryError()]
-    use_lanes(monkeypatch)
+    use_two_threads(monkeypatch)
     before_each_loss(monkeypatch, fail_once)
     outcome = cli("train", *runs.flags(job), "--output", tmp_path / "failing")
     assert not failures and "redone with micro-batches of 60 tokens, loss" in outcome.err
@@ -87,12 +87,12 @@ def test_when_memory_runs_out_in_either_the_step_is_redone_in_one(cli, job, in_s
 
 
 @pytest.mark.parametrize("change", [{"lora_dropout": 0.1}, {"model_dropout": True}, {"method": "full"}])
-def test_they_are_not_for_dropout_or_large_gradients(change):
+def test_two_threads_are_not_for_dropout_or_large_gradients(change):
     assert TrainOptions(data="-").allows_lanes and not TrainOptions(data="-", **change).allows_lanes
 
 
 @pytest.mark.planned
-def test_they_are_the_default_where_there_is_room_to_spare(cli, job, tmp_path):
+def test_two_threads_are_the_default_where_there_is_room_to_spare(cli, job, tmp_path):
     assert "in two lanes" in cli("train", *runs.flags(job), "--output", tmp_path).err
     free = glmtune.plan(**job)
     held = glmtune.plan(**job, memory_limit=int(1.3 * free["peak_bytes"]))

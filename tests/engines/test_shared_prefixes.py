@@ -15,6 +15,7 @@ from glmtune.core.example import blank_filling_example, causal_example
 from glmtune.data.batching import shared_prefix
 from glmtune.data.batching.packing import computed_tokens, micro_batches, shares
 from glmtune.engines.gradients import add_gradients
+from glmtune.objectives.cross_entropy import CrossEntropy
 
 from support import build, many, plain, runs
 
@@ -54,7 +55,8 @@ def test_any_split_over_any_replicas(model_folder, family, method, drawn):
     budget, targets = drawn.draw(st.integers(1, 60)), sum(example.target_count for example in examples)
     model.plan = replace(model.plan, recomputed_layers=drawn.draw(st.integers(0, 3)))
     model.modules.zero_grad()
-    losses = add_gradients(model, [pack for own in by_replica for pack in micro_batches(own, budget)], 1 / targets, 0.0)
+    packs = [pack for own in by_replica for pack in micro_batches(own, budget)]
+    losses = -add_gradients(model, packs, CrossEntropy(), 1 / targets)
     assert losses.mean().item() == pytest.approx(loss, rel=1e-5)
     plain.assert_gradients(model, expected)
 

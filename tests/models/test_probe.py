@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ import glmtune
 from glmtune.methods import compiling
 from glmtune.models.hf import lean, probe
 from glmtune.ops import matmul, precision
-from glmtune.ops.attention import varlen
 
 from support import build, tiny
 from support.exports import write_adapter
@@ -168,14 +168,12 @@ def test_the_fast_paths_check_themselves_without_tf32(llama, tf32, monkeypatch):
         seen.append(torch.backends.cuda.matmul.fp32_precision)
         return result
 
-    monkeypatch.setattr(matmul, "_by_onednn", lambda *args: record(torch.nn.functional.linear(*args)))
+    kernel = replace(matmul.ONEDNN, run=lambda *args: record(torch.nn.functional.linear(*args)))
     with Tf32():
-        assert matmul._passes_check.__wrapped__()
-    monkeypatch.setattr(varlen, "VarlenAttention", lambda *args: record(varlen.SegmentAttention(*args[:2])))
-    assert varlen.passes_check.__wrapped__(torch.device("cpu"), torch.bfloat16, 8)
+        assert matmul.LINEAR.passes_check(kernel, torch.device("cpu"), torch.float32, ())
     monkeypatch.setattr(compiling, "_compiled", lambda forward: lambda *args, **named: record(forward(*args, **named)))
-    compiling.compile_layers(build.tuned(llama, "lora"), build.example_of([5, 6, 7]))
-    assert seen == ["ieee"] * 6
+    compiling.check_compiled(build.tuned(llama, "lora", compiled=True), build.example_of([5, 6, 7]))
+    assert seen == ["ieee"] * 5
 
 
 def test_tf32_from_the_environment_is_lifted_and_comes_back():

@@ -1,4 +1,6 @@
-"""oneDNN's products give the gradients of torch's own."""
+"""oneDNN's matmuls give the gradients of torch's own."""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,23 +14,21 @@ from support import build, onednn, plain
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs a torch with oneDNN")
 
 
-@pytest.fixture(autouse=True)
-def _checked_anew():
-    matmul._passes_check.cache_clear()
-    yield
-    matmul._passes_check.cache_clear()
+def use_kernel(patch, run):
+    onednn.take_for_every_product(patch)
+    patch.setattr(matmul.LINEAR, "kernels", [replace(matmul.ONEDNN, run=run)])
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("method", ["lora", "dora", "ptuning", "full"])
 @pytest.mark.parametrize("family", ["qwen2", "glm"])
-def test_they_give_the_plain_gradients(model_folder, family, method, recompute, monkeypatch):
+def test_onednn_gives_the_plain_gradients(model_folder, family, method, recompute, monkeypatch):
     examples = [causal_example(range(10, end), [True] * (end - 10)) for end in (13, 47)]
     loss, expected = plain.gradients_alone(build.tuned(model_folder(family), method), examples)
-    shapes, real = set(), matmul._by_onednn
-    onednn.take_for_every_product(monkeypatch)
+    shapes = set()
+    use_kernel(monkeypatch, lambda *each: shapes.add(each[1].shape) or matmul.ONEDNN.run(*each))
     model = build.tuned(model_folder(family), method, recompute=recompute)
-    monkeypatch.setattr(matmul, "_by_onednn", lambda *each: shapes.add(each[1].shape) or real(*each))
+    shapes.clear()
     assert accumulate_gradients(model, examples).mean().item() == pytest.approx(loss, rel=1e-5)
     plain.assert_gradients(model, expected)
     head = model.network.module.lm_head.weight
@@ -41,9 +41,8 @@ def _missing(*_):
 
 @pytest.mark.parametrize(("kernel", "cause"), [(lambda input, *_: input, "differ"), (_missing, "no such operation")])
 def test_a_kernel_that_is_wrong_or_missing_is_not_used(kernel, cause, monkeypatch, caplog):
-    onednn.take_for_every_product(monkeypatch)
-    monkeypatch.setattr(matmul, "_by_onednn", kernel)
+    use_kernel(monkeypatch, kernel)
     rows, weight = torch.randn(2, 9, 9)
     torch.testing.assert_close(matmul.linear(rows, weight, None), rows @ weight.T)
     torch.testing.assert_close(matmul.input_gradient(rows, weight), rows @ weight)
-    assert caplog.text.count("oneDNN's products are off") == 1 and cause in caplog.text
+    assert caplog.text.count("oneDNN's matmul is off") == 1 and cause in caplog.text

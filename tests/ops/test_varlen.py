@@ -12,7 +12,9 @@ from glmtune.core.batch import Segment
 from glmtune.core.example import blank_filling_example, causal_example
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.engines.gradients import accumulate_gradients
+from glmtune.ops import kernels
 from glmtune.ops.attention import varlen
+from glmtune.ops.attention.registry import ATTENTION, BLOCKED, VARLEN
 
 from support import build, plain
 from support.segments import check_against_dense, forests
@@ -41,20 +43,16 @@ def kernel(monkeypatch):
     monkeypatch.setattr(varlen, "flash", plain_kernel)
 
 
-def on(device):
-    return functools.partial(varlen.VarlenAttention, device=device)
-
-
 @settings(max_examples=80)
 @given(forests(), st.sampled_from([0, 1, 12]), st.sampled_from([1, 2, 4]), st.sampled_from([None, None, 2.0]))
 def test_any_forest_equals_one_dense_mask(kernel, segments, prefix, groups, softcap):
-    check_against_dense(on(CPU), segments, prefix, groups, softcap=softcap)
+    check_against_dense(varlen.VarlenAttention, segments, prefix, groups, softcap=softcap)
 
 
 @settings(max_examples=60)
 @given(forests(causal=st.just(True)), st.sampled_from([0, 0, 3]), st.integers(1, 12))
 def test_a_window_spans_ancestors_and_spares_the_prefix(kernel, segments, prefix, window):
-    check_against_dense(on(CPU), segments, prefix, 2, window=window, scale=0.5)
+    check_against_dense(varlen.VarlenAttention, segments, prefix, 2, window=window, scale=0.5)
 
 
 def test_unrelated_causal_examples_are_one_call_and_are_not_copied():
@@ -66,20 +64,26 @@ def test_the_check_turns_away_a_kernel_that_is_missing_or_wrong(monkeypatch, cap
     def blind_to_the_edge(inputs, call, *settings):
         return plain_kernel(inputs, varlen.Call(**vars(call) | {"causal": False}), *settings)
 
-    check = functools.partial(varlen.passes_check.__wrapped__, CPU, torch.bfloat16, 16)
-    monkeypatch.setattr(varlen.log, "handlers", [caplog.handler])
+    check = functools.partial(ATTENTION.passes_check, VARLEN, CPU, torch.bfloat16, ((16, 16),))
+    monkeypatch.setattr(kernels.log, "handlers", [caplog.handler])
     assert not check() and "Variable-length attention is off" in caplog.text
     monkeypatch.setattr(varlen, "flash", blind_to_the_edge)
-    assert not check() and "differs from plain attention" in caplog.text
+    assert not check() and "differs from the plain form" in caplog.text
     monkeypatch.setattr(varlen, "flash", plain_kernel)
     assert check()
 
 
 def test_it_is_only_for_what_the_kernel_takes():
-    assert varlen.may_suit(CUDA, torch.float16, [(2, 128)] * 4)
-    assert not varlen.may_suit(CPU, torch.float16, [(2, 128)] * 4)
-    assert not varlen.may_suit(CUDA, torch.float32, [(2, 128)] * 4)
-    assert not any(varlen.may_suit(CUDA, torch.float16, each) for each in ([(2, 20)] * 2, [(2, 192), (2, 128)]))
+    def is_chosen(device, dtype, sizes):
+        return ATTENTION.choose(device, dtype, (sizes,), check=False) is varlen.VarlenAttention
+
+    assert is_chosen(CUDA, torch.float16, (128, 128))
+    assert not is_chosen(CPU, torch.float16, (128, 128)) and not is_chosen(CUDA, torch.float32, (128, 128))
+    assert not is_chosen(CUDA, torch.float16, (20, 20)) and not is_chosen(CUDA, torch.float16, (192, 128))
+
+
+def test_the_blocked_kernel_passes_its_check_on_a_cpu():
+    assert ATTENTION.choose(CPU, torch.float32) is BLOCKED.run
 
 
 def examples_for(family):
@@ -93,14 +97,12 @@ def examples_for(family):
 @pytest.mark.parametrize("family", ["llama", "chatglm", "mistral", "gpt2"])
 def test_a_model_gets_the_gradients_of_each_example_alone(kernel, model_folder, family, method):
     model, examples = build.tuned(model_folder(family), method, recompute=True), examples_for(family)
-    model.uses_varlen = True
+    model.attention_kernel = varlen.VarlenAttention
     accumulate_gradients(model, with_shared_prefixes(examples))
     plain.assert_gradients(model, plain.gradients_alone(model, examples)[1])
 
 
-needs_flash = pytest.mark.skipif(
-    not varlen.may_suit(CUDA, torch.float16, [(1, 8)] * 2), reason="needs an Ampere GPU or a later one"
-)
+needs_flash = pytest.mark.skipif(not varlen.suits(CUDA, ((8, 8),)), reason="needs an Ampere GPU or a later one")
 
 
 @pytest.mark.gpu
@@ -112,7 +114,7 @@ def test_the_real_kernel_equals_one_dense_mask(dtype, drawn):
     window = drawn.draw(st.none() | st.integers(1, 12))
     segments = drawn.draw(forests(causal=st.just(True)) if window else forests())
     prefix, groups = drawn.draw(st.sampled_from([0, 0, 12])), drawn.draw(st.sampled_from([1, 2, 4]))
-    check_against_dense(on(CUDA), segments, prefix, groups, "cuda", dtype, window=window)
+    check_against_dense(varlen.VarlenAttention, segments, prefix, groups, "cuda", dtype, window=window)
 
 
 @pytest.mark.gpu
@@ -124,7 +126,7 @@ def test_the_real_kernel_equals_one_dense_mask(dtype, drawn):
 def test_a_gpu_gets_those_gradients_without_the_host_waiting(model_folder, family, method, recompute):
     examples, folder = examples_for(family), model_folder(family)
     model = build.tuned(folder, method, device="cuda", dtype=torch.float16, tokens=100, recompute=recompute)
-    assert model.uses_varlen
+    assert model.attention_kernel is varlen.VarlenAttention
     torch.cuda.set_sync_debug_mode("error")
     try:
         accumulate_gradients(model, with_shared_prefixes(examples))

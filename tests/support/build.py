@@ -32,10 +32,10 @@ def plan(device="cpu", dtype=torch.float32, tokens=4096, chunk=16, recompute=Fal
     return Plan(torch.device(device), dtype, tokens, chunk, 1000 * recompute, narrow)
 
 
-def tuned(folder, method="full", quantization=None, **plan_settings):
+def tuned(folder, method="full", quantization=None, compiled=False, **plan_settings):
     family = open_family(str(folder))
     method = make_method(MethodOptions(**METHODS[method]), family, None)
-    model = TunedModel(family, method, plan(**plan_settings), quantization).load()
+    model = TunedModel(family, method, plan(**plan_settings), quantization, compiled=compiled).load()
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.trainable.items():
         if "lora_B" in name:  # It starts at zero, which would make A's gradient zero too.

@@ -1,9 +1,10 @@
-"""Tiny models are too small for oneDNN's products, and most processors do not take them."""
+"""Tiny models are too small for oneDNN's matmuls, and most processors do not take them."""
 
 from glmtune.ops import matmul
 
 
 def take_for_every_product(patch):
+    patch.setattr(matmul.LINEAR, "_chosen", {})
     patch.setattr(matmul, "_onednn_is_faster", lambda: True)
     patch.setattr(matmul, "_FEWEST_ROWS", 1)
     patch.setattr(matmul, "_SMALLEST_WEIGHT", 1)

@@ -1,12 +1,10 @@
 """The slow, obvious computations that the packed path is held to."""
 
-from contextlib import ExitStack, contextmanager
-
 import torch
 from torch.nn import functional
 
 from glmtune.core.batch import Batch
-from glmtune.methods.lora.fused import fuse, unfuse
+from glmtune.models.forwards import original_forwards
 
 
 def visibility(segments):
@@ -49,23 +47,13 @@ class DenseAttention:
         return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(0, 1)
 
 
-@contextmanager
 def stock_layers(model):
     """peft's and transformers' own forward passes, around whatever attention they are given."""
-    network, adapted = model.network, [each for each in model.modules.modules() if hasattr(each, "lora_A")]
-    with ExitStack() as stack:
-        if hasattr(network, "as_stock"):
-            stack.enter_context(network.as_stock())
-            network.module.set_attn_implementation("glmtune")
-        for layer in adapted:
-            unfuse(layer)
-            stack.callback(fuse, layer)
-        yield
+    return original_forwards(model.network.module)
 
 
 def logits_alone(model, example):
     batch, network = Batch.of([example], model.plan.device), model.network
-    network.recomputed_layers = 0
     with stock_layers(model):
         return network.logits(network.hidden_states(batch, DenseAttention(batch.segments, model._prefix())))
 

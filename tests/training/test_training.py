@@ -249,7 +249,7 @@ def test_a_models_own_dropout_is_off_unless_asked_for(cli, model_folder, data, t
 
 def test_running_out_of_memory_gets_a_remedy(llama, data, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "glmtune.engines.gradients.backward_token_losses", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+        "glmtune.ops.chunked_head.ChunkedHead.backward", lambda *_: torch.empty(2**60, dtype=torch.uint8)
     )
     with pytest.raises(glmtune.RunError, match=r"(?s)Out of memory.*--memory-limit"):
         glmtune.train(model=llama, data=data, output=tmp_path)

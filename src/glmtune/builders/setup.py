@@ -30,10 +30,10 @@ _DEFAULT_MAX_LENGTH = 2048
 
 
 class ModelSetup:
-    """Reads neither the model's weights nor its tokenizer."""
+    """A model's folder and adapter, opened without reading its weights or its tokenizer."""
 
     def __init__(self, options: ModelOptions, commit: str | None = None, tokenizer_commit: str | None = None) -> None:
-        """The commits are those that a resumed run began with."""
+        """The commits are the hub revisions that a resumed run began with."""
         adapter = read_adapter(options.adapter) if options.adapter else None
         self.family = family = _open_family(options, adapter, commit, tokenizer_commit)
         self.adapter = adapter.for_family(family) if adapter else None
@@ -48,10 +48,10 @@ class ModelSetup:
 
 
 class Setup(ModelSetup):
-    """Reads none of the model's weights."""
+    """A `ModelSetup` with the tokenizer, the chat template and the prompt settings. It reads no weights."""
 
     def __init__(self, options: ModelOptions, today: date | None = None, model: ModelSetup | None = None) -> None:
-        """`model` is for a caller that has opened it already."""
+        """Pass `model` if it is open already."""
         vars(self).update(vars(model or ModelSetup(options)))
         family, adapter = self.family, self.adapter
 
@@ -77,7 +77,7 @@ class Setup(ModelSetup):
                 log.warning("It was trained with %s %s, and now gets %s.", flag(name), getattr(trained, name), now)
 
     def manifest(self, method: MethodName, usage: Usage | None = None) -> Manifest:
-        """What a result must remember. `usage` is that of the data that it is being trained on."""
+        """What a saved result records about its training. `usage` is how the training data used the template."""
         folder = self.family.folder
         tokenizer = self.family.tokenizer_path
         return Manifest(
@@ -99,11 +99,11 @@ class Setup(ModelSetup):
         )
 
     def frame(self, conversation: Conversation) -> Conversation:
-        """For generating: with all that the prompts of training had."""
+        """Give a conversation the system prompt, prompt prefix and template settings that training used."""
         return self.usage.applied_to(conversation.framed(self.system, self.prompt_prefix))
 
     def save(self, model: TunedModel, folder: Path) -> None:
-        """The weights, with a whole model's licence, and any chat template that came with `--adapter`."""
+        """Write the weights, with a whole model's licence, and any chat template that came with `--adapter`."""
         model.save(self.template, folder)
         for licence in self.family.folder.licence_files if (folder / "config.json").exists() else []:
             shutil.copyfile(licence, folder / licence.name)
@@ -111,13 +111,13 @@ class Setup(ModelSetup):
             (folder / TEMPLATE_FILE).write_text(self._own_template, encoding="utf-8", newline="\n")
 
     def load(self, plan: Plan, placement: Placement | None = None) -> TunedModel:
-        """The model with its adapter, to evaluate or generate with."""
+        """Load the model with its adapter, to evaluate or generate with."""
         if self.adapter:
             self.adapter.warn_of_other_weights(self.family)
         return TunedModel(self.family, self.job().method(), plan, self.quantization, placement=placement).load()
 
     def prompt(self, conversation: Conversation, max_new_tokens: int) -> tuple[Example, bool]:
-        """Ready for generation, and whether it had to be shortened."""
+        """Tokenise a conversation for generation. Returns the example, and whether it had to be truncated."""
         limit = self.max_length
         if self.position_limit and self.template.position_step[0]:  # The reply counts on in the prompt's positions.
             limit = min(limit, self.position_limit - min(max_new_tokens, self.position_limit // 2))
@@ -158,7 +158,7 @@ class Setup(ModelSetup):
                 )
 
     def _settle_thinking(self, options: ModelOptions, trained: Manifest | None) -> None:
-        """Training goes by its records, and everything else by the training."""
+        """Decide whether the model thinks. Training follows its records; other commands follow the training."""
         is_training, given = isinstance(options, TrainOptions), options.thinking
         self.thinking: ThinkingMode | None = (
             trained.thinking if trained and not is_training and given == "auto" else given

@@ -1,1 +1,1 @@
-"""Private. One module a command: each assembles the parts below it."""
+"""The Python API, one module for each command. A command wires builders together; start at `train`."""

@@ -17,8 +17,8 @@ from glmtune.core.errors import InputError
 from glmtune.core.plan import Plan
 from glmtune.core.system.extras import import_extra
 from glmtune.core.system.sizes import show_size
-from glmtune.methods.shared_base import load_with_shared_base
 from glmtune.methods.tuned import TunedModel
+from glmtune.models.loading.weight_store import SharedWeights
 from glmtune.planning.job import Generation
 from glmtune.serving.served import Served
 
@@ -126,4 +126,4 @@ def _load_adapter(base: TunedModel, setup: Setup) -> TunedModel:
     assert setup.adapter
     setup.adapter.warn_of_other_weights(setup.family)
     model = TunedModel(setup.family, setup.job().method(), base.plan, setup.quantization)
-    return load_with_shared_base(model, lambda name, attribute: getattr(base.slots[name].owner, attribute))
+    return model.load(SharedWeights(base.network))

@@ -1,4 +1,4 @@
-"""`glmtune train`."""
+"""`glmtune train`: read the data, plan the memory, load or resume the model, and run the training loop."""
 
 import logging
 import math
@@ -29,10 +29,12 @@ from glmtune.methods.adapter import read_adapter
 from glmtune.methods.registry import make_method
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.registry import open_family
+from glmtune.objectives.cross_entropy import CrossEntropy
 from glmtune.planning.disk import check_disk
 from glmtune.planning.estimator.estimate import MemoryEstimate
 from glmtune.planning.search import Room
 from glmtune.planning.workload import steps_of, steps_of_scoring
+from glmtune.training.batch_source import DatasetBatches
 from glmtune.training.checkpoint.record import check_all_agree, check_same_recipe, make_record
 from glmtune.training.checkpoint.run_folder import RunFolder
 from glmtune.training.checkpoint.shared_folder import check_all_can_read, own_folder
@@ -54,10 +56,10 @@ def run(options: TrainOptions) -> dict[str, Any]:
     if options.output is None:
         raise InputError("--output is missing.", "Name a folder for the run, as a flag or in a YAML file.")
     _check_inputs_are_elsewhere(options, RunFolder(Path(options.output)))
-    return launch_job("train", options, _run_as_one_of)
+    return launch_job("train", options, _run_rank)
 
 
-def _run_as_one_of(options: TrainOptions, world: DistributedContext) -> dict[str, Any]:
+def _run_rank(options: TrainOptions, world: DistributedContext) -> dict[str, Any]:
     assert options.output
     memory.forget_earlier_peaks()
     with own_folder(RunFolder(Path(options.output)), world) as folder, managing_memory(options, _LESS_MEMORY):
@@ -65,7 +67,7 @@ def _run_as_one_of(options: TrainOptions, world: DistributedContext) -> dict[str
 
 
 def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) -> dict[str, Any]:
-    """Everything that can be refused comes before the first change to the folder."""
+    """Train on this rank. Everything that can be refused comes before the first change to the run folder."""
     world.begin("reading the data")
     stored = None if options.overwrite else world.from_main("for the run's record", folder.read_record)
     started = stored["started"] if stored and isinstance(stored.get("started"), date) else date.today()
@@ -119,10 +121,12 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
     with allocator.reusing_small_blocks():
         model = _load(options, setup, plan, checkpoint, world)
     if options.compile:
-        from glmtune.methods.compiling import compile_layers  # It imports the compiler.
+        from glmtune.methods.compiling import check_compiled  # It imports the compiler.
 
-        compile_layers(model, data.examples[0])
-    engine = make_engine(model, options, world, zero_tuning(options), data.examples[0])
+        check_compiled(model, data.examples[0])
+    engine = make_engine(
+        model, CrossEntropy(options.label_smoothing), options, world, zero_tuning(options), data.examples[0]
+    )
     if estimate and estimate.worst_batch and schedule.total > 1 and _is_worth_a_trial(estimate, fitted.room):
         log.info("Trying the largest micro-batch first: %d tokens.", estimate.worst_batch.tokens)
         engine.try_out(estimate.worst_batch.blank_examples(), estimate.worst_batch.follows_another)
@@ -136,7 +140,7 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
     loop = Loop(
         engine,
         schedule,
-        data.examples,
+        DatasetBatches(data.examples, schedule),
         scored,
         folder,
         manifest,
@@ -191,7 +195,7 @@ def _checkpoint_to_resume(
 def _load(
     options: TrainOptions, setup: Setup, plan: Plan, checkpoint: Path | None, world: DistributedContext
 ) -> TunedModel:
-    """A checkpoint is an ordinary adapter or model, with the optimizer's state beside it."""
+    """Load the model to train. A checkpoint is an ordinary adapter or model, with the optimizer's state beside it."""
     family, start = setup.family, setup.adapter
     if start:
         start.warn_of_other_weights(family)
@@ -203,7 +207,8 @@ def _load(
             start = read_adapter(checkpoint)
     method = make_method(options, family, start)
     placement = make_placement(plan, world)
-    model = TunedModel(family, method, plan, setup.quantization, options.model_dropout, placement).load(options.seed)
+    model = TunedModel(family, method, plan, setup.quantization, options.model_dropout, placement, options.compile)
+    model.load(seed=options.seed)
     for adapter in filter(None, (start, setup.adapter)):
         adapter.close_files()  # Either may be a checkpoint, which its run will remove.
     return model

@@ -14,7 +14,7 @@ from glmtune.core.example import NO_TARGET, Example
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """Its tokens see all the segment's ancestors, and their own segment (up to themselves, if causal)."""
+    """A run of tokens. They see all of the segment's ancestors, and their own segment (up to themselves, if causal)."""
 
     length: int
     causal: bool = True
@@ -24,17 +24,19 @@ class Segment:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Batch:
+    """The tensors of one micro-batch. Its segments form a tree, which is the attention mask."""
+
     input_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [rows, tokens]
     segments: tuple[Segment, ...]
-    target_index: torch.Tensor  # [targets]: each target's token, which a shared start may have several times
+    target_index: torch.Tensor  # [targets]: each target's token, which a shared prefix may have several times
     target_ids: torch.Tensor  # [targets]
     last_segments: tuple[int, ...]
     """For each example, the segment that it ends in."""
 
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device) -> "Batch":
-        """An example's shared start is that of the one before it, and is not there again."""
+        """Pack examples end to end. A prefix that an example shares with the one before it is stored once."""
         starts = [0, *(example.shared for example in examples[1:])]
         segments: list[Segment] = []
         last_segments, target_index = [], []
@@ -42,7 +44,7 @@ class Batch:
         places, tokens = np.zeros(0, dtype=np.int64), 0  # Where that example's tokens are in the batch.
         for number, (example, start) in enumerate(zip(examples, starts, strict=True)):
             path = [(end, segment) for end, segment in path if end <= start]
-            for first, end, causal, follows in _stretches(example, start, starts[number + 1 :]):
+            for first, end, causal, follows in _segment_bounds(example, start, starts[number + 1 :]):
                 segments.append(Segment(end - first, causal, path[-1][1] if follows else None))
                 path.append((end, len(segments) - 1))
             last_segments.append(path[-1][1])
@@ -64,13 +66,13 @@ class Batch:
 
 
 def send(values: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """From pinned memory, so that the host prepares the next micro-batch while a GPU computes this one."""
+    """Copy an array to a device, through pinned memory so that the host need not wait for a GPU."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def _stretches(example: Example, start: int, later_starts: list[int]) -> Iterator[tuple[int, int, bool, bool]]:
-    """Of its own tokens: the first, the end, whether they are causal, and whether they see those before them."""
+def _segment_bounds(example: Example, start: int, later_starts: list[int]) -> Iterator[tuple[int, int, bool, bool]]:
+    """Cut an example's unshared tokens into segments: (first, end, is causal, sees the tokens before it)."""
     forks = list(takewhile(lambda fork: fork > start, accumulate(later_starts, min)))
     offset = 0
     for length, bidirectional in example.parts or [(len(example), example.bidirectional)]:

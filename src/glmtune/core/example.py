@@ -20,7 +20,7 @@ class Example:
     """How many leading tokens see each other in both directions."""
     origin: str = ""
     parts: tuple[tuple[int, int], ...] = ()
-    """The length and `two_way` of each document, if it holds several that must not see each other."""
+    """The length and `bidirectional` of each document, if it holds several that must not see each other."""
     shared: int = 0
     """How many leading tokens are those of the example before it in its step, and need not be computed again."""
 
@@ -36,14 +36,18 @@ class Example:
         return int(np.count_nonzero(self.target_ids != NO_TARGET))
 
 
+Group = tuple[Example, ...]
+"""The examples that an objective scores together. In supervised training, a group is one example."""
+
+
 def causal_example(ids: Sequence[int], learnt: Sequence[bool], origin: str = "") -> Example:
-    """`learnt[t]` says whether token t is a target, of the position before it."""
+    """Build a next-token example. `learnt[t]` says whether token t is a target of the position before it."""
     positions = np.arange(len(ids), dtype=np.int32)[None]
     return Example(np.array(ids, dtype=np.int32), _aligned_targets(ids, learnt), positions, 0, origin)
 
 
 def blank_filling_example(context: Sequence[int], span: Sequence[int], mask_index: int, origin: str = "") -> Example:
-    """GLM's layout: a two-way context, then a span that opens with its start token and fills the mask."""
+    """Build GLM's layout: a bidirectional context, then a span that opens with its start token and fills the mask."""
     ids = [*context, *span]
     learnt = [False] * (len(context) + 1) + [True] * (len(span) - 1)
     in_text = [*range(len(context)), *[mask_index] * len(span)]
@@ -53,7 +57,7 @@ def blank_filling_example(context: Sequence[int], span: Sequence[int], mask_inde
 
 
 def joined(examples: Sequence[Example], origin: str) -> Example:
-    """One example in which none sees another."""
+    """Concatenate examples into one, in which none attends to another."""
     return Example(
         np.concatenate([example.input_ids for example in examples]),
         np.concatenate([example.target_ids for example in examples]),

@@ -1,4 +1,4 @@
-"""How a job is spread over processes."""
+"""How a job is divided among processes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,12 +17,12 @@ class ParallelLayout:
 
     @property
     def replicas(self) -> int:
-        """How many ways a step's examples are divided."""
+        """The data-parallel size: how many ways a step's examples are divided."""
         return self.processes // self.tensor_parallel
 
     @property
     def shards_weights(self) -> bool:
-        """Among the replicas."""
+        """Whether the weights are sharded among the data-parallel replicas."""
         return self.engine == "fsdp" or self.zero_stage == 3
 
     @property
@@ -31,7 +31,7 @@ class ParallelLayout:
 
     @property
     def in_lockstep(self) -> bool:
-        """Whether a pass through the model needs the other processes."""
+        """Whether a pass through the model communicates with other ranks."""
         return self.engine != "ddp" or self.tensor_parallel > 1
 
     def summary(self) -> str:

@@ -12,19 +12,19 @@ from glmtune.core.parallel_layout import ParallelLayout
 class Plan:
     device: torch.device
     dtype: torch.dtype
-    """Of the arithmetic and the frozen weights. Trainable weights are always float32."""
+    """The dtype of the arithmetic and of the frozen weights. Trainable weights are always float32."""
     micro_batch_tokens: int
     loss_chunk_tokens: int
     recomputed_layers: int = 0
-    """Counted from the bottom: by the time the backward pass gets there, the layers above have freed their memory."""
+    """How many layers use gradient checkpointing. They are the lowest: the backward pass frees those above first."""
     narrow_dtype: torch.dtype | None = None
-    """Frozen matrices stay in this, their stored dtype, and are widened a tile at a time as they are used."""
+    """The checkpoint's half-precision dtype, if frozen matrices stay in it and are upcast a tile at a time."""
     replies_at_once: int = 1
     layout: ParallelLayout = field(default_factory=ParallelLayout)
     lanes: int = 1
-    """With two, a CPU computes two micro-batches of a step side by side, each on half of its threads."""
+    """How many micro-batches a CPU computes concurrently: one, or two on half of its threads each."""
     reuses_memory: bool = False
-    """On a CPU: freed memory is kept for the next tensor, which is faster, and leaves holes."""
+    """Whether the CPU allocator keeps freed memory for the next tensor. That is faster, but fragments it."""
 
     def as_json(self) -> dict[str, Any]:
         named = {

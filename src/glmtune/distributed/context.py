@@ -1,4 +1,4 @@
-"""The processes of a job, and the small facts that they exchange so that all take the same decisions."""
+"""The processes of a job, and the small values that they exchange so that all take the same decisions."""
 
 import atexit
 import logging
@@ -25,7 +25,7 @@ Poll = Callable[[], None]
 
 
 class DistributedContext:
-    """Of one process, which needs no communication."""
+    """The processes of a job. This base class is a single process, which needs no communication."""
 
     rank, size = 0, 1
 
@@ -43,24 +43,24 @@ class DistributedContext:
         self.tick()
 
     def tick(self) -> None:
-        """Tells the supervisor that work goes on."""
+        """Tell the watchdog that this rank is making progress."""
         self.ticks += 1
 
     def connect(self, device: torch.device) -> None:
-        """An engine that offloads needs a process group even in one process."""
+        """Start the process group if there is none. An engine that offloads needs one even in a single process."""
         if not distributed.is_initialized():
             os.environ.update({"LOCAL_RANK": "0"} | card_settings(device))
             start_process_group(_private_store(), self.rank, self.size, device)
 
     def numbers(self, what: str, own: float) -> list[float]:
-        """Every process's, by rank."""
+        """All-gather one number, in rank order. `what` names the exchange, for error messages."""
         return [own]
 
     def gather(self, what: str, own: Value) -> list[Value]:
         return [own]
 
     def from_main(self, what: str, work: Callable[[], Value]) -> Value:
-        """If the first process refuses the job, all do."""
+        """Run `work` on rank 0 and broadcast its result. If it raises an InputError, every rank does."""
         own: Any = None
         try:
             own = work() if self.is_main else None
@@ -72,7 +72,7 @@ class DistributedContext:
         return result
 
     def agree_to_go_on(self, poll: Poll) -> None:
-        """A signal to any process stops them all at the same point."""
+        """Poll on every rank, so that a signal to any of them stops all at the same point."""
         try:
             poll()
         except Exception:
@@ -84,12 +84,14 @@ class DistributedContext:
 
 
 class ProcessGroupContext(DistributedContext):
+    """Several processes, connected by torch.distributed."""
+
     def __init__(self, rank: int, size: int) -> None:
         super().__init__()
         self.rank, self.size = rank, size
 
     def numbers(self, what: str, own: float) -> list[float]:
-        """A collective pairs with any other of its shape, so each carries its step, phase and purpose."""
+        """All-gather one number. A tag of step, phase and purpose shows if ranks pair up different collectives."""
         tag = zlib.crc32(f"{self.step} {self.phase} {what}".encode())
         rows = [torch.zeros(2, dtype=torch.float64) for _ in range(self.size)]
         distributed.all_gather(rows, torch.tensor([tag, own], dtype=torch.float64))
@@ -109,7 +111,7 @@ class ProcessGroupContext(DistributedContext):
 
 
 def start_process_group(store: distributed.Store, rank: int, size: int, device: torch.device) -> None:
-    """Small facts and offloaded tensors go over gloo. The supervisor, not a timeout, decides what has stalled."""
+    """Connect the ranks. CPU tensors go over gloo. The watchdog, not a timeout, decides what has stalled."""
     has_nccl = device.type == "cuda" and distributed.is_nccl_available()
     if device.type == "cuda" and not has_nccl and size > 1:
         log.warning(

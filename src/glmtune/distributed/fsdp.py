@@ -9,13 +9,14 @@ from torch import Tensor, distributed, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from glmtune.compat.torch import local_shard
 from glmtune.distributed.replicated import BUCKET_BYTES, Replicated
 from glmtune.models.loading.placement import Result, allocate
 from glmtune.models.network import Network
 
 
 class Root(nn.Module):
-    """Owns what is outside the layers. That stays gathered after its forward pass, so the loss can use the head."""
+    """The root FSDP unit, for the weights outside the layers. They stay gathered, so the loss can use the head."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -27,7 +28,7 @@ class Root(nn.Module):
 
 class Sharded(Replicated):
     def local(self, tensor: Tensor) -> Tensor:
-        return tensor._local_tensor.detach() if isinstance(tensor, DTensor) else tensor.detach()
+        return (local_shard(tensor) if isinstance(tensor, DTensor) else tensor).detach()
 
     def _run(self, forward: Callable[[], Result]) -> Result:
         return self._roots[0](forward)

@@ -1,4 +1,4 @@
-"""Replicas that each hold all the weights, or with tensor parallelism a group that holds them together."""
+"""DDP: each replica holds all the weights, or with tensor parallelism a group of ranks holds them together."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from glmtune.compat.torch import foreach_div_
 from glmtune.core.plan import Plan
 from glmtune.distributed.context import DistributedContext
-from glmtune.distributed.tensor_parallel import Cut, key_value_parts, split_layers
-from glmtune.models.loading.loader import Slot
+from glmtune.distributed.tensor_parallel import ShardSpec, key_value_parts, split_layers
 from glmtune.models.loading.placement import Placement, Result
-from glmtune.models.network import Network
+from glmtune.models.network import Network, Slot
 from glmtune.weights.mapped import copy_by_tiles
 from glmtune.weights.writing import Pending
 
@@ -21,7 +21,7 @@ BUCKET_BYTES = 16 * 2**20
 
 
 class Replicated(Placement):
-    """Gradients are summed once, after a step's last micro-batch, so replicas need not keep pace before that."""
+    """The placement for DDP. Gradients are all-reduced once a step, so replicas need not keep pace before that."""
 
     def __init__(self, world: DistributedContext, plan: Plan) -> None:
         self._world, self._plan, layout = world, plan, plan.layout
@@ -30,7 +30,7 @@ class Replicated(Placement):
         self._mesh = init_device_mesh(
             plan.device.type, (layout.replicas, self._ways), mesh_dim_names=("data", "tensor")
         )
-        self._slot_cuts: dict[Slot, Cut] = {}
+        self._slot_specs: dict[Slot, ShardSpec] = {}
         self._prefix_weights: set[Tensor] = set()
         self._key_value_parts = 1
         # By how many neighbours hold the same part.
@@ -38,7 +38,7 @@ class Replicated(Placement):
 
     def allocate(self, network: Network, device: torch.device) -> None:
         if self._ways > 1:
-            self._slot_cuts = split_layers(network, self._ways, self._mesh["tensor"])
+            self._slot_specs = split_layers(network, self._ways, self._mesh["tensor"])
             self._key_value_parts = key_value_parts(network, self._ways)
             if 1 < (copies := self._ways // self._key_value_parts) < self._ways:
                 self._copies[copies] = distributed.new_subgroups(copies)[0]
@@ -53,18 +53,18 @@ class Replicated(Placement):
         return keys_or_values.chunk(parts)[self._way * parts // self._ways] if parts > 1 else keys_or_values
 
     def whole_shape(self, weight: Tensor) -> Sequence[int]:
-        cut, shape = self._cut(weight), list(weight.shape)
-        if cut.parts > 1:
-            shape[cut.dim] *= cut.parts
+        spec, shape = self._spec(weight), list(weight.shape)
+        if spec.parts > 1:
+            shape[spec.dim] *= spec.parts
         return shape
 
     def put(self, weight: Tensor, whole: Tensor, local: Tensor | None = None) -> None:
         self._world.tick()
-        local, cut = self.local(weight) if local is None else local, self._cut(weight)
+        local, spec = self.local(weight) if local is None else local, self._spec(weight)
         if whole.ndim == 0:
             local.copy_(whole)
             return
-        sections = cut.part_of(whole, self._way * cut.parts // self._ways) if cut.parts > 1 else [whole]
+        sections = spec.part_of(whole, self._way * spec.parts // self._ways) if spec.parts > 1 else [whole]
         row = -self._first_row(weight)
         for section in sections:  # Only rows are ever in sections.
             first, last = max(row, 0), min(row + len(section), len(local))
@@ -73,17 +73,17 @@ class Replicated(Placement):
             row += len(section)
 
     def pending(self, weight: Tensor, local: Tensor | None = None) -> Pending:
-        own, cut = self.local(weight) if local is None else local, self._cut(weight)
+        own, spec = self.local(weight) if local is None else local, self._spec(weight)
 
         def pieces() -> Iterator[Tensor]:
             self._world.tick()
-            if cut.parts == 1:
+            if spec.parts == 1:
                 yield from self._rows(weight, own)
                 return
             part = torch.cat([rows.cpu() for rows in self._rows(weight, own)])
             parts = [torch.empty_like(part) for _ in range(self._ways)]
             distributed.all_gather(parts, part, self._copies[self._ways])
-            yield cut.joined(parts[:: self._ways // cut.parts])
+            yield spec.joined(parts[:: self._ways // spec.parts])
 
         return Pending(self.whole_shape(weight), own.dtype, pieces)
 
@@ -106,14 +106,14 @@ class Replicated(Placement):
         if self._plan.layout.replicas > 1 and not self._plan.layout.shards_weights:
             _sum(list(gradients.values()), self._mesh.get_group("data"))
         for copies, group in self._copies.items() if self._ways > 1 else ():
-            held = {w: gradient for w, gradient in gradients.items() if self._ways == copies * self._cut(w).parts}
+            held = {w: gradient for w, gradient in gradients.items() if self._ways == copies * self._spec(w).parts}
             _sum(list(held.values()), group)
             # Averaging what is equal already keeps a GPU's rounding from driving the copies apart.
-            if equal := [gradient for w, gradient in held.items() if not self._cut(w).has_partial_gradient]:
-                torch._foreach_div_(equal, copies)
+            if equal := [gradient for w, gradient in held.items() if not self._spec(w).has_partial_gradient]:
+                foreach_div_(equal, copies)
 
     def counts_towards_the_norm(self, weight: Tensor) -> bool:
-        is_first_copy = self._way % (self._ways // self._cut(weight).parts) == 0
+        is_first_copy = self._way % (self._ways // self._spec(weight).parts) == 0
         return is_first_copy and (self._replica == 0 or self._plan.layout.shards_weights)
 
     def _allocate(self, network: Network, device: torch.device) -> None:
@@ -129,20 +129,24 @@ class Replicated(Placement):
         return 0
 
     def _rows(self, weight: Tensor, own: Tensor) -> Iterator[Tensor]:
-        """Of this replica's part, from wherever they are."""
+        """Yield the rows of this tensor-parallel part of a weight, gathered from the replicas that hold them."""
         yield own
 
-    def _cut(self, weight: Tensor) -> Cut:
-        return Cut(has_partial_gradient=True) if weight in self._prefix_weights else self._cuts.get(weight, Cut())
+    def _spec(self, weight: Tensor) -> ShardSpec:
+        return (
+            ShardSpec(has_partial_gradient=True)
+            if weight in self._prefix_weights
+            else self._specs.get(weight, ShardSpec())
+        )
 
     @cached_property
-    def _cuts(self) -> dict[Tensor, Cut]:
-        """Not before allocation, which replaces the weights."""
-        return {slot.tensor: cut for slot, cut in self._slot_cuts.items()}
+    def _specs(self) -> dict[Tensor, ShardSpec]:
+        """How each weight is split. It must not be read before allocation, which replaces the weights."""
+        return {slot.tensor: spec for slot, spec in self._slot_specs.items()}
 
 
 def _sum(tensors: list[Tensor], group: distributed.ProcessGroup) -> None:
-    """Small ones travel together."""
+    """All-reduce tensors in place, the small ones in buckets."""
     buckets: list[list[Tensor]] = []
     size = BUCKET_BYTES
     for tensor in tensors:

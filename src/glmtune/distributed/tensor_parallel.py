@@ -15,14 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from glmtune.core.errors import InputError
-from glmtune.models.loading.loader import Slot
-from glmtune.models.network import Network
+from glmtune.models.network import Network, Slot
 from glmtune.models.splits import Split
 
 
 @dataclass(frozen=True)
-class Cut:
-    """Of one weight. Processes that hold the same part are neighbours."""
+class ShardSpec:
+    """How tensor parallelism splits one weight. Ranks that hold the same part are neighbours."""
 
     parts: int = 1
     dim: int = 0
@@ -31,7 +30,7 @@ class Cut:
     """Whether the gradients of a part's copies add up to its own. Otherwise each copy has all of it."""
 
     def part_of(self, whole: Tensor, part: int) -> list[Tensor]:
-        """Views, one for each section."""
+        """One part of the whole weight, as a view of each fused section."""
         return [section.chunk(self.parts, self.dim)[part] for section in whole.chunk(self.sections, self.dim)]
 
     def joined(self, parts: list[Tensor]) -> Tensor:
@@ -39,30 +38,30 @@ class Cut:
         return torch.cat([piece for pieces in by_section for piece in pieces], self.dim)
 
 
-def split_layers(network: Network, ways: int, mesh: DeviceMesh | None) -> dict[Slot, Cut]:
-    """On the meta device. Without a mesh only the shapes change, which is enough for a rehearsal."""
+def split_layers(network: Network, ways: int, mesh: DeviceMesh | None) -> dict[Slot, ShardSpec]:
+    """Split the layers, on the meta device. Without a mesh only the shapes change, which is enough for a dry run."""
     splits = network.splits()
     _check_divides(network, ways)
-    cuts: dict[Slot, Cut] = {}
+    specs: dict[Slot, ShardSpec] = {}
     for layer in network.layers:
         modules = dict(layer.named_modules())
         present = {path: split for path, split in splits.items() if path in modules}
         for block in dict.fromkeys(modules[path.rpartition(".")[0]] for path in present):
             # Whatever else a block has, such as a norm over each head, sees only this process's heads.
-            cuts |= {slot: Cut(has_partial_gradient=True) for slot in _slots(block)}
+            specs |= {slot: ShardSpec(has_partial_gradient=True) for slot in _slots(block)}
             if mesh:
                 block.register_forward_pre_hook(partial(_entering, mesh), with_kwargs=True)
             if hasattr(block, "num_key_value_groups"):  # How many heads share each, in transformers' own attention.
                 block.num_key_value_groups //= ways // key_value_parts(network, ways)
         for path, split in present.items():
-            cuts |= _cuts(modules[path], split, split.parts(ways) or 1)
+            specs |= _shard_specs(modules[path], split, split.parts(ways) or 1)
             if mesh and split.by == "inputs":
                 _sum_outputs(modules[path], mesh)
-    for slot, cut in cuts.items():
-        if cut.parts > 1:
+    for slot, spec in specs.items():
+        if spec.parts > 1:
             weight = slot.tensor
-            setattr(slot.owner, slot.attribute, nn.Parameter(_blank_part(weight, cut), weight.requires_grad))
-    return cuts
+            setattr(slot.owner, slot.attribute, nn.Parameter(_blank_part(weight, spec), weight.requires_grad))
+    return specs
 
 
 def key_value_parts(network: Network, ways: int) -> int:
@@ -87,28 +86,28 @@ def _slots(module: nn.Module) -> Iterator[Slot]:
     return (Slot(owner, name) for owner in module.modules() for name, _ in owner.named_parameters(recurse=False))
 
 
-def _cuts(module: Any, split: Split, parts: int) -> dict[Slot, Cut]:
-    """`module` is a linear map, or peft's wrapping of one."""
+def _shard_specs(module: Any, split: Split, parts: int) -> dict[Slot, ShardSpec]:
+    """How to split the weights of a linear module, or of peft's wrapper of one."""
     base = getattr(module, "base_layer", module)
     if not isinstance(base, nn.Linear):
         raise InputError("--tensor-parallel cannot split a module that the adapter replaces.", "Use --engine fsdp.")
-    cut = Cut(parts, int(split.by == "inputs"), split.sections, has_partial_gradient=True)
+    spec = ShardSpec(parts, int(split.by == "inputs"), split.sections, has_partial_gradient=True)
     names = ("lora_B", "lora_magnitude_vector") if split.by == "outputs" else ("lora_A",)
-    cuts = {Slot(owner, "weight"): cut for name in names for owner in getattr(module, name, {}).values()}
-    cuts[Slot(base, "weight")] = cut
+    specs = {Slot(owner, "weight"): spec for name in names for owner in getattr(module, name, {}).values()}
+    specs[Slot(base, "weight")] = spec
     if base.bias is not None:
-        cuts[Slot(base, "bias")] = cut if split.by == "outputs" else Cut()
-    return cuts
+        specs[Slot(base, "bias")] = spec if split.by == "outputs" else ShardSpec()
+    return specs
 
 
-def _blank_part(weight: Tensor, cut: Cut) -> Tensor:
+def _blank_part(weight: Tensor, spec: ShardSpec) -> Tensor:
     shape = list(weight.shape)
-    shape[cut.dim] //= cut.parts
+    shape[spec.dim] //= spec.parts
     return weight.new_empty(shape)
 
 
 def _entering(mesh: DeviceMesh, block: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, Any]:
-    """Every process has the block's whole input, and a part of its gradient."""
+    """A block's pre-hook: every rank has the whole input, so the input's partial gradients are all-reduced."""
 
     def shared(hidden: Tensor) -> Tensor:
         return DTensor.from_local(hidden, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])

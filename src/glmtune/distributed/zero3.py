@@ -1,4 +1,4 @@
-"""DeepSpeed itself, and where weights live under its stage 3: each replica holds a run of every weight's values."""
+"""Import DeepSpeed, and place weights under ZeRO 3: each replica holds a run of every weight's values."""
 
 import logging
 import os
@@ -6,17 +6,18 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, redirect_stdout
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
+from glmtune.compat.deepspeed import skip_shared_memory_extension
 from glmtune.core.system.extras import import_extra
 from glmtune.distributed.replicated import BUCKET_BYTES, Replicated
-from glmtune.methods.lora.fused import unfuse
 from glmtune.methods.ptuning import PrefixEncoder
+from glmtune.models.forwards import replace_forward, reset_forward
 from glmtune.models.loading.placement import Result, allocate
 from glmtune.models.network import Network
 from glmtune.weights.mapped import copy_by_tiles
@@ -24,15 +25,13 @@ from glmtune.weights.mapped import copy_by_tiles
 
 @cache
 def deepspeed(device_type: str) -> Any:
-    """With nothing to compile: a build takes minutes, and an interrupted one hangs every later start."""
+    """Import DeepSpeed with nothing to compile: a build takes minutes, and an interrupted one hangs later starts."""
     os.environ["DS_ACCELERATOR"] = device_type
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
-    warnings.filterwarnings(
-        "ignore", "`torch.distributed.* is deprecated", FutureWarning
-    )  # At each of its collectives.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # From each collective.
     with redirect_stdout(sys.stderr):
         library = import_extra("deepspeed", "deepspeed", "--engine deepspeed")
-    library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    skip_shared_memory_extension(library)
     library.init_distributed(verbose=False)
     return library
 
@@ -67,18 +66,19 @@ class Partitioned(Replicated):
             return forward()
 
     def chunks(self, targets: int, most: int) -> list[int]:
-        """Each pass through the head gathers it, so all the replicas must make as many."""
+        """Pad to as many chunks as any rank has: each pass through the head gathers it from all of them."""
         own = super().chunks(targets, most)
         return own + [0] * (int(max(self._world.numbers("the number of chunks", len(own)))) - len(own))
 
     def hand_over(self, modules: nn.Module) -> None:
-        """To DeepSpeed's engine, which gathers a module's weights when it is called."""
+        """Leave gathering to DeepSpeed's engine, which gathers a module's weights when the module is called."""
         self._is_hooked = True
         linear = import_module("deepspeed.runtime.zero.linear").zero3_linear_wrap
         for module in modules.modules():
-            unfuse(module)
+            if hasattr(module, "lora_A"):  # The fused pass reads its parts' weights without calling them.
+                reset_forward(module)
             if type(module) is nn.Linear:  # torch's own would keep the gathered weight for the backward pass.
-                module.forward = partial(_linear, linear, module)  # type: ignore[method-assign]
+                replace_forward(module, lambda layer, input: linear(input, layer.weight, layer.bias))
             if getattr(module, "lora_magnitude_vector", None) or isinstance(module, PrefixEncoder):
                 for weight in module.parameters():  # These read their parts' weights without calling them.
                     self._zero.register_external_parameter(module, weight)
@@ -115,7 +115,3 @@ class Partitioned(Replicated):
 def _each(module: nn.Module, action: str) -> None:
     for weight in module.parameters():
         getattr(weight, action)()
-
-
-def _linear(linear: Callable[..., Tensor], module: nn.Linear, input: Tensor) -> Tensor:
-    return linear(input, module.weight, module.bias)

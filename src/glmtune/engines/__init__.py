@@ -1,1 +1,4 @@
-"""Private. Where gradients are computed and applied."""
+"""Engines compute one optimizer step: with torch (one process, DDP, FSDP2, tensor parallel) or DeepSpeed ZeRO.
+
+Start at `protocol.Engine`, then `base.BaseEngine.step`.
+"""

@@ -1,4 +1,4 @@
-"""What a step is, on any engine: the same loss, the same checks and the same clipping."""
+"""The optimizer step that all engines share: the same loss, the same checks and the same gradient clipping."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
+from glmtune.compat.torch import foreach_mul_
 from glmtune.core.config.options import TrainOptions
-from glmtune.core.example import Example
+from glmtune.core.example import Example, Group
 from glmtune.core.storage.files import json_text, read_json_object
 from glmtune.data.batching.packing import computed_tokens, in_lanes, micro_batches, shares
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
@@ -18,45 +19,50 @@ from glmtune.devices import memory
 from glmtune.devices.out_of_memory import within_memory
 from glmtune.distributed.context import DistributedContext
 from glmtune.engines.concurrent import ConcurrentMicroBatches
-from glmtune.engines.eval_loss import over_replicas, packs_of, shared_mean_loss
-from glmtune.engines.gradients import Packs, filler
+from glmtune.engines.eval_loss import shared_mean_loss, sum_over_replicas
+from glmtune.engines.gradients import MicroBatches, dummy_example, scheduled_micro_batches
 from glmtune.engines.optim.loss_scale import LossScale
 from glmtune.engines.protocol import NotFinite, Poll, StepResult
 from glmtune.methods.tuned import TunedModel
+from glmtune.objectives.base import Objective
 
 _LOSS_SCALE_FILE = "loss_scale.json"
 
 
 class BaseEngine(ABC):
-    """Every process is given the whole step, takes its own share, and returns the same numbers."""
+    """Base class of the engines. Every rank is given the whole step, computes its share, and returns the same numbers."""
 
-    def __init__(self, model: TunedModel, recipe: TrainOptions, world: DistributedContext) -> None:
-        self._model, self._recipe, self._world = model, recipe, world
+    def __init__(
+        self, model: TunedModel, objective: Objective, recipe: TrainOptions, world: DistributedContext
+    ) -> None:
+        self._model, self._objective, self._recipe, self._world = model, objective, recipe, world
         self._weights = model.trainable
         self._scale = LossScale() if model.plan.dtype == torch.float16 else None
-        self._lanes = ConcurrentMicroBatches(model)
+        self._concurrent = ConcurrentMicroBatches(model, objective)
 
     def try_out(self, examples: Sequence[Example], follows_another: bool) -> None:
+        """Run the largest micro-batch once and discard its gradients, so that memory runs out now if at all."""
         self._world.begin("trying the largest micro-batch")
 
         def work() -> None:
             self._drop_gradients()
-            if follows_another:  # Then the gradients are there already.
-                self._add_gradients(self._packs([], lambda: None, examples[0]), 0.0)
-            self._add_gradients(self._packs(examples, lambda: None, examples[0]), 0.0)
+            if follows_another:  # A later micro-batch finds the gradients allocated.
+                self._add_gradients(self._micro_batches([], lambda: None, examples[0]), 0.0)
+            self._add_gradients(self._micro_batches(examples, lambda: None, examples[0]), 0.0)
 
         within_memory(work, "the trial of the largest micro-batch", self._model, examples, training=True)
         self._drop_gradients()
 
-    def step(self, examples: Sequence[Example], learning_rate: float, seed: int, poll: Poll) -> StepResult:
+    def step(self, groups: Sequence[Group], learning_rate: float, seed: int, poll: Poll) -> StepResult:
         self._world.step += 1
         self._world.begin("training")
         self._world.agree_to_go_on(poll)
-        plan, arranged = self._model.plan, with_shared_prefixes(examples) if self._recipe.shares_prefixes else examples
+        plan, examples = self._model.plan, self._objective.prepare(groups)
+        arranged = with_shared_prefixes(examples) if self._recipe.shares_prefixes else examples
         parts = in_lanes(arranged, plan.lanes) if plan.lanes > 1 else shares(arranged, plan.layout.replicas)
         try:
             while True:
-                loss = self._gradients(parts, seed, poll)
+                metrics = self._gradients(parts, seed, poll)
                 if math.isfinite(norm := self._update(learning_rate)):
                     break
                 if self._scale is None or not self._scale.lower():
@@ -66,7 +72,7 @@ class BaseEngine(ABC):
         if self._scale:
             self._scale.step_succeeded()
         packs = (pack for own in parts for pack in micro_batches(own, self._model.plan.micro_batch_tokens))
-        return StepResult(loss, norm, sum(map(len, examples)) - sum(map(computed_tokens, packs)))
+        return StepResult(metrics, norm, sum(map(len, examples)) - sum(map(computed_tokens, packs)))
 
     def evaluate(self, examples: Sequence[Example], poll: Poll) -> float:
         return shared_mean_loss(self._model, self._world, examples, poll)
@@ -91,13 +97,12 @@ class BaseEngine(ABC):
         return int(max(self._world.numbers("the peak", memory.peak_bytes(self._model.plan.device))))
 
     @abstractmethod
-    def _add_gradients(self, packs: Packs, weight: float) -> torch.Tensor:
-        """Of `weight` times the summed loss, at the present scale. Returns each target's loss."""
+    def _add_gradients(self, packs: MicroBatches, scale: float) -> torch.Tensor:
+        """Add the gradient of `scale` times the summed loss, times the loss scale. Returns each target's logprob."""
 
     @abstractmethod
     def _update(self, learning_rate: float) -> float:
-        """Sum the gradients over the processes, clip and apply them. Returns their norm, and if that is not finite
-        changes nothing."""
+        """All-reduce, clip and apply the gradients, and return their norm. If that is not finite, change nothing."""
 
     @abstractmethod
     def _drop_gradients(self) -> None: ...
@@ -116,35 +121,40 @@ class BaseEngine(ABC):
         limit = self._recipe.max_grad_norm
         factor = (limit / (norm + 1e-6) if 0 < limit < norm else 1.0) / self._scale_value
         if factor != 1:
-            torch._foreach_mul_(gradients, factor)
+            foreach_mul_(gradients, factor)
 
-    def _packs(self, own: Sequence[Example], poll: Poll, like: Example) -> Packs:
-        return packs_of(own or [filler(like)], self._model, self._world, poll, like)
+    def _micro_batches(self, own: Sequence[Example], poll: Poll, like: Example) -> MicroBatches:
+        return scheduled_micro_batches(own or [dummy_example(like)], self._model, self._world, poll, like)
 
-    def _gradients(self, parts: list[list[Example]], seed: int, poll: Poll) -> float:
-        """Returns the mean loss. There is a part for each replica, or in a single process for each lane."""
+    def _gradients(self, parts: list[list[Example]], seed: int, poll: Poll) -> dict[str, float]:
+        """Compute a step's gradients and metrics. `parts` has one share for each replica or concurrent thread."""
         world, examples = self._world, [example for part in parts for example in part]
         replica = world.rank // self._model.plan.layout.tensor_parallel
         own = parts[replica] if world.size > 1 else examples
         # Counted over the whole step first: a mean of micro-batch means would depend on the split.
-        targets = sum(example.target_count for example in examples)
+        normalizer = self._objective.normalizer(examples)
 
         def work() -> torch.Tensor:
             self._drop_gradients()
             torch.manual_seed(seed + replica)  # So a checkpoint needs no generator state.
             if world.size > 1 or len(parts) == 1:
-                return self._add_gradients(self._packs(own, poll, examples[0]), 1 / targets)
-            first = self._packs(parts[0], poll, examples[0])
+                return self._add_gradients(self._micro_batches(own, poll, examples[0]), 1 / normalizer)
+            first = self._micro_batches(parts[0], poll, examples[0])
             second = micro_batches(parts[1], self._model.plan.micro_batch_tokens)
             if self._model.plan.lanes == 1:  # Memory has run out since the step was divided.
-                return self._add_gradients(chain(first, second), 1 / targets)
-            return self._lanes.set_gradients(first, second, self._scale_value / targets, self._recipe.label_smoothing)
+                return self._add_gradients(chain(first, second), 1 / normalizer)
+            return self._concurrent.set_gradients(first, second, self._scale_value / normalizer)
 
-        losses = within_memory(work, "a step", self._model, own, training=True)
-        loss = over_replicas(world, self._model, "the loss", float(losses.sum(dtype=torch.float64))) / targets
-        if not math.isfinite(loss):
+        by_target = self._objective.metrics(within_memory(work, "a step", self._model, own, training=True))
+        metrics = {
+            name: sum_over_replicas(world, self._model, f"the {name}", float(each.sum(dtype=torch.float64)))
+            / normalizer
+            for name, each in by_target.items()
+        }
+        if not math.isfinite(metrics["loss"]):
+            losses = by_target["loss"]
             by_example = zip(own, losses.split([example.target_count for example in own]) if own else (), strict=True)
             places = [examples.index(example) for example, each in by_example if not each.isfinite().all()]
-            blamed = {place for each in world.gather("the culprits", places) for place in each}
+            blamed = {place for each in world.gather("the records at fault", places) for place in each}
             raise NotFinite("loss", [examples[place] for place in sorted(blamed)])
-        return loss
+        return metrics

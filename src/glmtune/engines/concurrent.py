@@ -1,4 +1,4 @@
-"""Two micro-batches side by side on a CPU, each on half of the threads.
+"""Two concurrent micro-batches on a CPU, each on half of the threads.
 
 Threads that share one small operation spend much of their time waiting for each other, or for Python.
 """
@@ -11,36 +11,37 @@ import torch
 from torch import Tensor
 
 from glmtune.devices import allocator
-from glmtune.engines.gradients import Packs, add_gradients
+from glmtune.engines.gradients import MicroBatches, add_gradients
 from glmtune.methods.tuned import TunedModel
+from glmtune.objectives.base import Objective
 
 
 class ConcurrentMicroBatches:
-    """The first is the calling thread."""
+    """Runs one half of a step on the calling thread, and the other on a worker thread."""
 
-    def __init__(self, model: TunedModel) -> None:
-        self._model, self._weights = model, list(model.trainable.values())
-        self._second = ThreadPoolExecutor(1, "lane", initializer=allocator.ask_for_huge_pages)
+    def __init__(self, model: TunedModel, objective: Objective) -> None:
+        self._model, self._objective, self._weights = model, objective, list(model.trainable.values())
+        self._worker = ThreadPoolExecutor(1, "micro-batches", initializer=allocator.ask_for_huge_pages)
 
-    def set_gradients(self, first: Packs, second: Packs, weight: float, smoothing: float) -> Tensor:
-        """As `add_gradients`. Each lane keeps its own sums, so the result does not depend on which is faster."""
+    def set_gradients(self, first: MicroBatches, second: MicroBatches, scale: float) -> Tensor:
+        """Like `add_gradients`. Each thread keeps its own sums, so the result does not depend on which is faster."""
         threads, has_failed = torch.get_num_threads(), Event()
         until_failure = takewhile(lambda _: not has_failed.is_set(), second)
-        other = self._second.submit(self._lane, until_failure, threads // 2, weight, smoothing)
+        other = self._worker.submit(self._run_half, until_failure, threads // 2, scale)
         try:
-            losses, sums = self._lane(first, threads - threads // 2, weight, smoothing)
+            logprobs, sums = self._run_half(first, threads - threads // 2, scale)
         except BaseException:
             has_failed.set()
             raise
         finally:
             wait([other])
             torch.set_num_threads(threads)
-        other_losses, other_sums = other.result()
+        other_logprobs, other_sums = other.result()
         for parameter, own, others in zip(self._weights, sums, other_sums, strict=True):
             parameter.grad = own.add_(others)
-        return torch.cat([losses, other_losses])
+        return torch.cat([logprobs, other_logprobs])
 
-    def _lane(self, packs: Packs, threads: int, weight: float, smoothing: float) -> tuple[Tensor, list[Tensor]]:
+    def _run_half(self, packs: MicroBatches, threads: int, scale: float) -> tuple[Tensor, list[Tensor]]:
         torch.get_num_threads()  # A thread's first call takes the process's number, which would undo the next line.
         torch.set_num_threads(max(threads, 1))
         sums = [torch.zeros_like(parameter) for parameter in self._weights]
@@ -53,4 +54,4 @@ class ConcurrentMicroBatches:
             for leaf, each in zip(leaves, found[len(sums) :], strict=True):
                 leaf.grad = each
 
-        return add_gradients(self._model, packs, weight, smoothing, backward), sums
+        return add_gradients(self._model, packs, self._objective, scale, backward), sums

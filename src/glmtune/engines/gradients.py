@@ -1,4 +1,4 @@
-"""The loss of some examples, and its gradient, a micro-batch at a time."""
+"""Run micro-batches through a model, for their log-probabilities or for an objective's gradient."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,70 +8,65 @@ import torch
 from glmtune.core.batch import Batch
 from glmtune.core.example import NO_TARGET, Example
 from glmtune.data.batching.packing import micro_batches
-from glmtune.distributed.context import DistributedContext
-from glmtune.engines.protocol import Poll
+from glmtune.distributed.context import DistributedContext, Poll
 from glmtune.methods.tuned import TunedModel
-from glmtune.ops.loss import Backward, backward_token_losses, plain_backward, token_losses
+from glmtune.objectives.base import Objective
+from glmtune.objectives.cross_entropy import CrossEntropy
+from glmtune.ops.chunked_head import Backward, plain_backward
 
-Packs = Iterable[list[Example]]
-
-
-def polled(examples: Iterable[Example], budget: int, poll: Poll) -> Iterator[list[Example]]:
-    for pack in micro_batches(examples, budget):
-        poll()
-        yield pack
+MicroBatches = Iterable[list[Example]]
 
 
-def in_lockstep(
-    own: Iterable[Example], budget: int, poll: Poll, world: DistributedContext, like: Example
+def scheduled_micro_batches(
+    own: Iterable[Example], model: TunedModel, world: DistributedContext, poll: Poll, like: Example
 ) -> Iterator[list[Example]]:
-    """As many micro-batches in every process."""
-    packs = micro_batches(own, budget)
+    """Pack this rank's examples, and poll for a stop between micro-batches.
+
+    Where ranks run in lockstep, one that has no work left gets dummies made from `like`.
+    """
+    packs = micro_batches(own, model.plan.micro_batch_tokens)
+    if not model.plan.layout.in_lockstep:
+        for pack in packs:
+            # Replicas go at their own pace, so they could not agree on a stop here.
+            (poll if world.size == 1 else world.tick)()
+            yield pack
+        return
     while True:
         world.agree_to_go_on(poll)
-        pack = next(packs, None)
-        if not any(world.numbers("whether work is left", pack is not None)):
+        next_pack = next(packs, None)
+        if not any(world.numbers("whether work is left", next_pack is not None)):
             return
-        yield pack or [filler(like)]
+        yield next_pack or [dummy_example(like)]
 
 
-def filler(like: Example) -> Example:
-    """For a process with nothing to do: it passes through every module, and adds nothing."""
+def dummy_example(like: Example) -> Example:
+    """One token without a target: it passes through every module, and adds nothing to the gradient."""
     return Example(like.input_ids[:1], np.array([NO_TARGET], dtype=np.int32), like.positions[:, :1])
 
 
-def batch_and_chunks(model: TunedModel, pack: list[Example]) -> tuple[Batch, list[int]]:
-    batch = Batch.of(pack, model.device)
-    return batch, model.placement.chunks(len(batch.target_ids), model.plan.loss_chunk_tokens)
-
-
-def summed_loss(model: TunedModel, packs: Packs) -> torch.Tensor:
+def summed_loss(model: TunedModel, packs: MicroBatches) -> torch.Tensor:
+    """The cross-entropy of all the targets, without gradients."""
     total = torch.zeros((), dtype=torch.float64, device=model.device)
     with model.evaluating():
         for pack in packs:
-            batch, chunk = batch_and_chunks(model, pack)
-            total += token_losses(model.target_states(batch), model.logits, batch.target_ids, chunk).sum(
-                dtype=torch.float64
-            )
+            batch = Batch.of(pack, model.device)
+            total -= model.head(batch).logprobs(model.target_states(batch), batch.target_ids).sum(dtype=torch.float64)
     return total
 
 
 def add_gradients(
-    model: TunedModel, packs: Packs, weight: float, smoothing: float, backward: Backward = plain_backward
+    model: TunedModel, packs: MicroBatches, objective: Objective, scale: float, backward: Backward = plain_backward
 ) -> torch.Tensor:
-    """Of `weight` times the summed loss. Returns each target's loss."""
-    losses = []
+    """Add the gradient of `scale` times the objective's summed loss, and return each target's log-probability."""
+    logprobs = []
     for pack in packs:
-        batch, chunk = batch_and_chunks(model, pack)
-        losses.append(
-            backward_token_losses(
-                model.target_states(batch), model.logits, batch.target_ids, chunk, weight, smoothing, backward
-            )
-        )
-    return torch.cat(losses)
+        batch = Batch.of(pack, model.device)
+        head, weights = model.head(batch, objective.label_smoothing), objective.target_weights(batch) * scale
+        logprobs.append(head.backward(model.target_states(batch), batch.target_ids, weights, backward))
+    return torch.cat(logprobs)
 
 
 def accumulate_gradients(model: TunedModel, examples: Sequence[Example], smoothing: float = 0.0) -> torch.Tensor:
-    """Of the mean loss over all the targets. Returns each target's loss."""
-    weight = 1 / sum(example.target_count for example in examples)
-    return add_gradients(model, micro_batches(examples, model.plan.micro_batch_tokens), weight, smoothing)
+    """Add the gradient of the mean cross-entropy in one process, and return each target's loss."""
+    objective, packs = CrossEntropy(smoothing), micro_batches(examples, model.plan.micro_batch_tokens)
+    return objective.metrics(add_gradients(model, packs, objective, 1 / objective.normalizer(examples)))["loss"]

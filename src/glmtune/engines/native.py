@@ -8,20 +8,23 @@ import torch
 from glmtune.core.config.options import TrainOptions
 from glmtune.distributed.context import DistributedContext
 from glmtune.engines.base import BaseEngine
-from glmtune.engines.gradients import Packs, add_gradients
+from glmtune.engines.gradients import MicroBatches, add_gradients
 from glmtune.engines.optim.adamw import AdamW
 from glmtune.methods.tuned import TunedModel
+from glmtune.objectives.base import Objective
 
 
 class Native(BaseEngine):
-    def __init__(self, model: TunedModel, recipe: TrainOptions, world: DistributedContext) -> None:
-        super().__init__(model, recipe, world)
+    def __init__(
+        self, model: TunedModel, objective: Objective, recipe: TrainOptions, world: DistributedContext
+    ) -> None:
+        super().__init__(model, objective, recipe, world)
         self._placement = model.placement
         self._optimizer = AdamW(self._weights, recipe, model.placement, model.embeddings)
 
-    def _add_gradients(self, packs: Packs, weight: float) -> torch.Tensor:
-        weight *= self._scale_value * self._placement.gradient_factor
-        return add_gradients(self._model, packs, weight, self._recipe.label_smoothing)
+    def _add_gradients(self, packs: MicroBatches, scale: float) -> torch.Tensor:
+        scale *= self._scale_value * self._placement.gradient_factor
+        return add_gradients(self._model, packs, self._objective, scale)
 
     def _update(self, learning_rate: float) -> float:
         placement = self._placement

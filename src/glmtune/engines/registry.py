@@ -1,4 +1,4 @@
-"""From a plan to its engine."""
+"""Choose the engine and the weight placement that a plan asks for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +15,7 @@ from glmtune.engines.native import Native
 from glmtune.engines.zero import Zero
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.placement import Placement
+from glmtune.objectives.base import Objective
 
 
 def make_placement(plan: Plan, world: DistributedContext) -> Placement:
@@ -27,8 +28,13 @@ def make_placement(plan: Plan, world: DistributedContext) -> Placement:
 
 
 def make_engine(
-    model: TunedModel, recipe: TrainOptions, world: DistributedContext, zero_tuning: Mapping[str, Any], like: Example
+    model: TunedModel,
+    objective: Objective,
+    recipe: TrainOptions,
+    world: DistributedContext,
+    zero_tuning: Mapping[str, Any],
+    like: Example,
 ) -> BaseEngine:
     if model.plan.layout.engine != "deepspeed":
-        return Native(model, recipe, world)
-    return Zero(model, recipe, world, zero_tuning, like)
+        return Native(model, objective, recipe, world)
+    return Zero(model, objective, recipe, world, zero_tuning, like)

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glmtune.compat.deepspeed import link_optimizer_states, state_partition
+from glmtune.core.batch import Batch
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example
 from glmtune.distributed.context import DistributedContext
 from glmtune.distributed.fsdp import Root
 from glmtune.distributed.zero3 import Partitioned, deepspeed
 from glmtune.engines.base import BaseEngine
-from glmtune.engines.gradients import Packs, batch_and_chunks
+from glmtune.engines.gradients import MicroBatches
 from glmtune.engines.optim.adamw import MOMENTS, stored_states
 from glmtune.methods.tuned import TunedModel
-from glmtune.ops.loss import recomputed_token_losses
+from glmtune.objectives.base import Objective
 from glmtune.weights.writing import Pending
 
 BUCKET_ELEMENTS = 2**24
@@ -29,13 +31,14 @@ class Zero(BaseEngine):
     def __init__(
         self,
         model: TunedModel,
+        objective: Objective,
         recipe: TrainOptions,
         world: DistributedContext,
         tuning: Mapping[str, Any],
         like: Example,
     ) -> None:
-        """`tuning` is from the user's `zero_optimization`. `like` is any example."""
-        super().__init__(model, recipe, world)
+        """`tuning` is the user's `zero_optimization` section. `like` is any example, to make a dummy from."""
+        super().__init__(model, objective, recipe, world)
         self._stage, self._placement = model.plan.layout.zero_stage, model.placement
         self._library = deepspeed(model.plan.device.type)
         self._steps = 0
@@ -44,34 +47,33 @@ class Zero(BaseEngine):
         )[0]
         if isinstance(self._placement, Partitioned):
             self._placement.hand_over(model.modules)
-        self._add_gradients(self._packs([], lambda: None, like), 0.0)
+        self._add_gradients(self._micro_batches([], lambda: None, like), 0.0)
         self._blank_update()  # It allocates the optimizer's state.
-        if self._stage in (1, 2):  # DeepSpeed maps that to the weights when only the first group has any.
-            self._engine.optimizer._hp_optimizer_states_linked = False
-            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+        if self._stage in (1, 2):
+            link_optimizer_states(self._engine.optimizer)
 
     def try_out(self, examples: Sequence[Example], follows_another: bool) -> None:
         super().try_out(examples, follows_another)
         self._blank_update()
 
-    def _add_gradients(self, packs: Packs, weight: float) -> Tensor:
-        model, losses = self._model, []
-        weight *= model.plan.layout.replicas  # DeepSpeed averages over them.
+    def _add_gradients(self, packs: MicroBatches, scale: float) -> Tensor:
+        model, objective, logprobs = self._model, self._objective, []
+        scale *= model.plan.layout.replicas  # DeepSpeed averages over them.
         if self._stage:
             self._engine.optimizer.override_loss_scale(self._scale_value)
         else:
-            weight *= self._scale_value
+            scale *= self._scale_value
 
-        def forward(pack: list[Example]) -> Tensor:
-            batch, chunks = batch_and_chunks(model, pack)
-            hidden, smoothing = model.target_states(batch), self._recipe.label_smoothing
-            return recomputed_token_losses(hidden, model.logits, batch.target_ids, chunks, smoothing)
+        def forward(batch: Batch) -> Tensor:
+            head = model.head(batch, objective.label_smoothing)
+            return head.checkpointed_logprobs(model.target_states(batch), batch.target_ids)
 
         for pack in packs:
-            own = self._engine(partial(forward, pack))
-            self._engine.backward(own.sum() * weight)
-            losses.append(own.detach())
-        return torch.cat(losses)
+            batch = Batch.of(pack, model.device)
+            own = self._engine(partial(forward, batch))
+            self._engine.backward((own * objective.target_weights(batch)).sum() * scale)
+            logprobs.append(own.detach())
+        return torch.cat(logprobs)
 
     def _update(self, learning_rate: float) -> float:
         for group in self._engine.optimizer.param_groups:
@@ -84,7 +86,7 @@ class Zero(BaseEngine):
         return self._norm
 
     def _drop_gradients(self) -> None:
-        """DeepSpeed does so in every update."""
+        """Nothing to do: DeepSpeed drops the gradients in every update."""
 
     def _save_optimizer(self, folder: Path) -> None:
         tensors = {}
@@ -111,11 +113,11 @@ class Zero(BaseEngine):
 
     def _own_moment(self, weight: Tensor, key: str) -> Tensor:
         if self._stage == 3:
-            return self._engine.optimizer._get_fp32_opt_state_partition(weight, False, key)[0]
+            return state_partition(self._engine.optimizer, weight, key)
         return self._optimizer.state[weight].setdefault(key, torch.zeros_like(weight))
 
     def _blank_update(self) -> None:
-        """With zero gradients, before any state is loaded, this changes only the count of steps."""
+        """Step with zero gradients and a zero rate, which leaves a fresh optimizer as it was."""
         self._update(0.0)
         self._set_steps(0)
 
@@ -141,7 +143,7 @@ class Zero(BaseEngine):
         return self._optimizer
 
     def _clip_or_drop(self) -> None:
-        """What the other stages do themselves."""
+        """Clip the gradients, or drop them if they are not finite. Only stage 0 leaves this to us."""
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
         self._norm = float(torch.nn.utils.get_total_norm(gradients)) / self._scale_value
         if math.isfinite(self._norm):

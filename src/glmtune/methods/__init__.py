@@ -1,1 +1,1 @@
-"""Private. What is trained: LoRA, a prefix, or the model's own weights."""
+"""What is trained: LoRA, P-tuning, some layers or all. Start at `tuned.TunedModel`, a network with its method."""

@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 
 FILE_PREFIX = "base_model.model."
 ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
-"""Around a layer's path, peft's name for its trained token rows. They replace the base's, and are not added to them."""
+"""peft stores a layer's trained token rows under this suffix. They replace the base's rows, and are not a delta."""
 _OFFICIAL_PREFIX = "transformer.prefix_encoder."
 _SHAPE_KEYS = {"num_layers": "layers", "hidden_size": "hidden size", "vocab_size": "ids", "padded_vocab_size": "ids"}
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """A stored LoRA adapter or P-tuning prefix, read from its folder."""
+
     folder: Path
     method: Literal["lora", "ptuning"]
     tensors: dict[str, torch.Tensor]
@@ -35,7 +37,7 @@ class Adapter:
     """peft's adapter_config.json, or an official P-tuning checkpoint's config.json."""
     manifest: Manifest | None
     damage: Damaged | None = None
-    """`check_tensors` raises it, unless an earlier check can say which setting or tensor is wrong."""
+    """A checksum failure. `check_tensors` raises it, unless an earlier check can name the wrong setting or tensor."""
 
     @property
     def base_model(self) -> str | None:
@@ -50,7 +52,7 @@ class Adapter:
 
     @property
     def base_quantization(self) -> str | None:
-        """Of the base that it was trained on, where that is recorded."""
+        """How the base model was quantised in training, where that is recorded."""
         if self.manifest and self.manifest.base_quantization:
             return self.manifest.base_quantization
         bits = self.manifest.base_bits if self.manifest else self.config.get("quantization_bit")
@@ -67,7 +69,7 @@ class Adapter:
 
     @property
     def options(self) -> dict[str, Any]:
-        """The training options that its weights settle."""
+        """The training options that the adapter's weights determine."""
         if self.method == "ptuning":
             length, projection = len(self.tensors["embedding.weight"]), "trans.0.weight" in self.tensors
             return {"method": "ptuning", "prefix_length": length, "prefix_projection": projection}
@@ -83,7 +85,7 @@ class Adapter:
 
     @property
     def token_ids(self) -> dict[str, list[int]]:
-        """The tokens that it has rows for, in the rows' order, by the path of the embedding or the head."""
+        """The tokens that the adapter has trained rows for, in order, by the path of the embedding or the head."""
         setting, found = self.config.get("trainable_token_indices"), {}
         for name in (name for name in self.tensors if name.endswith(ROWS_SUFFIX)):
             path = name.removeprefix(FILE_PREFIX).removesuffix(ROWS_SUFFIX)
@@ -107,11 +109,11 @@ class Adapter:
         self.tensors.update({name: torch.empty_like(tensor, device="meta") for name, tensor in self.tensors.items()})
 
     def changes_whole(self, path: str) -> bool:
-        """Whether it adapts or replaces all of that layer, rather than some tokens' rows or nothing."""
+        """Whether the adapter changes all of the layer at `path`, rather than some tokens' rows or nothing."""
         return any(name.startswith(f"{FILE_PREFIX}{path}.") and ".token_adapter." not in name for name in self.tensors)
 
     def for_family(self, family: Family) -> "Adapter":
-        """Checked against all that is known without the weights, and under the network's names."""
+        """Check the adapter against a model's config, and return it under the network's names."""
         architecture = family.architecture
         stated = {name: self.config[key] for key, name in _SHAPE_KEYS.items() if key in self.config}
         for key, value in (self.manifest.base_shape if self.manifest else stated).items():
@@ -140,7 +142,7 @@ class Adapter:
             )
 
     def check_tensors(self, expected: Mapping[str, torch.Size]) -> None:
-        """Libraries load what matches and ignore the rest, which leaves a silently untuned model."""
+        """Refuse missing, extra or misshapen tensors. Libraries ignore them, which leaves an untuned model."""
         if missing := sorted(expected.keys() - self.tensors.keys()):
             raise self.mismatch(f"it lacks {some(missing, 1)}")
         if extra := sorted(self.tensors.keys() - expected.keys()):

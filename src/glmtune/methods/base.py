@@ -1,4 +1,4 @@
-"""What a method decides."""
+"""The interface of a fine-tuning method."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from glmtune.models.network import Network
 
 
 class Method:
-    """This base class trains nothing: it is the model as it is."""
+    """A fine-tuning method: which weights it trains, adds and saves. This base class trains nothing."""
 
     trains_base = False
     """Whether the result is a whole model rather than an adapter."""
@@ -19,23 +19,23 @@ class Method:
     prefix_length = 0
 
     def base_weights(self, network: Network) -> list[nn.Parameter]:
-        """Those of the model's own weights that are trained."""
+        """The model's own weights that the method trains."""
         return []
 
     def adapt(self, network: Network) -> None:
-        """Add the method's own weights to the network, in float32 and on the meta device."""
+        """A model converter: add the method's own weights to the network, in float32 and on the meta device."""
 
     def starting_weights(self, network: Network, placement: Placement) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each weight that `adapt` added, with its value. Drawn on the CPU, so that any device gets the same."""
+        """Pair each added weight with its initial value, drawn on the CPU so that any device gets the same."""
         return iter(())
 
     def prefix_encoder(self, network: Network) -> nn.Module | None:
-        """On the CPU, with its starting weights."""
+        """The initialised P-tuning encoder, on the CPU, if the method has one."""
         return None
 
     def adapter_tensors(self, network: Network) -> Mapping[str, Tensor]:
-        """The weights themselves, by their names in the file."""
+        """The adapter's live weights, by their names in the file."""
         raise TypeError(f"{type(self).__name__} has no adapter")
 
     def save_settings(self, folder: Path) -> None:
-        """What other tools need beside the adapter's weights."""
+        """Write the config that other tools need beside the adapter's weights."""

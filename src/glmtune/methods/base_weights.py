@@ -15,7 +15,7 @@ class Full(Method):
 
 
 class Freeze(Method):
-    """The embeddings and the lowest layers stay as they are. So does a head that is tied to the embedding."""
+    """Trains all but the embeddings, the lowest layers, and a head that is tied to the embedding."""
 
     trains_base = True
     allows_narrow_weights = False

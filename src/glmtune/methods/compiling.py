@@ -1,37 +1,53 @@
 """`--compile`: each layer goes through `torch.compile`. Like layers share their graphs, so only a few are compiled."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from glmtune.compat.torch import compile_error, share_graphs_between_layers
 from glmtune.core.batch import Batch
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.example import Example
-from glmtune.methods.tuned import TunedModel
-from glmtune.models.network import ROUNDING
+from glmtune.models.forwards import wrap_forward
+from glmtune.models.network import ROUNDING, Network
 from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.precision import without_tf32
+
+if TYPE_CHECKING:
+    from glmtune.methods.tuned import TunedModel
 
 _REMEDY = "Leave it out: it changes only the speed."
 
 
-def compile_layers(model: TunedModel, example: Example) -> None:
-    """And check on `example` that they compute what they did."""
-    torch._dynamo.config.allow_unspec_int_on_nn_module = True  # Or each layer's number would make a graph of its own.
-    batch, network = Batch.of([example], model.device), model.network
-    expected = _hidden_states(model, batch)
-    network.training_forwards = [_compiled(forward) for forward in network.training_forwards]
+def compile_layers(network: Network) -> None:
+    """A model converter. Only passes with gradients use the compiled layers."""
+
+    def in_training(compiled: Callable[..., Any], eager: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        return (compiled if torch.is_grad_enabled() else eager)(*arguments, **named)
+
+    share_graphs_between_layers()
+    for layer in network.layers:
+        wrap_forward(layer, partial(in_training, _compiled(layer.forward)))
+
+
+def check_compiled(model: "TunedModel", example: Example) -> None:
+    """Refuse compiled layers that fail on `example`, or differ there from the eager ones."""
+    batch = Batch.of([example], model.device)
+    with torch.no_grad():
+        expected = _hidden_states(model, batch)
     try:
         found = _hidden_states(model, batch)
-    except torch._dynamo.exc.TorchDynamoException as error:
+    except compile_error() as error:
         raise InputError(f"--compile failed: {first_line(error)}", _REMEDY) from error
     if not (difference := float((found - expected).norm() / expected.norm())) <= ROUNDING[model.plan.dtype]:
         raise InputError(f"--compile changes this model's hidden states by {difference:.2%}.", _REMEDY)
 
 
-def _hidden_states(model: TunedModel, batch: Batch) -> Tensor:
+def _hidden_states(model: "TunedModel", batch: Batch) -> Tensor:
     torch.manual_seed(0)
     # Half precision rounds more than TF32 does, and a change of the setting would compile the layers twice.
     with without_tf32() if model.plan.dtype == torch.float32 else nullcontext():
@@ -52,7 +68,7 @@ def _compiled(forward: Any) -> Any:
 
 
 class _Untraced:
-    """Attention differs with every micro-batch's segments."""
+    """Keeps attention out of the compiled graph, since it differs with every micro-batch's segments."""
 
     def __init__(self, attention: SegmentAttention) -> None:
         self._attention = attention

@@ -1,8 +1,8 @@
 """P-tuning v2: learnt keys and values in front of every layer, unrotated, with the real tokens' positions unmoved."""
 
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
+from glmtune.compat.torch import is_fake
 from glmtune.core.config.options import MethodOptions
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
@@ -12,7 +12,7 @@ from glmtune.weights.mapped import copy_by_tiles
 
 
 class PrefixEncoder(nn.Module):
-    """Tensor names and layout are those of ChatGLM's own checkpoints."""
+    """Produces every layer's prefix keys and values. Its tensors are named as in ChatGLM's own checkpoints."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""From options to a method."""
+"""Choose the method that the options ask for."""
 
 from glmtune.core.config.options import MethodOptions
 from glmtune.methods.adapter import Adapter
@@ -10,7 +10,7 @@ from glmtune.models.family import Family
 
 
 def make_method(options: MethodOptions, family: Family, start: Adapter | None) -> Method:
-    """`start` holds weights to go on from, and agrees with `options`."""
+    """`start` is a stored adapter to continue from, which must agree with `options`."""
     match options.method:
         case "lora":
             return Lora(options, family, start)

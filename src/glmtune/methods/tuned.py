@@ -8,23 +8,25 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from glmtune.compat.peft import has_adapter_switch, set_adapter_disabled
 from glmtune.core.batch import Batch
 from glmtune.core.chat.template import Template
 from glmtune.core.plan import Plan
 from glmtune.methods.base import Method
+from glmtune.methods.converters import model_converters
 from glmtune.methods.lora.token_rows import EmbeddingRows
 from glmtune.models.family import Family
-from glmtune.models.loading.loader import fill, lay_out
 from glmtune.models.loading.placement import Placement
-from glmtune.ops import matmul
-from glmtune.ops.attention import varlen
-from glmtune.ops.attention.blocked import BlockedAttention
+from glmtune.models.loading.weight_store import ResidentWeights, WeightStore
+from glmtune.ops.attention.registry import ATTENTION
 from glmtune.ops.attention.segments import Cache, KeysValues, SegmentAttention
+from glmtune.ops.chunked_head import ChunkedHead
+from glmtune.ops.kernels import Sizes
 from glmtune.weights.writing import Pending
 
 
 class TunedModel:
-    """Made without memory for its weights. `load` gives it that, and fills it."""
+    """A model that is ready to train or to run. It is built on the meta device; `load` gives it its weights."""
 
     def __init__(
         self,
@@ -34,56 +36,52 @@ class TunedModel:
         quantization: str | None = None,
         model_dropout: bool = False,
         placement: Placement | None = None,
+        compiled: bool = False,
     ) -> None:
         self.placement = placement or Placement()
         self._family = family
         self._method = method
         self.network = network = family.build(plan.dtype)
         self.plan = plan
-        self.slots = lay_out(network, set(method.base_weights(network)), plan, quantization)
-        network.module.eval()
         self._kept_in_eval_mode = set() if model_dropout else set(network.module.modules())
-        method.adapt(network)
+        for convert in model_converters(method, plan, quantization, compiled):
+            convert(network)
         network.module.eval()
-        network.take_over_layers()
-        matmul.take_over_linear_layers(network.module)
         self._modules = nn.ModuleDict({"model": network.module})
         self._prefix_encoder: nn.Module | None = None
         self._fixed_prefix: Sequence[KeysValues] | None = None
-        self.uses_varlen = False
+        self.attention_kernel = ATTENTION.plain
 
-    def load(self, seed: int = 0) -> Self:
-        self.allocate(self.plan.device)
-        fill(self._family, self.slots, self.placement)
-        torch.manual_seed(seed)
-        self.put_starting_weights()
-        with torch.no_grad(), self._autocast():
-            self.placement.run(lambda: self._family.verify(self.network, self.plan.dtype))
-        self.placement.release()
-        self.uses_varlen = self.may_use_varlen() and all(
-            varlen.passes_check(self.device, self.plan.dtype, size) for _, size in self.network.key_value_shapes()
+    def load(self, store: WeightStore | None = None, seed: int = 0) -> Self:
+        """Take the base weights from `store`, by default the checkpoint, and give the method's their first values."""
+        store = store or ResidentWeights(self._family)
+        store.load_into(self.network, self.placement, self.plan.device)
+        if store.has_values:
+            torch.manual_seed(seed)
+            with torch.no_grad():
+                for weight, value in self._method.starting_weights(self.network, self.placement):
+                    self.placement.put(weight, value)
+        if store.needs_probe:
+            with torch.no_grad(), self._autocast():
+                self.placement.run(lambda: self._family.verify(self.network, self.plan.dtype))
+            self.placement.release()
+        self.attention_kernel = ATTENTION.choose(
+            self.plan.device, self.plan.dtype, self._head_sizes(), store.has_values
         )
-        torch.manual_seed(seed)
-        self.add_prefix()
+        if store.has_values:
+            torch.manual_seed(seed)
+        self._add_prefix()
         return self
 
-    def put_starting_weights(self) -> None:
-        with torch.no_grad():
-            for weight, value in self._method.starting_weights(self.network, self.placement):
-                self.placement.put(weight, value)
-
-    def may_use_varlen(self) -> bool:
-        if self.plan.device.type != "cuda":
-            return False
+    def _head_sizes(self) -> Sizes:
+        """The keys' and values' sizes. Observing them takes a forward pass, so only where a kernel depends on them."""
+        if self.plan.device.type != "cuda" or self.plan.dtype == torch.float32:
+            return ()
         with self._autocast():
-            return varlen.may_suit(self.plan.device, self.plan.dtype, self.network.key_value_shapes())
+            sizes = [size for _, size in self.network.key_value_shapes()]
+        return tuple(sorted(set(zip(sizes[::2], sizes[1::2], strict=True))))
 
-    def allocate(self, device: torch.device) -> None:
-        self.placement.allocate(self.network, device)
-        self.network.device = device
-
-    def add_prefix(self) -> None:
-        """The last part: its shape is observed in a forward pass."""
+    def _add_prefix(self) -> None:
         with self._autocast():
             self._prefix_encoder = self._method.prefix_encoder(self.network)
         if self._prefix_encoder:
@@ -94,7 +92,7 @@ class TunedModel:
 
     @property
     def device(self) -> torch.device:
-        """The plan's, except in a rehearsal on the CPU."""
+        """Where the tensors are: the plan's device, except in a dry run, which is on the CPU."""
         return self.network.device
 
     @property
@@ -125,21 +123,26 @@ class TunedModel:
 
     def hidden_states(self, batch: Batch, caches: Mapping[int, Cache] | None = None) -> Tensor:
         attention = self._attention(batch, caches)
-        self.network.recomputed_layers = self.plan.recomputed_layers
+        self.network.checkpointed_layers = self.plan.recomputed_layers
         with self._autocast():
             return self.placement.run(lambda: self.network.hidden_states(batch, attention))
 
     def target_states(self, batch: Batch) -> Tensor:
-        """The hidden states that have a target: only these ever reach the head."""
+        """The hidden states of the tokens that have a target. Only these ever reach the head."""
         return self.hidden_states(batch).index_select(0, batch.target_index)
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self._autocast():
             return self.network.logits(hidden)
 
+    def head(self, batch: Batch, label_smoothing: float = 0.0) -> ChunkedHead:
+        """The head, chunked for this micro-batch's targets. Under ZeRO 3, all ranks must call it together."""
+        chunks = self.placement.chunks(len(batch.target_ids), self.plan.loss_chunk_tokens)
+        return ChunkedHead(self.logits, chunks, label_smoothing)
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No dropout and no gradients, and the prefix is computed once."""
+        """Switch off dropout and gradients, and compute the P-tuning prefix only once."""
         self._set_training(False)
         try:
             with torch.no_grad():
@@ -152,25 +155,26 @@ class TunedModel:
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
-        """Around `evaluating`: the model that a new LoRA adapter or prefix started from."""
-        # Not peft's enable_adapters, which also changes what needs gradients.
-        layers = [vars(module) for module in self.network.module.modules() if hasattr(module, "_disable_adapters")]
+        """Run the base model, without the LoRA adapter or prefix. Enter this before `evaluating`."""
+        layers = list(filter(has_adapter_switch, self.network.module.modules()))
         encoder, self._prefix_encoder = self._prefix_encoder, None
         for layer in layers:
-            layer["_disable_adapters"] = True
+            set_adapter_disabled(layer, True)
         try:
             yield
         finally:
             self._prefix_encoder = encoder
             for layer in layers:
-                layer["_disable_adapters"] = False
+                set_adapter_disabled(layer, False)
 
     def result(self) -> Mapping[str, Pending]:
-        """The adapter, or the whole model if that is what is trained, by the names in the files."""
+        """The tensors to save, by their names in the files: the adapter, or the whole model if that is trained."""
         pending = self.placement.pending
         if not self._method.trains_base:
             return {name: pending(weight) for name, weight in self._method.adapter_tensors(self.network).items()}
-        return self._family.to_stored(self.network, {name: pending(slot.tensor) for name, slot in self.slots.items()})
+        return self._family.to_stored(
+            self.network, {name: pending(slot.tensor) for name, slot in self.network.slots.items()}
+        )
 
     def save(self, template: Template, folder: Path) -> None:
         self.placement.write(self.result(), folder, self._method.file_stem, read_back=True)
@@ -181,10 +185,8 @@ class TunedModel:
 
     def _attention(self, batch: Batch, caches: Mapping[int, Cache] | None) -> SegmentAttention:
         prefix = self._prefix() if self._fixed_prefix is None else self._fixed_prefix
-        if not caches and self.uses_varlen:
-            return varlen.VarlenAttention(batch.segments, prefix, self.device)
-        if not caches and (self.plan.device.type, self.plan.dtype) == ("cpu", torch.float32):
-            return BlockedAttention(batch.segments, prefix)
+        if not caches:
+            return self.attention_kernel(batch.segments, prefix, as_on=self.plan.device)
         return SegmentAttention(batch.segments, prefix, caches, self.plan.device)
 
     def _set_training(self, training: bool) -> None:

@@ -1,1 +1,1 @@
-"""Private. Attention by segment, the chunked loss, and the small steps of a layer."""
+"""Tensor operations that know no model: attention, the chunked loss head, matmul, and the registry of kernels."""

@@ -1,33 +1,30 @@
-"""Products with a weight matrix, by oneDNN where that is faster than torch's own choice.
+"""Matmuls with a weight matrix, by oneDNN where that is faster than torch's own choice.
 
-torch gives float32 products to MKL, which leaves the AVX-512 units of AMD's processors unused.
+torch gives float32 matmuls to MKL, which leaves the AVX-512 units of AMD's processors unused.
 """
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from glmtune.core.errors import first_line
-from glmtune.ops.precision import without_tf32
+from glmtune.compat.torch import onednn_linear
+from glmtune.ops.kernels import Draw, Kernel, Operation, Sizes
 
-log = logging.getLogger(__name__)
-
-# oneDNN compiles a kernel for each shape, which small products would not repay.
+# oneDNN compiles a kernel for each shape, which small matmuls would not repay.
 _FEWEST_ROWS, _SMALLEST_WEIGHT = 4, 2**16
-_TOLERANCE = 1e-5
 _SPARE_VALUES = 128
+
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Of rows. Not for autograd."""
-    if _suits_onednn(input, weight):
-        return _by_onednn(input, weight, bias)
+    """Multiply [tokens, in] rows by a weight, without recording gradients."""
+    if kernel := _kernel_for(input, weight):
+        return kernel(input, weight, bias)
     if not input.is_cpu or torch.compiler.is_compiling():
         return functional.linear(input, weight, bias)
     # glibc cannot put an aligned block into a hole of just its size. Most of these outputs are soon freed, and with a
@@ -37,17 +34,18 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
-    return _by_onednn(gradient, weight.T, None) if _suits_onednn(gradient, weight) else gradient @ weight
+    """The gradient of `linear`'s input, from that of its output."""
+    return kernel(gradient, weight.T, None) if (kernel := _kernel_for(gradient, weight)) else gradient @ weight
 
 
-def take_over_linear_layers(root: nn.Module) -> None:
-    for module in root.modules():
-        if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST_WEIGHT and _onednn_is_faster():
-            module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
+def may_be_faster(weight: Tensor) -> bool:
+    """Whether `linear_forward` can beat `nn.Linear` with this weight, on this processor."""
+    return weight.numel() >= _SMALLEST_WEIGHT and _onednn_is_faster()
 
 
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    if not _suits_onednn(input, layer.weight):
+def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    """`nn.Linear.forward`, through the fastest kernel."""
+    if not _kernel_for(input, layer.weight):
         return nn.Linear.forward(layer, input)
     return _Linear.apply(input, layer.weight, layer.bias)
 
@@ -56,58 +54,48 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
-        return _by_onednn(input, weight, bias)
+        return linear(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        of_input, of_weight, of_bias = ctx.needs_input_grad
+        for_input, for_weight, for_bias = ctx.needs_input_grad
         rows = gradient.flatten(0, -2)
         return (
-            input_gradient(gradient, weight) if of_input else None,
-            rows.T @ input.flatten(0, -2) if of_weight else None,
-            rows.sum(dim=0) if of_bias else None,
+            input_gradient(gradient, weight) if for_input else None,
+            rows.T @ input.flatten(0, -2) if for_weight else None,
+            rows.sum(dim=0) if for_bias else None,
         )
 
 
-def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
-    return (
-        input.is_cpu
-        and not torch.compiler.is_compiling()
-        and type(weight) in (Tensor, nn.Parameter)  # Not a rehearsal's, a sharded or a streamed one.
-        and input.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-        and weight.numel() >= _SMALLEST_WEIGHT
-        and input.shape[:-1].numel() >= _FEWEST_ROWS
-        and _onednn_is_faster()
-        and _passes_check()
-    )
-
-
-def _by_onednn(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+def _kernel_for(input: Tensor, weight: Tensor) -> Linear | None:
+    if (
+        torch.compiler.is_compiling()
+        or type(weight) not in (Tensor, nn.Parameter)  # A fake, sharded or lazy one.
+        or input.dtype != weight.dtype
+        or torch.is_autocast_enabled("cpu")
+        or weight.numel() < _SMALLEST_WEIGHT
+        or input.shape[:-1].numel() < _FEWEST_ROWS
+    ):
+        return None
+    kernel = LINEAR.choose(input.device, input.dtype)
+    return None if kernel is LINEAR.plain else kernel
 
 
 @cache
 def _onednn_is_faster() -> bool:
-    """By the processor and not by a trial, so that a run rounds the same way each time."""
+    """Decided by the processor's name and not by timing, so that a run rounds the same way each time."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     features: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return has_both and bool(features.get("avx512_f")) and "AMD" in features.get("cpu_name", "")
 
 
-@cache
-@torch.no_grad()
-@without_tf32()
-def _passes_check() -> bool:
-    """The operation is not a public one of torch's."""
-    left, right = torch.randn(2, 70, 70, generator=torch.Generator().manual_seed(0))
-    try:
-        pairs = [(_by_onednn(left, each, right[0]), left @ each.T + right[0]) for each in (right, right.T)]
-        if all((ours - plain).norm() <= _TOLERANCE * plain.norm() for ours, plain in pairs):
-            return True
-        fault = "they differ from torch's own"
-    except (RuntimeError, AttributeError) as error:
-        fault = first_line(error)
-    log.warning("oneDNN's products are off (%s). torch's own are as right, but slower.", fault)
-    return False
+def _trial(kernel: Linear, draw: Draw, sizes: Sizes) -> list[Tensor]:
+    input, weight, bias = draw(70, 70), draw(70, 70), draw(70)
+    return [kernel(input, each, bias) for each in (weight, weight.T)]
+
+
+ONEDNN: Kernel[Linear] = Kernel(
+    "oneDNN's matmul", onednn_linear, "cpu", {torch.float32: 1e-5}, lambda *_: _onednn_is_faster()
+)
+LINEAR: Operation[Linear] = Operation(functional.linear, _trial, [ONEDNN])

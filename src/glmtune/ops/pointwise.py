@@ -1,4 +1,4 @@
-"""A layer's small steps, each with a backward pass that keeps less and copies less than autograd's would."""
+"""RoPE, RMSNorm and SwiGLU, each with a backward pass that keeps less and copies less than autograd's would."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,17 +9,17 @@ from torch import Tensor
 from torch.nn import functional
 
 Pairs = Callable[[Tensor], tuple[Tensor, ...]]
-"""Two views of the last dimension: the first and the second of each pair that turns together."""
+"""Two views of the last dimension: the first and the second of each pair that is rotated together."""
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """Rotary positions."""
+    """A rotary position embedding, ready to apply to heads."""
 
     cos: Tensor
-    """For every value of a head, and 1 for those that do not turn."""
+    """One for each value of a head: 1 for those that are not rotated."""
     sin: Tensor
-    """For every pair."""
+    """One for each rotated pair."""
     pairs: Pairs
 
     def __call__(self, heads: Tensor) -> Tensor:
@@ -42,24 +42,24 @@ class _Rotate(torch.autograd.Function):
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.pairs = pairs
-        return _turned(heads, cos, sin, pairs, 1)
+        return _rotated(heads, cos, sin, pairs, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turned(gradient, cos, sin, ctx.pairs, -1), None, None, None
+        return _rotated(gradient, cos, sin, ctx.pairs, -1), None, None, None
 
 
-def _turned(heads: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs, direction: int) -> Tensor:
-    turned = heads * cos
-    (first, second), (new_first, new_second) = pairs(heads), pairs(turned)
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs, direction: int) -> Tensor:
+    rotated = heads * cos
+    (first, second), (new_first, new_second) = pairs(heads), pairs(rotated)
     new_first.addcmul_(second, sin, value=-direction)
     new_second.addcmul_(first, sin, value=direction)
-    return turned if turned.dtype == heads.dtype else turned.to(heads.dtype)
+    return rotated if rotated.dtype == heads.dtype else rotated.to(heads.dtype)
 
 
 class _RmsNorm(torch.autograd.Function):
-    """In float32, whatever the dtypes."""
+    """RMSNorm computed in float32, whatever the dtypes."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -73,14 +73,14 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, factor = ctx.saved_tensors
         scaled = gradient * factor
-        products = scaled * hidden
-        of_weight = products.flatten(0, -2).sum(dim=0) if ctx.needs_input_grad[1] else None
-        along_hidden = products.mul_(weight).mean(dim=-1, keepdim=True).mul_(factor.square())
-        return scaled.mul_(weight).addcmul_(hidden, along_hidden, value=-1), of_weight, None
+        terms = scaled * hidden
+        grad_weight = terms.flatten(0, -2).sum(dim=0) if ctx.needs_input_grad[1] else None
+        along_hidden = terms.mul_(weight).mean(dim=-1, keepdim=True).mul_(factor.square())
+        return scaled.mul_(weight).addcmul_(hidden, along_hidden, value=-1), grad_weight, None
 
 
 class _GatedSilu(torch.autograd.Function):
-    """Autograd would also keep the activated gate, a seventh of all that a layer keeps."""
+    """SwiGLU that recomputes the activated gate, which is a seventh of all that a layer would keep."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:

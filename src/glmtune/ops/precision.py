@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from glmtune.compat.torch import CAST_OP, TorchDispatchMode
 
 _aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
@@ -47,7 +48,7 @@ def in_float32(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _keeping_matmul_settings() -> Iterator[None]:
-    """torch has one older setting for all backends, and a newer one for each."""
+    """Restore torch's matmul precision on leaving: the older global setting, and each backend's newer one."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     with ExitStack() as stack:
         for backend in backends:
@@ -74,7 +75,7 @@ class _Widening(TorchDispatchMode):
         dtypes = {each.dtype for each in args if isinstance(each, Tensor)}
         if torch.float32 not in dtypes:
             return func(*args, **kwargs)
-        if func is _aten._to_copy.default and kwargs.get("dtype") in _HALF:
+        if func is CAST_OP and kwargs.get("dtype") in _HALF:
             return func(*args, **kwargs | {"dtype": torch.float32})
         if func.overloadpacket in (_aten.mm, _aten.bmm, _aten.addmm) and args[-1].dtype in _HALF:
             return _tiled_matmul(*args[-2:], *args[:-2], **kwargs)
@@ -86,7 +87,7 @@ class _Widening(TorchDispatchMode):
 def _tiled_matmul(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, beta: float = 1, alpha: float = 1, out: Any = None
 ) -> Tensor:
-    """`weight` is [inputs, outputs]."""
+    """Multiply by a half-precision [inputs, outputs] weight, upcasting it a tile at a time."""
     input, width = input.float(), max(_TILE_ELEMENTS // weight.shape[-2], 1)
     output = input.new_empty(*input.shape[:-1], weight.shape[-1]) if out is None else out
     for start in range(0, weight.shape[-1], width):

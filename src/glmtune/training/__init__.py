@@ -1,1 +1,1 @@
-"""Private. The training loop and the run folder."""
+"""The training loop, its schedule and its callbacks. Start at `loop`; saving and resuming are in `checkpoint`."""

@@ -1,4 +1,4 @@
-"""Which evaluation is the best, and when to stop early. Both follow from the log, so a resume needs nothing more."""
+"""Track the best evaluation loss and early stopping. Both follow from the metrics log, so resuming needs no state."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ class Best:
         self._patience = options.patience
         self._lowest, self._evaluations_since = math.inf, 0
         self.tag = {EVAL_SET: _checksum(held_out)} if options.keeps_best and held_out else {}
-        """For each evaluation's row. The data may change on resuming, and losses on other data say nothing."""
+        """Marks each evaluation's row with its data, which may change on resuming and make losses incomparable."""
         tagged = [row for row in rows if EVAL_SET in row] if self.tag else []
         for row in tagged:
             if row[EVAL_SET] == self.tag[EVAL_SET]:
@@ -32,7 +32,7 @@ class Best:
             log.warning("The evaluation data has changed, so the next evaluation replaces the best weights.")
 
     def note(self, loss: float) -> bool:
-        """Whether these weights are the ones to keep."""
+        """Record an evaluation loss, and return whether it is the best so far."""
         if self.tag and loss < self._lowest:
             self._lowest, self._evaluations_since = loss, 0
             return True
@@ -44,7 +44,7 @@ class Best:
         return self._patience is not None and self._evaluations_since >= self._patience
 
     def conclude(self, folder: RunFolder, step: int, total: int) -> dict[str, Any]:
-        """Tell the user, and return what the summary adds."""
+        """Log where the best weights are, and return the keys that the run's summary gains."""
         if not self.tag:
             return {}
         if step < total:

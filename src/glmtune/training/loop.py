@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from glmtune.core.storage.files import json_text, read_json_object
 from glmtune.core.storage.manifest import Manifest
 from glmtune.core.system.progress import Progress
 from glmtune.engines.protocol import Engine, NotFinite
+from glmtune.training.batch_source import BatchSource
 from glmtune.training.best import Best
 from glmtune.training.callback import Callback
 from glmtune.training.checkpoint import saved_folders
@@ -28,6 +30,8 @@ _STATE_FILE = "state.json"
 
 @dataclass
 class State:
+    """The loop's counters, which each checkpoint stores."""
+
     step: int = 0
     tokens: int = 0
     train_seconds: float = 0.0
@@ -43,7 +47,7 @@ class State:
 class Loop:
     engine: Engine
     schedule: Schedule
-    examples: Sequence[Example]
+    batches: BatchSource
     held_out: Sequence[Example]
     folder: RunFolder
     manifest: Manifest
@@ -85,7 +89,7 @@ class Loop:
                     break
                 row = self._step(step, stop)
                 if state.step == self._saved_step:
-                    self._saved_weights_work()
+                    self._prune_checkpoints()
                 state.step, state.tokens = step, state.tokens + row["tokens"]
                 state.train_seconds = time.perf_counter() - origin
                 state.peak_bytes = max(state.peak_bytes, self.engine.peak_bytes())
@@ -101,19 +105,20 @@ class Loop:
 
     def _step(self, step: int, stop: StopSignal) -> dict[str, Any]:
         started = time.perf_counter()
-        examples = self._examples_of(step)
+        groups = self.batches.groups(step)
+        examples = list(chain(*groups))
         rate = self.schedule.learning_rate(step)
         try:
-            result = self.engine.step(examples, rate, self.schedule.seed(step), stop.poll)
+            result = self.engine.step(groups, rate, self.schedule.seed(step), stop.poll)
         except NotFinite as error:
             raise self._diverged(f"At step {step} the {error} is not finite", examples, error.culprits) from error
         tokens, seconds = sum(map(len, examples)), time.perf_counter() - started
         self.state.shared_tokens += result.shared_tokens
-        learnt = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "learning_rate": rate}
+        learnt = {"step": step, **result.metrics, "grad_norm": result.grad_norm, "learning_rate": rate}
         return learnt | {"tokens": tokens, "seconds": seconds}
 
     def _examples_of(self, step: int) -> list[Example]:
-        return [self.examples[index] for index in self.schedule.indices(step)]
+        return list(chain(*self.batches.groups(step)))
 
     def _evaluate_if_due(self, stop: StopSignal) -> None:
         if self.held_out and self.schedule.evaluates(self.state.step):
@@ -143,15 +148,15 @@ class Loop:
         self.folder.save_checkpoint(step, self.manifest, write)
         self._saved_step = step
 
-    def _saved_weights_work(self) -> None:
-        """Finite weights can still give a loss that is not, so older checkpoints stay until these have given one."""
+    def _prune_checkpoints(self) -> None:
+        """Remove old checkpoints, now that the newest has given a finite loss. Finite weights alone may not."""
         self.folder.remove_old_checkpoints(self._saved_step, self.schedule.options.keep_checkpoints)
 
     def _finish(self) -> dict[str, Any]:
         examples = self._examples_of(self.state.step)
         if not math.isfinite(self.engine.evaluate([min(examples, key=len)], lambda: None)):
             raise self._diverged(f"After step {self.state.step} the loss is not finite", examples)
-        self._saved_weights_work()
+        self._prune_checkpoints()
         saved_folders.publish(self.folder.final, self.manifest, self.save_weights)
         self.callback.on_step_end(self.state.step, is_last=True)
         summary = {

@@ -18,7 +18,7 @@ def default_epochs(options: TrainOptions) -> float:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Steps count from 1."""
+    """A run's data order, learning rate, and saving and evaluation steps. Steps count from 1."""
 
     options: TrainOptions
     examples: int
@@ -36,7 +36,7 @@ class Schedule:
         return min(max(self.total // 10, 10), 500)
 
     def indices(self, step: int) -> list[int]:
-        """A corpus or a mix shuffles itself, and its indices count on past `examples`, which is one epoch."""
+        """The examples of a step. A corpus or a mix shuffles itself, so its indices count on past one epoch."""
         options = self.options
         if options.task == "sft" and not options.data_weights:
             return step_indices(step, self.examples, options.batch_size, options.seed)
@@ -48,7 +48,7 @@ class Schedule:
         return int(np.random.SeedSequence([self.options.seed, step]).generate_state(1)[0])
 
     def learning_rate(self, step: int) -> float:
-        """Never 0: the first and last steps learn too."""
+        """The rate of a step. It is never 0, so the first and last steps learn too."""
         options = self.options
         assert options.learning_rate is not None
         warmup = int((options.warmup_ratio or 0) * self.total) if options.warmup_steps is None else options.warmup_steps

@@ -39,7 +39,7 @@ def find_weight_files(folder: Path, names: tuple[str, ...] = ("model.safetensors
 
 
 def read_tensors(paths: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
-    """One tensor at a time. It may be mapped from the file, so copy what you keep."""
+    """Yield the files' tensors one at a time. They may be memory-mapped, so copy what you keep."""
     for path in paths:
         try:
             if path.suffix == ".safetensors":
@@ -53,7 +53,7 @@ def read_tensors(paths: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def can_be_mapped(path: Path) -> bool:
-    """A bare pickle can only be read whole."""
+    """Whether a weight file can be memory-mapped. A bare pickle can only be read whole."""
     return path.suffix == ".safetensors" or zipfile.is_zipfile(path)
 
 

@@ -6,20 +6,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
+from glmtune.compat.torch import DisableTorchFunctionSubclass, make_wrapper_subclass, tree_map_only
 from glmtune.weights.writing import Pending
 
 
 class LazyTensor(Tensor):
-    """Read-only. Floats are read as float32: by tiles for a product or a look-up, and whole for anything else."""
+    """A read-only tensor that is read as float32 on each use: by tiles for a matmul or a look-up, else whole."""
 
     source: Pending
 
     def __new__(cls, source: Pending, device: torch.device) -> Self:
         dtype = torch.float32 if source.dtype.is_floating_point else source.dtype
         device = torch.empty(0, device=device).device  # With its index, as a real tensor's has.
-        lazy = Tensor._make_wrapper_subclass(cls, tuple(source.shape), dtype=dtype, device=device)
+        lazy = make_wrapper_subclass(cls, tuple(source.shape), dtype=dtype, device=device)
         lazy.source = source
         return lazy
 
@@ -29,7 +29,7 @@ class LazyTensor(Tensor):
             return args[1]._times(args[0], args[2])
         if func is functional.embedding and (kwargs or {}).get("max_norm") is None:
             return args[1]._rows(args[0])
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
     @classmethod

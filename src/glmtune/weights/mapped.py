@@ -13,7 +13,7 @@ _WORTH_RELEASING = 2**18
 
 
 def row_tiles(tensor: Tensor) -> Iterator[slice]:
-    """Runs of rows. The file's pages are released after each, so `tensor` must not have been written to."""
+    """Yield slices of rows, releasing the file's pages after each. So `tensor` must not have been written to."""
     step = max(_TILE_ELEMENTS * len(tensor) // max(tensor.numel(), 1), 1)
     mapping = _mapping(tensor) if tensor.nbytes >= _WORTH_RELEASING else None
     for start in range(0, len(tensor), step):
@@ -27,7 +27,7 @@ def copy_by_tiles(target: Tensor, source: Tensor) -> None:
 
 
 def release_pages(tensor: Tensor) -> None:
-    """All those of the file that it is mapped from, if it is. They are read again if they are needed."""
+    """Drop the resident pages of the file that a tensor is mapped from. They are read again if they are needed."""
     _release(_mapping(tensor))
 
 

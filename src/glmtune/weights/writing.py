@@ -28,7 +28,7 @@ class Pending:
     shape: Sequence[int]
     dtype: torch.dtype
     pieces: Callable[[], Iterator[Tensor]]
-    """Runs of its values, in order, on any device."""
+    """Yields the tensor's values in consecutive pieces, on any device."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Pending":
@@ -36,7 +36,7 @@ class Pending:
 
     @classmethod
     def stacked(cls, parts: Sequence["Pending"]) -> "Pending":
-        """The rows of one after those of another."""
+        """Concatenate tensors along their first dimension."""
         shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
         return cls(shape, parts[0].dtype, lambda: (piece for part in parts for piece in part.pieces()))
 
@@ -49,7 +49,7 @@ class Pending:
 
 
 def write_tensors(tensors: Mapping[str, Pending], folder: Path, stem: str, read_back: bool = False) -> None:
-    """In the mapping's order. Past 2 GiB they go into shards, with an index."""
+    """Write safetensors in the mapping's order. Past 2 GiB they go into shards, with an index."""
     shards: list[dict[str, Pending]] = [{}]
     size = 0
     for name, tensor in tensors.items():
@@ -95,7 +95,7 @@ def _write_file(tensors: Mapping[str, Pending], path: Path, with_checksums: bool
 
 
 def _check_file(tensors: Mapping[str, Pending], checksums: Mapping[str, int], path: Path) -> None:
-    """Through the library, as other tools will read it."""
+    """Read a written file back through the safetensors library, as other tools will, and compare checksums."""
     found = {}
     for name, tensor in read_tensors([path]):
         checksum = 0

@@ -125,7 +125,7 @@ class AdamW:
 def stored_states(
     folder: Path, weights: Mapping[str, Tensor], placement: Placement
 ) -> Iterator[tuple[str, str, Tensor]]:
-    """The weight's name, the key and the whole value. A weight that never had a gradient may have none."""
+    """Yield a checkpoint's (weight name, state key, whole tensor). A weight without gradients may have none."""
     for stored, tensor in read_tensors(find_weight_files(folder, ("optimizer.safetensors",))):
         name, _, key = stored.rpartition("/")
         if name not in weights or (key in MOMENTS and tensor.shape != tuple(placement.whole_shape(weights[name]))):

@@ -8,13 +8,13 @@ _LARGEST = 2.0**24
 
 @dataclass
 class LossScale:
-    """Unlike torch's GradScaler this never skips a step: the engine computes it again at a lower scale."""
+    """A dynamic loss scale. Unlike torch's GradScaler it never skips a step: the engine redoes it at a lower one."""
 
     value: float = 2.0**16
     steady_steps: int = 0
 
     def lower(self) -> bool:
-        """False when overflow can no longer be blamed on the scale."""
+        """Halve the scale. Returns False if it is 1 already, so that it cannot be the cause of the overflow."""
         if self.value <= 1:
             return False
         self.value, self.steady_steps = self.value / 2, 0

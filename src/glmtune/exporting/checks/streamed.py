@@ -14,19 +14,18 @@ from glmtune.core.system.sizes import MIB
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.registry import make_method
-from glmtune.methods.shared_base import load_with_shared_base
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.family import Family
 from glmtune.models.loading.unloaded import unloaded_weights
+from glmtune.models.loading.weight_store import LazyWeights
 from glmtune.ops.precision import without_tf32
-from glmtune.weights.lazy import LazyTensor
 
 _POSITIONS_COMPARED = 16
 _TILES = 64 * MIB
 
 
 class StreamedModel:
-    """In float32, with its adapter beside the weights, as in training."""
+    """A float32 model whose weights are read from disk on each use, with its adapter unmerged, as in training."""
 
     def __init__(
         self, family: Family, adapter: Adapter | None, quantization: str | None, device: torch.device, scratch: Path
@@ -34,8 +33,7 @@ class StreamedModel:
         self.family, self.adapter = family, adapter
         self.base_weights = weights = unloaded_weights(family, quantization, scratch)
         method = make_method(MethodOptions.model_construct(**adapter.options), family, adapter) if adapter else Method()
-        empty = TunedModel(family, method, Plan(device, torch.float32, 1, 1))
-        self.model = load_with_shared_base(empty, lambda name, _: LazyTensor(weights[name], device))
+        self.model = TunedModel(family, method, Plan(device, torch.float32, 1, 1)).load(LazyWeights(weights))
 
     def working_bytes(self, prompts: int) -> int:
         """The most that writing and checking hold at once: a whole weight, or tiles and both models' logits."""
@@ -44,7 +42,7 @@ class StreamedModel:
         return max(*sizes, min(_TILES, sum(sizes)) + 3 * logits)
 
     def logits(self, prompts: Sequence[Example]) -> Tensor:
-        """At the last positions of each. They share one pass through the files."""
+        """The logits at the last positions of each prompt, from one pass through the files."""
         model = self.model
         with model.evaluating(), without_tf32():
             hidden = model.hidden_states(Batch.of(prompts, model.device)).split([len(prompt) for prompt in prompts])

@@ -1,41 +1,39 @@
 """A frozen linear layer and its LoRA update as one operation, which adds the update in place."""
 
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from glmtune.compat.peft import is_adapter_disabled
+from glmtune.models.forwards import replace_forward
+from glmtune.models.network import Network
 from glmtune.ops import matmul
 from glmtune.weights.quantization.layers import PackedLinear, PackedMatrix
 
 
-def fuse(layer: Any) -> None:
-    """`layer` is peft's. It keeps its own forward pass for DoRA, for dropout and for a trained bias."""
-    base = layer.base_layer
-    is_plain = type(base) in (nn.Linear, PackedLinear) and not layer.lora_variant
-    if is_plain and not any(weight.requires_grad for weight in base.parameters()):
-        layer.forward = MethodType(_forward, layer)  # Not a partial, for which each layer would be compiled anew.
-
-
-def unfuse(module: nn.Module) -> None:
-    if getattr(module.forward, "__func__", None) is _forward:
-        del module.forward
+def fuse_lora_layers(network: Network) -> None:
+    """A model converter. peft's layers keep their own forward pass for DoRA, for dropout and for a trained bias."""
+    layers: list[Any] = [module for module in network.module.modules() if hasattr(module, "lora_A")]
+    for layer in layers:
+        is_plain = type(layer.base_layer) in (nn.Linear, PackedLinear) and not layer.lora_variant
+        if is_plain and not any(weight.requires_grad for weight in layer.base_layer.parameters()):
+            replace_forward(layer, _forward)
 
 
 def _forward(layer: Any, input: Tensor) -> Tensor:
     dropout = layer.lora_dropout["default"]
-    if layer._disable_adapters or (dropout.training and isinstance(dropout, nn.Dropout)):
+    if is_adapter_disabled(layer) or (dropout.training and isinstance(dropout, nn.Dropout)):
         return type(layer).forward(layer, input)
     base = layer.base_layer
     matrix = base.matrix if isinstance(base, PackedLinear) else base.weight
     down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
     rows = input.to(matrix.dtype).flatten(0, -2)
-    output = _Adapted.apply(rows, down, up, layer.scaling["default"], matrix, base.bias)
+    output = _LoraLinear.apply(rows, down, up, layer.scaling["default"], matrix, base.bias)
     return output if input.ndim == 2 else output.unflatten(0, input.shape[:-1])
 
 
-class _Adapted(torch.autograd.Function):
+class _LoraLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -47,7 +45,7 @@ class _Adapted(torch.autograd.Function):
         bias: Tensor | None,
     ) -> Tensor:
         if isinstance(matrix, PackedMatrix):
-            output, weight, ctx.packed = matrix.product(input, bias), None, matrix
+            output, weight, ctx.packed = matrix.linear(input, bias), None, matrix
         else:
             output, weight = matmul.linear(input, matrix, bias), matrix
         down, up = down.to(input.dtype), up.to(input.dtype)
@@ -59,11 +57,11 @@ class _Adapted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, narrow, down, up, weight = ctx.saved_tensors
-        # The layouts are chosen: on a CPU, some of the others make these thin products six times as slow.
-        of_narrow = (gradient @ (up.T.contiguous().T if up.is_cpu else up)).mul_(ctx.scale)
-        of_input = None
+        # The layouts are chosen: on a CPU, some of the others make these thin matmuls six times as slow.
+        grad_narrow = (gradient @ (up.T.contiguous().T if up.is_cpu else up)).mul_(ctx.scale)
+        grad_input = None
         if ctx.needs_input_grad[0]:
             is_packed = weight is None
-            of_input = ctx.packed.input_gradient(gradient) if is_packed else matmul.input_gradient(gradient, weight)
-            of_input.addmm_(of_narrow, down)
-        return of_input, of_narrow.T @ input, (narrow.T @ gradient).mul_(ctx.scale).T, None, None, None
+            grad_input = ctx.packed.input_gradient(gradient) if is_packed else matmul.input_gradient(gradient, weight)
+            grad_input.addmm_(grad_narrow, down)
+        return grad_input, grad_narrow.T @ input, (narrow.T @ gradient).mul_(ctx.scale).T, None, None, None

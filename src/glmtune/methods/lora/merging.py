@@ -17,7 +17,7 @@ _ADAPTER = "default"
 
 @dataclass(frozen=True)
 class Update:
-    """The weight gains `scale * up @ down`. With DoRA, each output's weights are then scaled to their magnitude."""
+    """One layer's LoRA update, `scale * up @ down`. With DoRA, each output is then scaled to its magnitude."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank]
@@ -47,12 +47,12 @@ class Update:
 
 
 def lora_updates(adapted: nn.Module) -> dict[str, Update]:
-    """By the path of the layer. peft has settled each one's rank and scale."""
+    """Each adapted layer's update, by the layer's path."""
     return {path: update for path, module in adapted.named_modules() if (update := _update_in(module))}
 
 
 def merged_weights(adapted: nn.Module, names: list[str]) -> dict[str, Pending]:
-    """`names` are those of the model without its adapter. Weights that are still tied get the same object."""
+    """The base weights called `names`, with the adapter merged in. Weights that stay tied get the same object."""
     merged = {}
     with_rows: dict[tuple[int, int], Pending] = {}
     for name in names:

@@ -17,7 +17,6 @@ from glmtune.core.errors import InputError, first_line, nearest
 from glmtune.core.system.extras import hidden
 from glmtune.methods.adapter import FILE_PREFIX, ROWS_SUFFIX, Adapter
 from glmtune.methods.base import Method
-from glmtune.methods.lora.fused import fuse
 from glmtune.methods.lora.token_rows import TokenRows
 from glmtune.models.family import Family
 from glmtune.models.loading.loader import slots_of
@@ -45,7 +44,7 @@ class Lora(Method):
 
     @property
     def allows_narrow_weights(self) -> bool:  # type: ignore[override]
-        """Not if a stored adapter reaches the embedding or replaces whole modules."""
+        """False if a stored adapter reaches the embedding or replaces whole modules."""
         plain = (".lora_A.", ".lora_B.", ".lora_magnitude_vector", ROWS_SUFFIX)
         return not self._start or all(any(part in name for part in plain) for name in self._start.tensors)
 
@@ -74,7 +73,6 @@ class Lora(Method):
                 layer.cast_input_dtype_enabled = False  # Autocast would only cast the float32 copy back.
                 for magnitude in layer.lora_magnitude_vector.values():
                     magnitude.get_lora_weight = _update_of  # type: ignore[assignment]
-                fuse(layer)
         # Now, because an engine replaces the weights, and peft would then hand out copies of them.
         own = _adapter_tensors(network.module) if self._start else _new_tensors(network.module)
         self._slots = slots_of(network.module, own)
@@ -122,12 +120,12 @@ class Lora(Method):
 
 
 def _update_of(lora_A: Any, lora_B: Any, adapter_name: str | None = None) -> Tensor:
-    """peft passes an identity matrix through both for DoRA, which takes 1 GiB on ChatGLM's widest layer."""
+    """B @ A, for DoRA. peft passes an identity matrix through both, which takes 1 GiB on ChatGLM's widest layer."""
     return (lora_B.weight @ lora_A.weight).detach() if isinstance(lora_A, nn.Linear) else (lora_A @ lora_B).T
 
 
 def _targets(network: Network, wanted: list[str]) -> list[str]:
-    """Names as peft matches them: by the end of a module's path."""
+    """Check --lora-targets and return peft's `target_modules`, which match the end of a module's path."""
     linear = network.linear_layers()
     short = sorted({name.rpartition(".")[2] for name in linear})
     if wanted in ([], ["all"], ["all-linear"]):
@@ -168,7 +166,7 @@ def _stored_settings(adapter: Adapter) -> dict[str, Any]:
 
 
 def _adapter_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The weights themselves, by their names in the file."""
+    """The adapter's live weights, by their names in peft's file."""
     from peft import get_peft_model_state_dict
 
     tensors = get_peft_model_state_dict(module, module.state_dict(keep_vars=True), save_embedding_layers=False)
@@ -176,13 +174,13 @@ def _adapter_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _new_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """As `_adapter_tensors`, whose time grows with the square of the layers. A new adapter has only LoRA's own."""
+    """`_adapter_tensors` for a new adapter, in linear time: peft's own grows with the square of the layers."""
     named = ((name, weight) for name, weight in module.named_parameters() if ".lora_" in name)
     return {FILE_PREFIX + re.sub(r"(?<=vector)\.default\.weight|\.default\b", "", name): each for name, each in named}
 
 
 def _new_weights(module: nn.Module, placement: Placement) -> Iterator[tuple[Tensor, Tensor]]:
-    """As peft starts them."""
+    """Pair each new LoRA weight with the initial value that peft would give it."""
     from peft.tuners.lora import LoraLayer
 
     layers: list[Any] = [layer for layer in module.modules() if isinstance(layer, LoraLayer)]
@@ -199,7 +197,7 @@ def _new_weights(module: nn.Module, placement: Placement) -> Iterator[tuple[Tens
 
 
 def _copies_of_the_base(module: nn.Module, adapter: Adapter) -> dict[str, Tensor]:
-    """peft stores an adapted head or embedding whole, beside its update, perhaps in another precision."""
+    """The base weights that peft stored beside the update of a head or embedding, perhaps in another dtype."""
     own, updates = module.state_dict(keep_vars=True), _adapter_tensors(module)
     return {
         name: weight
@@ -213,7 +211,7 @@ def _copies_of_the_base(module: nn.Module, adapter: Adapter) -> dict[str, Tensor
 
 @contextmanager
 def _without_bitsandbytes() -> Iterator[None]:
-    """peft imports it wherever it is installed, which takes a second and 45 MiB, and may fetch code from the hub."""
+    """Hide bitsandbytes from peft, whose import of it takes a second and 45 MiB, and may fetch code from the hub."""
     from peft import import_utils
 
     checks = import_utils.is_bnb_available, import_utils.is_bnb_4bit_available

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from glmtune.compat.peft import is_adapter_disabled, set_adapter_disabled
 from glmtune.core.errors import InputError
 from glmtune.methods.adapter import FILE_PREFIX, ROWS_SUFFIX, Adapter
 from glmtune.models.control_tokens import TokenLayers, stored_rows
@@ -20,7 +21,7 @@ from glmtune.weights.quantization.layers import PackedEmbedding, PackedLinear
 
 
 class Rows(nn.Module):
-    """A child of the embedding or the head, named `token_rows`. `weight` replaces its rows for the tokens `ids`."""
+    """Trained rows of an embedding or a head, as its child `token_rows`. They replace its rows for the tokens `ids`."""
 
     ids: Tensor
 
@@ -28,17 +29,17 @@ class Rows(nn.Module):
         super().__init__()
         self.weight = weight
         self.register_buffer("ids", torch.tensor(ids), persistent=False)
-        self._disable_adapters = False  # The switch that peft's layers have.
+        set_adapter_disabled(self, False)  # So that it has the switch that peft's layers have.
 
     def attach_to(self, layer: nn.Module) -> None:
         layer.token_rows = self
         layer.register_forward_hook(self._replace)
 
     def _replace(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return output if self._disable_adapters else self(inputs[0], output, self._of_the_base(layer))
+        return output if is_adapter_disabled(self) else self(inputs[0], output, self._scale_or_bias(layer))
 
-    def _of_the_base(self, layer: nn.Module) -> Any:
-        """What the frozen layer applies besides its rows."""
+    def _scale_or_bias(self, layer: nn.Module) -> Any:
+        """What the frozen layer applies besides its matrix: an embedding's scale, or a head's bias."""
         raise NotImplementedError
 
 
@@ -58,7 +59,7 @@ class EmbeddingRows(Rows):
             own = own * (scale.to(own.dtype) if isinstance(scale, Tensor) else scale)
         return torch.where(places[..., None] >= 0, own, output)
 
-    def _of_the_base(self, layer: nn.Module) -> Any:
+    def _scale_or_bias(self, layer: nn.Module) -> Any:
         return getattr(layer, "embed_scale", None)
 
 
@@ -67,15 +68,15 @@ class _HeadRows(Rows):
         own = functional.linear(hidden, self.weight, None if bias is None else bias[self.ids])
         return logits.index_copy_(-1, self.ids, own.to(logits.dtype))
 
-    def _of_the_base(self, layer: nn.Module) -> Any:
+    def _scale_or_bias(self, layer: nn.Module) -> Any:
         return layer.bias
 
 
 class TokenRows:
-    """The rows that a stored adapter has, followed by those of any other wanted tokens, which start as the base's."""
+    """All of an adapter's trained token rows: the stored ones, then any new ones, which start as the base's."""
 
     def __init__(self, family: Family, network: Network, wanted: Sequence[int], start: Adapter | None) -> None:
-        """`network` has no adapter yet."""
+        """Call this before peft adapts `network`."""
         self._family, self._start = family, start
         self._layers = layers = TokenLayers.of(network)
         stored = _stored_ids(start, layers) if start else {}
@@ -92,7 +93,7 @@ class TokenRows:
         self._rows: dict[str, Rows] = {}
 
     def attach(self, network: Network) -> None:
-        """In float32, on the meta device. After peft has wrapped its layers."""
+        """Add the rows to the network, in float32 on the meta device. Call this after peft has wrapped its layers."""
         layers = self._layers
         for path, ids in self._ids.items():
             vocabulary, width = layers.shapes[path]
@@ -112,12 +113,12 @@ class TokenRows:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """The weights themselves, by their names in the file."""
+        """The live weights, by their names in the file."""
         return {_file_name(path): rows.weight for path, rows in self._rows.items()}
 
     @property
     def setting(self) -> list[int] | dict[str, list[int]] | None:
-        """`trainable_token_indices`, where a list is for the embedding and a head that is tied to it."""
+        """peft's `trainable_token_indices`. A plain list is for the embedding and a head that is tied to it."""
         return self._ids[self._layers.embedding] if self._is_shared else self._ids or None
 
 

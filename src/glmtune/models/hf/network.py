@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from glmtune.core.batch import Batch, Segment
 from glmtune.core.example import causal_example
-from glmtune.models.hf.lean import lean_forwards
+from glmtune.models.forwards import original_forwards
+from glmtune.models.hf.fused_blocks import use_fused_blocks
 from glmtune.models.hf.support import Unsupported
 from glmtune.models.network import Network
 from glmtune.models.splits import Split, llama_splits
@@ -22,7 +23,7 @@ from glmtune.ops.attention.segments import SegmentAttention
 # No mask function is registered under this name, so transformers builds no mask.
 ATTENTION = "glmtune"
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "glm", "glm4", "gemma", "gemma2", "gemma3_text", "granite")
-"""Their layers infer the number of heads from the weights, and normalise nothing across heads."""
+"""The model types that tensor parallelism can split: they infer the number of heads from the weights' shapes."""
 _EXTRA_INPUTS = {"s_aux": "attention sinks", "sinks": "attention sinks", "position_bias": "an attention bias"}
 
 
@@ -41,7 +42,7 @@ class CausalNetwork(Network):
         self.module = module
         # Nothing is padded, and looking for padding would wait for the device.
         module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-        self._take_over()
+        module.set_attn_implementation(ATTENTION)
         self.config = config = module.config.get_text_config()
         self.layers = _find_layers(module.get_decoder(), config.num_hidden_layers)
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
@@ -75,25 +76,22 @@ class CausalNetwork(Network):
     def is_linear(self, module: nn.Module) -> bool:
         return isinstance(module, nn.Linear | Conv1D)
 
+    def use_fused_blocks(self) -> None:
+        use_fused_blocks(self.module)
+
     @contextmanager
     def as_stock(self) -> Iterator[None]:
-        """`module` computes as transformers wrote it."""
+        """Run `module` as transformers and peft wrote it, with eager attention."""
         self.module.set_attn_implementation("eager")
-        for block, _ in lean_forwards(self.module):
-            del block.forward
         try:
-            yield
+            with original_forwards(self.module):
+                yield
         finally:
-            self._take_over()
-
-    def _take_over(self) -> None:
-        self.module.set_attn_implementation(ATTENTION)
-        for block, forward in lean_forwards(self.module):
-            block.forward = forward
+            self.module.set_attn_implementation(ATTENTION)
 
     @cached_property
     def attention_calls(self) -> list[AttentionCall]:
-        """Observed in a forward pass, because configs name these things in too many ways."""
+        """Each layer's attention shapes and window, observed in a forward pass: configs name them in many ways."""
         recorder = _Recorder([Segment(2)])
         with torch.no_grad():
             self.hidden_states(Batch.of([causal_example([0, 1], [False, False])], self.device), recorder)

@@ -1,8 +1,7 @@
-"""From a network on the meta device to a loaded one, a tile at a time, so that loading has no peak of its own."""
+"""Set the weights' dtypes and packing, then copy the checkpoint in a tile at a time, so that loading has no peak."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -11,28 +10,15 @@ from glmtune.core.errors import InputError, some
 from glmtune.core.plan import Plan
 from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
-from glmtune.models.network import Network
+from glmtune.models.network import Network, Slot
 from glmtune.weights.quantization.codecs import Codec, Narrow, codec_named
 from glmtune.weights.quantization.layers import PackedEmbedding, PackedLinear, PackedMatrix
 
 _REMEDY = "config.json and the weight files must come from the same model."
 
 
-@dataclass(frozen=True)
-class Slot:
-    """Where a stored tensor goes. It outlives a method's wrapping of its module, which changes the names."""
-
-    owner: nn.Module
-    attribute: str
-    transposed: bool = False
-
-    @property
-    def tensor(self) -> Tensor:
-        return getattr(self.owner, self.attribute)
-
-
 def slots_of(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Slot]:
-    """`tensors` are among the module's own, under any names."""
+    """Find where each of `tensors` sits in `module`, keeping their keys."""
     places = {
         tensor: Slot(owner, attribute)
         for owner in module.modules()
@@ -41,33 +27,35 @@ def slots_of(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Slot
     return {name: places[tensor] for name, tensor in tensors.items()}
 
 
-def lay_out(
-    network: Network, trained: Collection[nn.Parameter], plan: Plan, quantization: str | None
-) -> dict[str, Slot]:
-    """Give each weight its dtype or its packing. Returns a slot for each tensor that the files must have."""
+def set_dtypes(network: Network, trained: Collection[nn.Parameter], dtype: torch.dtype) -> None:
+    """Make the trained weights float32, freeze the others in `dtype`, and note the network's slots."""
     module = network.module
     for weight in module.parameters():
         weight.requires_grad_(weight in trained)
-        weight.data = weight.data.to(torch.float32 if weight in trained else plan.dtype)
+        weight.data = weight.data.to(torch.float32 if weight in trained else dtype)
     stored = module.state_dict(keep_vars=True)
-    names = [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name in stored]
-    slots = {name: Slot(module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names}
+    paths = (
+        name.rpartition(".") for name, _ in (*module.named_parameters(), *module.named_buffers()) if name in stored
+    )
+    network.slots = {path + dot + name: Slot(module.get_submodule(path), name) for path, dot, name in paths}
 
-    quantized = set(network.linear_layers()) if quantization else set()
+
+def pack_frozen_weights(network: Network, plan: Plan, quantization: str | None) -> None:
+    """Swap frozen layers for ones that hold their matrix quantised, or in the checkpoint's own half precision."""
+    module, quantized = network.module, set(network.linear_layers() if quantization else ())
     for paths in _sharing_a_matrix(network):
         codec: Codec | None = Narrow(plan.narrow_dtype) if plan.narrow_dtype else None
         if quantization and paths[0] in quantized:
             codec = codec_named(quantization)
         if codec:
-            slots |= _pack(module, paths, codec, plan.dtype, plan.device.type == "cuda")
+            network.slots |= _pack(module, paths, codec, plan.dtype, plan.device.type == "cuda")
             if quantization == "int4" and paths[0] in quantized:
                 _check_even_width(paths[0], module.get_submodule(paths[0]))
-    return slots
 
 
 @torch.no_grad()
 def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
-    """Every weight must be there, and nothing else."""
+    """Copy the checkpoint's tensors into their slots. Refuses a missing, extra or misshapen one."""
     waiting = dict(slots)
     stored_packed = family.architecture.stored_quantization is not None
     if stored_packed:
@@ -88,7 +76,7 @@ def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
 
 
 def _sharing_a_matrix(network: Network) -> list[list[str]]:
-    """The paths of the modules that use each frozen matrix, if we can stand in for all of them."""
+    """For each frozen matrix, the paths of the modules that use it, if all of them can be packed."""
     users: defaultdict[Tensor, list[str]] = defaultdict(list)
     for name, weight in network.module.named_parameters(remove_duplicate=False):
         if name.endswith(".weight") and weight.ndim == 2 and not weight.requires_grad:

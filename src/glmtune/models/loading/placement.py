@@ -1,4 +1,4 @@
-"""Where a network's weights live. Here they are whole, in one process; the engines have the other ways."""
+"""Where a network's weights live. Here they are whole, in one process; `distributed` has the sharded subclasses."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 class Placement:
-    """With several processes, all must make the same calls in the same order."""
+    """Keeps whole weights on one device. With several ranks, all must make the same calls in the same order."""
 
     gradient_factor = 1
     """What the loss is multiplied by, to make up for an engine that averages over the replicas."""
@@ -24,44 +24,44 @@ class Placement:
         allocate(network.module, device)
 
     def adopt_prefix(self, encoder: nn.Module, device: torch.device) -> None:
-        """It comes whole, on the CPU, with its starting weights."""
+        """Place a P-tuning encoder, which comes whole and initialised, on the CPU."""
         allocate(encoder, device)
 
     def own_groups(self, keys_or_values: Tensor) -> Tensor:
-        """Those that this process's heads attend to."""
+        """The KV heads that this rank's query heads attend to."""
         return keys_or_values
 
     def local(self, tensor: Tensor) -> Tensor:
-        """This process's part of a weight or a gradient, in the same memory."""
+        """This rank's shard of a weight or a gradient, in the same memory."""
         return tensor.detach()
 
     def whole_shape(self, weight: Tensor) -> Sequence[int]:
         return weight.shape
 
     def put(self, weight: Tensor, whole: Tensor, local: Tensor | None = None) -> None:
-        """Copy this process's part of `whole` into the weight, or into `local`, which is divided as the weight is."""
+        """Copy this rank's shard of `whole` into the weight, or into `local`, which is sharded as the weight is."""
         copy_by_tiles(weight.detach() if local is None else local, whole)
 
     def pending(self, weight: Tensor, local: Tensor | None = None) -> Pending:
-        """The reverse of `put`."""
+        """The whole of a sharded weight, or of `local`, to be gathered when it is read."""
         return Pending.of(weight if local is None else local)
 
     def run(self, forward: Callable[[], Result]) -> Result:
-        """Every pass through the layers goes through here. Until the backward pass or `release`, the head works."""
+        """Run a pass through the layers. The head can then be used until the backward pass or `release`."""
         return forward()
 
     def release(self) -> None:
-        """After passes that have no backward pass."""
+        """Free the weights that were gathered for passes without a backward pass."""
 
     def chunks(self, targets: int, most: int) -> list[int]:
-        """How many targets go through the head each time."""
+        """The sizes of the chunks in which targets go through the head."""
         return [min(most, targets - start) for start in range(0, targets, most)] or [0]
 
     def sum_gradients(self, weights: Iterable[Tensor]) -> None:
-        """Over the processes, after a step's last micro-batch."""
+        """All-reduce the gradients, after a step's last micro-batch."""
 
     def counts_towards_the_norm(self, weight: Tensor) -> bool:
-        """In one of the processes that hold the same values."""
+        """Whether this rank counts its shard in the gradient norm. Of ranks with equal copies, only one does."""
         return True
 
     def write(self, tensors: Mapping[str, Pending], folder: Path, stem: str, read_back: bool = False) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from glmtune.core.plan import Plan
 from glmtune.models.family import Family
-from glmtune.models.loading.loader import Slot, fill, lay_out
+from glmtune.models.loading.loader import fill, pack_frozen_weights, set_dtypes
 from glmtune.models.loading.placement import Placement
+from glmtune.models.network import Slot
 from glmtune.weights.files import read_tensors
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.codecs import Codec
@@ -21,10 +22,10 @@ _PLAN = Plan(torch.device("cpu"), torch.float32, 1, 1)
 
 
 class _OnDisk(Placement):
-    """Copies nothing into the weights: it notes the mapped tensor that belongs to each."""
+    """A placement that copies nothing: it notes the memory-mapped tensor that belongs to each weight."""
 
     def __init__(self, scratch: Path | None) -> None:
-        """`scratch` is for files that cannot be mapped."""
+        """`scratch` is a folder for the tensors of files that cannot be memory-mapped."""
         self._scratch = scratch
         self.stored: dict[Tensor, Tensor] = {}
 
@@ -33,7 +34,7 @@ class _OnDisk(Placement):
 
 
 def unloaded_weights(family: Family, quantization: str | None, scratch: Path) -> dict[str, Pending]:
-    """By the network's names. Quantised ones are the floats that they stand for. Checked as loading checks them."""
+    """A checked checkpoint's tensors by the network's names, read on demand. Quantised ones are dequantised."""
     slots = _slots(family, family.architecture.stored_quantization)
     on_disk = _OnDisk(scratch if family.unstreamed_bytes(slots.keys()) else None)
     fill(family, slots, on_disk)
@@ -50,11 +51,14 @@ def unloaded_weights(family: Family, quantization: str | None, scratch: Path) ->
 
 
 def _slots(family: Family, quantization: str | None) -> dict[str, Slot]:
-    return lay_out(family.build(torch.float32), set(), _PLAN, quantization)
+    network = family.build(torch.float32)
+    set_dtypes(network, set(), torch.float32)
+    pack_frozen_weights(network, _PLAN, quantization)
+    return network.slots
 
 
 def _moved_to_disk(tensor: Tensor, scratch: Path) -> Tensor:
-    """Joined shards and old pickles arrive in memory, where they would add up to the whole model."""
+    """Write a tensor out and map it. Joined shards and old pickles would otherwise add up to the whole model."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     write_tensors({"tensor": _as_stored(tensor)}, folder, "tensor")
     [(_, mapped)] = read_tensors([folder / "tensor.safetensors"])

@@ -1,4 +1,4 @@
-"""The attention rule on a CPU, for examples of ordinary length: a block of queries at a time, by plain products.
+"""The attention rule on a CPU, for examples of ordinary length: a block of queries at a time, by plain matmuls.
 
 Up to 512 keys, SDPA's CPU kernel also computes the half of the scores that the causal edge hides. It would keep its
 output too, and a copy of the keys and values that a segment shares.
@@ -14,34 +14,35 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from glmtune.compat.torch import softmax_backward
 from glmtune.core.batch import Segment
 from glmtune.ops.attention.segments import KeysValues, SegmentAttention, visible_rows
 
 _MOST_KEYS = 1024
-"""With more, a block's scores leave the cache and SDPA is faster."""
-_QUERIES_IN_A_BLOCK = 96
+"""With more keys than this, a block's scores leave the cache and SDPA is faster."""
+QUERIES_IN_A_BLOCK = 96
 
 
 Moves = list[tuple[slice, slice]]
-"""Each a stretch of the path, and where it is among the prefix and then the tokens."""
+"""Pairs of rows in the path buffer, and the same rows among the P-tuning prefix and the tokens."""
 
 
 @dataclass(frozen=True)
 class _Span:
-    """Queries that see the first `keys` rows of the path: a buffer that holds a start once for all that share it."""
+    """Queries that see the first `keys` rows of the path: a buffer with the keys from the tree's root to them."""
 
     queries: range
     keys: int
     causal: bool
     entering: Moves
-    """What the span before it did not see."""
+    """The keys that the span before this one did not see."""
     leaving: Moves
-    """What the span after it does not see."""
+    """The keys that the span after this one does not see."""
 
     def blocks(self) -> Iterator[tuple[slice, int]]:
-        """Of the queries, each with how many of the keys it sees."""
+        """Cut the queries into blocks, each with how many of the keys it sees."""
         end = self.queries.stop
-        count = -(-len(self.queries) // _QUERIES_IN_A_BLOCK)
+        count = -(-len(self.queries) // QUERIES_IN_A_BLOCK)
         size = -(-len(self.queries) // count)
         for start in self.queries[::size]:
             stop = min(start + size, end)
@@ -49,15 +50,10 @@ class _Span:
 
 
 class BlockedAttention(SegmentAttention):
-    def __init__(self, segments: Sequence[Segment], prefix: Sequence[KeysValues]) -> None:
-        super().__init__(segments, prefix)
+    def __init__(self, segments: Sequence[Segment], prefix: Sequence[KeysValues], **settings: Any) -> None:
+        super().__init__(segments, prefix, **settings)
         self.spans = _spans(segments, self._prefix_length)
         self._most_keys = max(span.keys for span in self.spans)
-
-    def keep_only_the_widest_block(self) -> None:
-        """For a rehearsal: it needs as much memory as any."""
-        widest = max(self.spans, key=lambda span: span.keys)
-        self.spans = [_Span(widest.queries[-_QUERIES_IN_A_BLOCK:], widest.keys, widest.causal, [], [])]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
         has_window = self._most_keys - self._prefix_length > (settings.get("window") or _MOST_KEYS)
@@ -65,7 +61,7 @@ class BlockedAttention(SegmentAttention):
             return super().__call__(layer, query, key, value, **settings)
         if self._prefix:
             key, value = (torch.cat(pair, dim=1) for pair in zip(self._prefix[layer], (key, value), strict=True))
-        # A group's heads share their keys, so they are rows of one product: [groups, tokens, heads in a group, size].
+        # A group's heads share their keys, so they are rows of one matmul: [groups, tokens, heads in a group, size].
         grouped = query.unflatten(0, (len(key), -1)).transpose(1, 2)
         mixed = _Blocked.apply(grouped, key, value, self.spans, settings.get("scale") or query.shape[-1] ** -0.5)
         return mixed.transpose(0, 1).flatten(1, 2)
@@ -88,26 +84,26 @@ class _Blocked(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         query, key, value = ctx.saved_tensors
         edge = _causal_edge(query)
-        of_query, of_key, of_value = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
-        of_keys, of_values = _path(ctx.spans, key).zero_(), _path(ctx.spans, value).zero_()
+        grad_query, grad_key, grad_value = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
+        grad_keys, grad_values = _path(ctx.spans, key).zero_(), _path(ctx.spans, value).zero_()
         for span, keys, values in _along_the_path(ctx.spans, key, value):
             for rows, seen in span.blocks():
-                queries, of_mixed = query[:, rows].contiguous(), gradient[:, rows].flatten(1, 2)
+                queries, grad_mixed = query[:, rows].contiguous(), gradient[:, rows].flatten(1, 2)
                 weights = _weights(queries, keys[:, :seen], ctx.scale, edge if span.causal else None)
-                of_values[:, :seen].add_(torch.bmm(weights.mT, of_mixed))
-                of_weights = torch.bmm(of_mixed, values[:, :seen].mT)
-                of_scores = torch._softmax_backward_data(of_weights, weights, 2, weights.dtype)
-                of_query[:, rows] = torch.bmm(of_scores, keys[:, :seen]).view_as(queries)
-                of_keys[:, :seen].add_(torch.bmm(of_scores.mT, queries.flatten(1, 2)), alpha=ctx.scale)
+                grad_values[:, :seen].add_(torch.bmm(weights.mT, grad_mixed))
+                grad_weights = torch.bmm(grad_mixed, values[:, :seen].mT)
+                grad_scores = softmax_backward(grad_weights, weights, 2, weights.dtype)
+                grad_query[:, rows] = torch.bmm(grad_scores, keys[:, :seen]).view_as(queries)
+                grad_keys[:, :seen].add_(torch.bmm(grad_scores.mT, queries.flatten(1, 2)), alpha=ctx.scale)
             for on_the_path, rows in span.leaving:
-                for whole, path in ((of_key, of_keys), (of_value, of_values)):
+                for whole, path in ((grad_key, grad_keys), (grad_value, grad_values)):
                     whole[:, rows].add_(path[:, on_the_path])
                     path[:, on_the_path].zero_()
-        return of_query.mul_(ctx.scale), of_key, of_value, None, None
+        return grad_query.mul_(ctx.scale), grad_key, grad_value, None, None
 
 
 def _spans(segments: Sequence[Segment], prefix_length: int) -> list[_Span]:
-    """A causal segment and the child that follows it are one span."""
+    """Turn segments into spans. A causal segment and the child that follows it are one span."""
     found: list[tuple[int, bool, NDArray[np.int64]]] = []
     for index, (segment, rows) in enumerate(zip(segments, visible_rows(segments, prefix_length), strict=True)):
         goes_on = segment.parent == index - 1 and segment.causal and segments[index - 1].causal
@@ -121,7 +117,7 @@ def _spans(segments: Sequence[Segment], prefix_length: int) -> list[_Span]:
 
 
 def _in_common(one: NDArray[np.int64], other: NDArray[np.int64]) -> int:
-    """Paths that have parted never meet again."""
+    """The length of two paths' common prefix. Paths that have parted never meet again."""
     return int(np.count_nonzero(one[: len(other)] == other[: len(one)]))
 
 
@@ -143,11 +139,11 @@ def _along_the_path(spans: list[_Span], key: Tensor, value: Tensor) -> Iterator[
 
 
 def _causal_edge(like: Tensor) -> Tensor:
-    return like.new_full((_QUERIES_IN_A_BLOCK, _QUERIES_IN_A_BLOCK), -torch.inf).triu_(1)[:, None]
+    return like.new_full((QUERIES_IN_A_BLOCK, QUERIES_IN_A_BLOCK), -torch.inf).triu_(1)[:, None]
 
 
 def _weights(queries: Tensor, keys: Tensor, scale: float, edge: Tensor | None) -> Tensor:
-    """[groups, queries x heads in a group, keys]"""
+    """The attention probabilities, [KV heads, queries x heads in a group, keys]."""
     groups, count, heads, _ = queries.shape
     scores = queries.new_empty(groups, count * heads, keys.shape[1])
     scores.baddbmm_(queries.flatten(1, 2), keys.mT, beta=0, alpha=scale)

@@ -1,9 +1,7 @@
 """The attention rule for a whole micro-batch in one or two calls of FlashAttention's variable-length kernel."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,26 +10,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from glmtune.compat.torch import flash_attention_forward
 from glmtune.core.batch import Segment, send
-from glmtune.core.errors import first_line
-from glmtune.ops.attention.segments import KeysValues, SegmentAttention, visible_rows
-from glmtune.ops.precision import without_tf32
-
-log = logging.getLogger(__name__)
-
-_TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3}
-"""Of the norm, against the plain path in float32."""
+from glmtune.ops.attention.segments import SegmentAttention, visible_rows
+from glmtune.ops.kernels import Sizes
 
 
 @dataclass(frozen=True)
 class Call:
-    """The segments that are all causal, or all two-way. Each is one of the kernel's sequences."""
+    """One kernel call, for the segments that are all causal or all bidirectional. Each is one of its sequences."""
 
     causal: bool
     query_rows: Tensor | None
-    """None for all of them, as they are."""
+    """The tokens that are this call's queries. None means all, in order."""
     key_rows: Tensor | None
-    """Among the prefix and then the tokens."""
+    """Its keys, numbered through the P-tuning prefix and then the tokens."""
     query_bounds: Tensor
     key_bounds: Tensor
     most_queries: int
@@ -39,13 +32,12 @@ class Call:
 
 
 class VarlenAttention(SegmentAttention):
-    def __init__(self, segments: Sequence[Segment], prefix: Sequence[KeysValues], device: torch.device) -> None:
-        super().__init__(segments, prefix, as_on=torch.device("cuda"))
-        self._calls, self._token_order = _index(segments, self._prefix_length, device)
+    _indices: tuple[list[Call], Tensor | None] | None = None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
+        calls, token_order = self._indices = self._indices or _index(self._segments, self._prefix_length, query.device)
         window = settings.get("window")
-        if window and window >= max(call.most_keys for call in self._calls) - self._prefix_length:
+        if window and window >= max(call.most_keys for call in calls) - self._prefix_length:
             window = None
         if settings.get("softcap") or (window and self._prefix):  # The kernel's window would hide the prefix.
             return super().__call__(layer, query, key, value, **settings)
@@ -54,64 +46,28 @@ class VarlenAttention(SegmentAttention):
             learnt = (each.to(value.dtype).transpose(0, 1) for each in self._prefix[layer])
             seen = [torch.cat(pair) for pair in zip(learnt, seen, strict=True)]
         outputs = []
-        for call in self._calls:
+        for call in calls:
             inputs = _rows(query, call.query_rows), *(_rows(each, call.key_rows) for each in seen)
             outputs.append(flash(inputs, call, settings.get("scale"), settings.get("dropout", 0.0), window))
-        return outputs[0] if self._token_order is None else _rows(torch.cat(outputs), self._token_order)
+        return outputs[0] if token_order is None else _rows(torch.cat(outputs), token_order)
 
 
 def flash(inputs: Sequence[Tensor], call: Call, scale: float | None, dropout: float, window: int | None) -> Tensor:
-    """Not through `varlen_attn`, which has no dropout, and in torch 2.11 no grouped keys."""
+    """Call FlashAttention directly: torch's `varlen_attn` has no dropout, and in torch 2.11 no grouped keys."""
     edges = {"window_size_left": window - 1, "window_size_right": 0} if window and call.causal else {}
     # Told of one query each, the kernel would take a path that is meant for decoding.
     bounds = call.query_bounds, call.key_bounds, max(call.most_queries, 2), call.most_keys
-    kernel = torch.ops.aten._flash_attention_forward
-    return kernel(*inputs, *bounds, dropout, call.causal, False, scale=scale, **edges)[0]
+    return flash_attention_forward(*inputs, *bounds, dropout, call.causal, False, scale=scale, **edges)
 
 
-def may_suit(device: torch.device, dtype: torch.dtype, shapes: Sequence[tuple[int, int]]) -> bool:
-    """`shapes` are the network's `key_value_shapes`. A card that is not here is taken to be a recent one."""
-    if device.type != "cuda" or dtype not in _TOLERANCE or shapes[::2] != shapes[1::2]:
-        return False
+def suits(device: torch.device, head_sizes: Sizes) -> bool:
+    """Whether the kernel takes these (key, value) head sizes. A GPU that is not here is taken to be a recent one."""
     is_recent = not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] >= 8
-    return is_recent and all(size % 8 == 0 and size <= 256 for _, size in shapes)
-
-
-@cache
-def passes_check(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether the kernel runs here, and gives the plain path's result and gradients. If not, says so."""
-    try:
-        difference = _difference(device, dtype, head_size)
-        if difference <= _TOLERANCE[dtype]:
-            return True
-        fault = f"it differs from plain attention by {difference:.1%}"
-    except (RuntimeError, NotImplementedError, AttributeError) as error:
-        fault = first_line(error)
-    log.warning("Variable-length attention is off (%s). Attention by segment is as right, but slower.", fault)
-    return False
-
-
-@torch.enable_grad()
-@without_tf32()
-def _difference(device: torch.device, dtype: torch.dtype, head_size: int) -> float:
-    segments = [Segment(37, causal=False), Segment(150, parent=0), Segment(1, parent=0), Segment(20, parent=1)]
-    tokens, generator = sum(segment.length for segment in segments), torch.Generator().manual_seed(0)
-    shapes = [(tokens, 4), (4, tokens), (2, tokens), (2, tokens), (2, 5), (2, 5)]
-    upstream, *drawn = (torch.randn(*shape, head_size, generator=generator).to(device, dtype) for shape in shapes)
-    results = []
-    for is_plain in (False, True):
-        inputs = [each.to(torch.float32 if is_plain else dtype, copy=True).requires_grad_() for each in drawn]
-        prefix = [(inputs[3], inputs[4])]
-        attention = SegmentAttention(segments, prefix) if is_plain else VarlenAttention(segments, prefix, device)
-        output = attention(0, *inputs[:3])
-        results.append([output.detach(), *torch.autograd.grad(output, inputs, upstream.to(output.dtype))])
-    return float(
-        torch.stack([(ours - plain).norm() / plain.norm() for ours, plain in zip(*results, strict=True)]).max()
-    )
+    return is_recent and all(key == value and key % 8 == 0 and key <= 256 for key, value in head_sizes)
 
 
 def _index(segments: Sequence[Segment], prefix_length: int, device: torch.device) -> tuple[list[Call], Tensor | None]:
-    """The calls, and where each token is among their joined outputs."""
+    """Plan the kernel calls, and where each token is among their joined outputs."""
     seen = visible_rows(segments, prefix_length)
     own = [rows[-segment.length :] - prefix_length for segment, rows in zip(segments, seen, strict=True)]
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
+from glmtune.compat.torch import FakeTensorMode, unset_fake_temporarily
 from glmtune.core.parallel_layout import ParallelLayout
 from glmtune.core.plan import Plan
 from glmtune.distributed.tensor_parallel import key_value_parts, split_layers
@@ -18,6 +18,7 @@ from glmtune.engines.gradients import accumulate_gradients, summed_loss
 from glmtune.engines.optim.adamw import AdamW
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.placement import Placement
+from glmtune.models.loading.weight_store import FakeWeights
 from glmtune.models.network import Network
 from glmtune.planning.estimator.layer_stubs import layer_stubs, use_first_tiles_only
 from glmtune.planning.estimator.memory_tracker import PARTS, MemoryTracker
@@ -28,11 +29,11 @@ from glmtune.weights.quantization.layers import PackedMatrix
 _CHUNKS_TRACED = 4
 
 Timeline = NDArray[np.int64]
-"""[moments, parts]: the bytes of each of the ledger's parts."""
+"""[moments, parts]: the bytes of each of `PARTS`."""
 
 
 class DryRun:
-    """Always on the CPU: a CPU build of torch cannot imitate a CUDA tensor."""
+    """Traces a job's steps on fake tensors. They are always on the CPU: a CPU build of torch cannot fake CUDA ones."""
 
     def __init__(self, job: Job, plan: Plan) -> None:
         self._job, self._on_gpu = job, plan.device.type == "cuda"
@@ -42,12 +43,10 @@ class DryRun:
         dropout = bool(job.training and job.training.model_dropout and not self._on_gpu)
         with torch.random.fork_rng(devices=[]):
             self.model = model = TunedModel(job.family, job.method(), plan, job.quantization, dropout, _placement(plan))
-        self.unstreamed_bytes = job.family.unstreamed_bytes(model.slots.keys())
+        self.unstreamed_bytes = job.family.unstreamed_bytes(model.network.slots.keys())
         whole, embeddings = model.tensors, model.embeddings  # Before tensor parallelism splits them.
         with self._mode, MemoryTracker(0, []):
-            model.allocate(torch.device("cpu"))
-            model.add_prefix()
-            model.uses_varlen = model.may_use_varlen()
+            model.load(FakeWeights())
         self.trainable = model.trainable if job.training else {}
         whole += model.modules.get_submodule("prefix").parameters() if model.prefix_length else []
         self.whole_weight_bytes = sum(tensor.nbytes for tensor in whole)
@@ -117,7 +116,7 @@ class DryRun:
 
 
 class _SplitOnly(Placement):
-    """One process's part of each layer, with nobody to talk to."""
+    """Gives each layer the shapes of one tensor-parallel rank, without any communication."""
 
     def __init__(self, ways: int) -> None:
         self._ways = ways
@@ -137,7 +136,7 @@ def _placement(plan: Plan) -> Placement:
 
 
 def _widen_layer_norms(network: nn.Module) -> None:
-    """CUDA's autocast computes them in float32, and the CPU's does not."""
+    """Run LayerNorm in float32, as CUDA's autocast does and the CPU's does not."""
 
     def widened(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return (inputs[0].float(),)

@@ -1,7 +1,8 @@
-"""Rehearse only the ends of each run of like layers: memory changes evenly between them, so its peak is at an end."""
+"""Trace only the ends of each run of like layers: memory changes evenly between them, so its peak is at an end."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -10,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from glmtune.methods.tuned import TunedModel
-from glmtune.ops.attention.blocked import BlockedAttention
+from glmtune.models.forwards import restoring_forwards, wrap_forward
+from glmtune.ops.attention.blocked import QUERIES_IN_A_BLOCK, BlockedAttention
 from glmtune.planning.estimator.memory_tracker import MemoryTracker
 from glmtune.weights.quantization.layers import PackedMatrix
 
 
 @contextmanager
 def layer_stubs(model: TunedModel, tracker: MemoryTracker) -> Iterator[None]:
-    """The first two layers of a run and its last are computed. The others only hold what the second held."""
+    """Compute only the first two and the last of each run of like layers. The others hold what the second held."""
     layers = model.network.layers
     kinds = [
         (index < model.plan.recomputed_layers, [(w.shape, w.requires_grad) for w in layer.parameters()])
@@ -30,28 +32,30 @@ def layer_stubs(model: TunedModel, tracker: MemoryTracker) -> Iterator[None]:
         live_before[index] = tracker.live
         for argument in (*arguments, *named.values()):
             if isinstance(argument, BlockedAttention):
-                argument.keep_only_the_widest_block()
+                _keep_widest_block(argument)
         if index < 2 or kinds[index - 2 : index + 2] != [kinds[index]] * 4:
             result = real(hidden, *arguments, **named)
             returns_tuple[index] = len(result) if isinstance(result, tuple) else None
             return result
         held = max(live_before[index] - live_before[index - 1], 0)
-        result = _Holding.apply(hidden, held, *(w for w in layers[index].parameters() if w.requires_grad))
+        result = _LayerStub.apply(hidden, held, *(w for w in layers[index].parameters() if w.requires_grad))
         length = returns_tuple[index] = returns_tuple[index - 1]
         return result if length is None else (result, *[None] * (length - 1))
 
-    originals = [layer.forward for layer in layers]
-    for index, layer in enumerate(layers):
-        layer.forward = partial(forward, index, layer.forward)
-    try:
+    with restoring_forwards(layers):
+        for index, layer in enumerate(layers):
+            wrap_forward(layer, partial(forward, index))
         yield
-    finally:
-        for layer, original in zip(layers, originals, strict=True):
-            layer.forward = original
+
+
+def _keep_widest_block(attention: BlockedAttention) -> None:
+    """One block of the widest span needs as much memory as any, and is quick to trace."""
+    widest = max(attention.spans, key=lambda span: span.keys)
+    attention.spans = [replace(widest, queries=widest.queries[-QUERIES_IN_A_BLOCK:], entering=[], leaving=[])]
 
 
 def use_first_tiles_only(model: TunedModel) -> None:
-    """A packed matrix unpacks every tile into the same room, so the first shows what they all need."""
+    """Trace one tile of each packed matrix: all its tiles are unpacked into the same buffer."""
 
     def first(tiles: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         return islice(tiles(), 1)
@@ -61,7 +65,7 @@ def use_first_tiles_only(model: TunedModel) -> None:
             matrix.tiles = partial(first, matrix.tiles)  # type: ignore[method-assign]
 
 
-class _Holding(torch.autograd.Function):
+class _LayerStub(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, size: int, *weights: nn.Parameter) -> Tensor:
         ctx.weights = weights

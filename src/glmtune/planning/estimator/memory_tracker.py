@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from glmtune.compat.torch import ITEM_OP, TorchDispatchMode
 
 PARTS = ("gradients", "activations", "loss")
 
 
 class MemoryTracker(TorchDispatchMode):
-    """Of the storages that are made while it is active. Anything as wide as the vocabulary belongs to the loss."""
+    """Records the storages that are made and freed while it is active. Those as wide as the vocabulary are the loss's."""
 
     def __init__(self, vocab_size: int, existing: Iterable[Tensor]) -> None:
         super().__init__()
@@ -28,7 +29,7 @@ class MemoryTracker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
             return args[0].fake_device
-        if func is torch.ops.aten._local_scalar_dense.default:
+        if func is ITEM_OP:
             return 1  # There are no values. Models branch on them only to choose a table of positions.
         result = func(*args, **(kwargs or {}))
         for tensor in result if isinstance(result, tuple | list) else (result,):
@@ -40,7 +41,7 @@ class MemoryTracker(TorchDispatchMode):
         self._parts[self._numbers[id(gradient.untyped_storage())]] = "gradients"
 
     def timeline(self) -> NDArray[np.int64]:
-        """[moments, parts]"""
+        """The live bytes of each of `PARTS` after each allocation or release, [moments, parts]."""
         changes = np.zeros((len(self._events) + 1, len(PARTS)), dtype=np.int64)
         for moment, (number, change) in enumerate(self._events, start=1):
             changes[moment, PARTS.index(self._parts[number])] = change

@@ -14,21 +14,23 @@ Packed = tuple[Tensor, Tensor]
 
 
 class Codec(ABC):
+    """A quantisation format."""
+
     @abstractmethod
     def empty(self, rows: int, columns: int) -> Packed:
-        """On the meta device."""
+        """The packed tensors of a matrix of this shape, on the meta device."""
 
     @abstractmethod
     def pack(self, weight: Tensor) -> Packed: ...
 
     @abstractmethod
     def unpack(self, values: Tensor, scales: Tensor, out: Tensor) -> Tensor:
-        """The float rows. It may write them into `out`, which has their shape and dtype."""
+        """Dequantise rows. They may be written into `out`, which has their shape and dtype."""
 
 
 @dataclass(frozen=True)
 class Narrow(Codec):
-    """The dtype that the files have, so nothing is lost."""
+    """Keeps a matrix in the checkpoint's own half-precision dtype, so nothing is lost."""
 
     dtype: torch.dtype
 
@@ -45,7 +47,7 @@ class Narrow(Codec):
 
 @dataclass(frozen=True)
 class RowScaled(Codec):
-    """ChatGLM's own: int8 or int4 values, and one scale for each row."""
+    """ChatGLM's own format: int8 or int4 values, and one scale for each row."""
 
     bits: int
 
@@ -54,7 +56,7 @@ class RowScaled(Codec):
         return values, torch.empty(rows, device="meta")
 
     def pack(self, weight: Tensor) -> Packed:
-        """Gives the published checkpoints' bytes, for which the scale and the quotient are both rounded to fp16."""
+        """Quantise to the published checkpoints' bytes, whose scale and quotient are both rounded to fp16."""
         largest = 2 ** (self.bits - 1) - 1
         scale = (weight.abs().amax(dim=1).float() / largest).half()
         divisor = torch.where(scale > 0, scale, 1)[:, None]

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.codecs import Codec
 
-# In float32 on a CPU a tile should stay in the cache. Elsewhere, few large products are faster and round less.
+# In float32 on a CPU a tile should stay in the cache. Elsewhere, few large matmuls are faster and round less.
 _SMALL_TILE, _LARGE_TILE = 2**20, 2**26
 
 
 class PackedMatrix(nn.Module):
-    """[outputs, inputs]. A head and an embedding that are tied share one."""
+    """A frozen [outputs, inputs] matrix in a codec's format. A tied head and embedding share one."""
 
     values: Tensor
     scales: Tensor
@@ -37,18 +37,18 @@ class PackedMatrix(nn.Module):
 
     def unpacked(self, rows: slice | Tensor = slice(None)) -> Tensor:
         values = self.values[rows]
-        return self.codec.unpack(values, self.scales[rows], self._room_for(len(values)))
+        return self.codec.unpack(values, self.scales[rows], self._new_buffer(len(values)))
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:
-        """Each is valid until the next."""
-        room = self._room_for(min(self._tile_rows, self.shape[0]))
+        """Yield (rows, dequantised tile). The tiles share a buffer, so each is valid only until the next."""
+        buffer = self._new_buffer(min(self._tile_rows, self.shape[0]))
         for start in range(0, self.shape[0], self._tile_rows):
             rows = slice(start, start + self._tile_rows)
             values = self.values[rows]
-            yield rows, self.codec.unpack(values, self.scales[rows], room[: len(values)])
+            yield rows, self.codec.unpack(values, self.scales[rows], buffer[: len(values)])
 
-    def product(self, input: Tensor, bias: Tensor | None) -> Tensor:
-        """As a linear layer. Not for autograd."""
+    def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        """Apply the matrix as a linear layer, without recording gradients."""
         output = input.new_empty(len(input), self.shape[0])
         for rows, tile in self.tiles():
             torch.mm(input, tile.T, out=output[:, rows])
@@ -60,12 +60,12 @@ class PackedMatrix(nn.Module):
             total.addmm_(gradient[:, rows], tile, beta=min(rows.start, 1))
         return total
 
-    def _room_for(self, rows: int) -> Tensor:
+    def _new_buffer(self, rows: int) -> Tensor:
         return self.values.new_empty(rows, self.shape[1], dtype=self.dtype)
 
 
 class PackedLinear(nn.Linear):
-    """An `nn.Linear`, so that peft adapts it."""
+    """A linear layer over a packed matrix. It subclasses `nn.Linear` so that peft adapts it."""
 
     def __init__(self, matrix: PackedMatrix, bias: nn.Parameter | None) -> None:
         nn.Module.__init__(self)  # Not nn.Linear's, which would allocate a weight.
@@ -75,7 +75,7 @@ class PackedLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """DoRA reads it."""
+        """The whole matrix, dequantised. DoRA reads it."""
         matrix = self.matrix
         return (
             torch.empty(matrix.shape, dtype=matrix.dtype, device="meta") if matrix.values.is_meta else matrix.unpacked()
@@ -83,7 +83,7 @@ class PackedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.to(self.matrix.dtype).reshape(-1, self.in_features)
-        output = _PackedProduct.apply(rows, self.bias, self.matrix)
+        output = _PackedLinear.apply(rows, self.bias, self.matrix)
         # Changing a view in place, as trained token rows do to the logits, makes autograd copy the gradient twice more.
         return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
 
@@ -102,13 +102,13 @@ class PackedEmbedding(nn.Module):
         return self.matrix.unpacked(ids.flatten()).view(*ids.shape, self.embedding_dim)
 
 
-class _PackedProduct(torch.autograd.Function):
-    """Autograd would keep every layer's float weight until the backward pass."""
+class _PackedLinear(torch.autograd.Function):
+    """A linear layer that dequantises again in the backward pass. Autograd would keep every float weight."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, bias: Tensor | None, matrix: PackedMatrix) -> Tensor:
         ctx.matrix = matrix
-        return matrix.product(input, bias)
+        return matrix.linear(input, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:

@@ -6,26 +6,29 @@ from torch.utils._pytree import tree_leaves
 
 from glmtune.core.example import causal_example
 from glmtune.engines.gradients import accumulate_gradients, summed_loss
-from glmtune.ops.loss import backward_token_losses, token_losses
+from glmtune.ops.chunked_head import ChunkedHead
 
 from support import build, tiny
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("chunk", [1, 4, 100])
-def test_chunks_equal_cross_entropy(chunk, smoothing):
+def test_chunks_equal_cross_entropy_with_any_weight_for_each_target(chunk, smoothing):
     torch.manual_seed(0)
     body, head = torch.nn.Linear(5, 6), torch.nn.Linear(6, 11)
     weights = [*body.parameters(), *head.parameters()]
     inputs, targets = torch.randn(13, 5), torch.randint(11, (13,))
     plain = functional.cross_entropy(head(body(inputs)), targets, reduction="none", label_smoothing=smoothing)
+    by_target = torch.randn(13)
+    expected = list(torch.autograd.grad(-(by_target * plain).sum(), weights))
+    chunked = ChunkedHead(head, chunk, smoothing)
 
-    ours = backward_token_losses(body(inputs), head, targets, chunk, 0.25, smoothing)
-
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close([w.grad for w in weights], list(torch.autograd.grad(0.25 * plain.sum(), weights)))
-    unsmoothed = functional.cross_entropy(head(body(inputs)), targets, reduction="none")
-    torch.testing.assert_close(token_losses(body(inputs), head, targets, chunk), unsmoothed)
+    torch.testing.assert_close(chunked.logprobs(body(inputs), targets), -plain)
+    torch.testing.assert_close(chunked.backward(body(inputs), targets, by_target), -plain)
+    torch.testing.assert_close([w.grad for w in weights], expected)
+    checkpointed = chunked.checkpointed_logprobs(body(inputs), targets)
+    torch.testing.assert_close(checkpointed, -plain)
+    torch.testing.assert_close(list(torch.autograd.grad((by_target * checkpointed).sum(), weights)), expected)
 
 
 class LogitRows(TorchDispatchMode):

@@ -1,14 +1,14 @@
-"""Leaner forward passes for the blocks of Llama and its nearest relatives. The probe holds them to the stock ones."""
+"""Faster forward passes that keep fewer activations, for Llama and its relatives. The probe checks them on loading."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
+from glmtune.models.forwards import replace_forward
 from glmtune.ops.attention.segments import Attention
 from glmtune.ops.pointwise import Rotation, gated_silu, rms_norm
 
@@ -22,8 +22,8 @@ _CLASS_PREFIXES = {
 }
 
 
-def lean_forwards(model: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
-    """None for other architectures. They go together: the attention takes what the rotary embedding gives."""
+def use_fused_blocks(model: Any) -> None:
+    """Replace the norm, attention, rotary embedding and MLP passes of a known architecture. Others stay as they are."""
     config = model.config
     if not (prefix := _CLASS_PREFIXES.get(config.model_type)):
         return
@@ -36,7 +36,7 @@ def lean_forwards(model: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
         forwards["MLP"] = _feed_forward
     for module in model.modules():
         if forward := forwards.get(type(module).__name__.removeprefix(prefix)):
-            yield module, MethodType(forward, module)
+            replace_forward(module, forward)
 
 
 def _norm(module: Any, hidden: Tensor) -> Tensor:
@@ -69,20 +69,20 @@ def _attention(
 
 
 def _rotation_of_halves(module: Any, hidden: Tensor, position_ids: Tensor) -> Rotation:
-    cos, sin = _of_each_pair(module, hidden, position_ids)
+    cos, sin = _cos_sin(module, hidden, position_ids)
     return Rotation(torch.cat([cos, cos], dim=-1), sin, _halves)
 
 
 def _rotation_of_neighbours(module: Any, hidden: Tensor, position_ids: Tensor) -> Rotation:
-    """GLM turns only the first part of a head."""
-    cos, sin = _of_each_pair(module, hidden, position_ids)
+    """GLM's rotary embedding: it rotates neighbouring values, and only in the first part of a head."""
+    cos, sin = _cos_sin(module, hidden, position_ids)
     turning = 2 * cos.shape[-1]
     cos = functional.pad(torch.stack([cos, cos], dim=-1).flatten(-2), (0, module.config.head_dim - turning), value=1)
     return Rotation(cos, sin, partial(_neighbours, turning))
 
 
-def _of_each_pair(module: Any, hidden: Tensor, position_ids: Tensor) -> Iterator[Tensor]:
-    """Cosines and sines, [tokens, 1, pairs]. transformers lists them twice."""
+def _cos_sin(module: Any, hidden: Tensor, position_ids: Tensor) -> Iterator[Tensor]:
+    """The cosines and the sines, each [tokens, 1, pairs]. transformers lists them twice."""
     return (each[0, :, None].chunk(2, dim=-1)[0] for each in type(module).forward(module, hidden, position_ids))
 
 

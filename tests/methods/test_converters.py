@@ -1,4 +1,4 @@
-"""The fused and lean forward passes give what the stock ones do."""
+"""The fused forward passes give what the stock ones do."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from glmtune.core.example import causal_example
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.methods import compiling
 from glmtune.methods.lora import method as lora
-from glmtune.models.hf import lean
+from glmtune.models.hf import fused_blocks
 from glmtune.ops.pointwise import Rotation, gated_silu, rms_norm
 
 from support import build, many, plain, tiny
@@ -32,7 +32,7 @@ def assert_same_function(ours, slow, shapes, dtype, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_small_steps_equal_autograds(dtype, device):
+def test_rope_norm_and_swiglu_equal_autograds(dtype, device):
     def turned(heads):
         pairs = torch.view_as_complex(heads.unflatten(-1, (-1, 2)))
         return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2)
@@ -48,8 +48,8 @@ def test_the_small_steps_equal_autograds(dtype, device):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("family", lean._CLASS_PREFIXES)
-def test_lean_blocks_give_the_stock_gradients_and_keep_less(model_folder, family, method):
+@pytest.mark.parametrize("family", fused_blocks._CLASS_PREFIXES)
+def test_fused_blocks_give_the_stock_gradients_and_keep_less(model_folder, family, method):
     model, example = build.tuned(model_folder(family), method), causal_example(range(10, 210), [True] * 200)
 
     def kept():
@@ -79,7 +79,7 @@ def test_lean_blocks_give_the_stock_gradients_and_keep_less(model_folder, family
         ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     ],
 )
-def test_lean_blocks_follow_the_config(family, settings, tmp_path):
+def test_fused_blocks_follow_the_config(family, settings, tmp_path):
     model = build.tuned(tiny.write_causal(tmp_path, family, **settings), "lora")
     example = causal_example(range(10, 40), [True] * 30)
     accumulate_gradients(model, [example])
@@ -94,8 +94,8 @@ def test_a_new_adapters_tensors_are_named_as_peft_names_them(model_folder, famil
     assert ours and {name: id(each) for name, each in ours.items()} == {name: id(each) for name, each in theirs.items()}
 
 
-def test_a_lean_block_that_is_wrong_does_not_pass_the_probe(llama, monkeypatch):
-    monkeypatch.setattr(lean, "_rotation_of_halves", lean._rotation_of_neighbours)
+def test_a_fused_block_that_is_wrong_does_not_pass_the_probe(llama, monkeypatch):
+    monkeypatch.setattr(fused_blocks, "_rotation_of_halves", fused_blocks._rotation_of_neighbours)
     with pytest.raises(glmtune.InputError, match="logits that differ"):
         build.tuned(llama, "lora")
 

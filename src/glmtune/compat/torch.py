@@ -1,0 +1,39 @@
+"""torch's private names. Operators that a build may lack are looked up when they are called."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+foreach_div_ = torch._foreach_div_
+foreach_mul_ = torch._foreach_mul_
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+softmax_backward = torch._softmax_backward_data
+CAST_OP = torch.ops.aten._to_copy.default
+ITEM_OP = torch.ops.aten._local_scalar_dense.default
+
+
+def flash_attention_forward(*arguments: Any, **named: Any) -> Tensor:
+    return torch.ops.aten._flash_attention_forward(*arguments, **named)[0]
+
+
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    """This rank's part of a DTensor, in the same memory and without the autograd node that `to_local` adds."""
+    return dtensor._local_tensor
+
+
+def share_graphs_between_layers() -> None:
+    """Stop torch.compile from specialising on a module's integer attributes, such as its layer index."""
+    torch._dynamo.config.allow_unspec_int_on_nn_module = True
+
+
+def compile_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException

@@ -1,0 +1,57 @@
+"""Model converters: the ordered steps that turn a family's network, on the meta device, into the one that runs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from glmtune.core.plan import Plan
+from glmtune.methods.base import Method
+from glmtune.methods.lora.fused import fuse_lora_layers
+from glmtune.models.forwards import replace_forward, wrap_forward
+from glmtune.models.loading.loader import pack_frozen_weights, set_dtypes
+from glmtune.models.network import Network
+from glmtune.ops import matmul
+
+ModelConverter = Callable[[Network], None]
+
+
+def model_converters(method: Method, plan: Plan, quantization: str | None, compiled: bool) -> list[ModelConverter]:
+    """In the order that they must run: each later one wraps what the earlier ones made."""
+    return [
+        lambda network: network.use_fused_blocks(),
+        lambda network: set_dtypes(network, set(method.base_weights(network)), plan.dtype),
+        partial(pack_frozen_weights, plan=plan, quantization=quantization),
+        method.adapt,
+        fuse_lora_layers,
+        _use_fast_matmul,
+        *[_compile_layers] * compiled,
+        _checkpoint_layers,
+    ]
+
+
+def _use_fast_matmul(network: Network) -> None:
+    for module in network.module.modules():
+        if type(module) is nn.Linear and matmul.may_be_faster(module.weight):
+            replace_forward(module, matmul.linear_forward)
+
+
+def _compile_layers(network: Network) -> None:
+    from glmtune.methods.compiling import compile_layers  # It imports the compiler.
+
+    compile_layers(network)
+
+
+def _checkpoint_layers(network: Network) -> None:
+    """Gradient checkpointing for the lowest `network.checkpointed_layers`, a number that may change between passes."""
+
+    def checkpointed(index: int, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        if index < network.checkpointed_layers and torch.is_grad_enabled():
+            return checkpoint(forward, *arguments, use_reentrant=False, **named)
+        return forward(*arguments, **named)
+
+    for index, layer in enumerate(network.layers):
+        wrap_forward(layer, partial(checkpointed, index))

@@ -1,0 +1,38 @@
+"""The kernels that compute the attention rule for a micro-batch without a KV cache."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from glmtune.core.batch import Segment
+from glmtune.ops.attention import varlen
+from glmtune.ops.attention.blocked import BlockedAttention
+from glmtune.ops.attention.segments import SegmentAttention
+from glmtune.ops.kernels import Draw, Kernel, Operation, Sizes
+
+AttentionKernel = Callable[..., SegmentAttention]
+"""A subclass of `SegmentAttention`."""
+
+_TREE = [Segment(37, causal=False), Segment(150, parent=0), Segment(1, parent=0), Segment(20, parent=1)]
+
+
+def _trial(kernel: AttentionKernel, draw: Draw, sizes: Sizes) -> list[Tensor]:
+    """`sizes` holds each pair of key and value head sizes that the model has."""
+    tokens, results = sum(segment.length for segment in _TREE), []
+    for size, _ in sizes or [(16, 16)]:
+        inputs = [draw(*shape, size).requires_grad_() for shape in [(4, tokens), *[(2, tokens)] * 2, *[(2, 5)] * 2]]
+        output = kernel(_TREE, [(inputs[3], inputs[4])])(0, *inputs[:3])
+        results += [output.detach(), *torch.autograd.grad(output, inputs, draw(*output.shape))]
+    return results
+
+
+VARLEN: Kernel[AttentionKernel] = Kernel(
+    "Variable-length attention",
+    varlen.VarlenAttention,
+    "cuda",
+    {torch.bfloat16: 2e-2, torch.float16: 3e-3},
+    varlen.suits,
+)
+BLOCKED: Kernel[AttentionKernel] = Kernel("Blocked attention", BlockedAttention, "cpu", {torch.float32: 1e-5})
+ATTENTION: Operation[AttentionKernel] = Operation(SegmentAttention, _trial, [VARLEN, BLOCKED])

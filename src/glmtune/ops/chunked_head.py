@@ -1,0 +1,82 @@
+"""Log-probabilities a chunk of targets at a time, so that no [tokens, vocabulary] tensor exists."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+Backward = Callable[[Tensor, Tensor, list[Tensor]], None]
+"""Propagates an output's gradient to the trainable parameters, and to the other leaves that are listed."""
+
+
+def plain_backward(output: Tensor, gradient: Tensor, leaves: list[Tensor]) -> None:
+    output.backward(gradient)
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    """A language-model head. Its methods take hidden states, [targets, hidden size], and the target ids."""
+
+    logits: Callable[[Tensor], Tensor]
+    chunks: int | list[int]
+    """The most targets in a chunk, or how many are in each."""
+    label_smoothing: float = 0.0
+    """The share of each log-probability that is replaced by the mean over the vocabulary."""
+
+    @torch.no_grad()
+    def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        chunks = self._split(hidden, targets)
+        return torch.cat([self._pick(_log_softmax_in_place(self.logits(rows)), ids) for rows, ids in chunks])
+
+    def backward(self, hidden: Tensor, targets: Tensor, weights: Tensor, backward: Backward = plain_backward) -> Tensor:
+        """Add the gradient of `sum(weights * logprobs)` to every trainable parameter, and return the logprobs.
+
+        Each chunk goes back through the head as soon as it is scored, so its logits are neither kept nor recomputed.
+        """
+        logprobs, gradients = [], []
+        for rows, ids, own_weights in self._split(hidden.detach(), targets, weights):
+            logprobs.append(self._backward_chunk(rows.requires_grad_(), ids, own_weights, backward))
+            assert rows.grad is not None
+            gradients.append(rows.grad)
+        if hidden.requires_grad:
+            backward(hidden, torch.cat(gradients), [])
+        return torch.cat(logprobs)
+
+    def checkpointed_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Differentiable logprobs, for an engine that runs the backward pass itself. That recomputes each chunk."""
+
+        def logprobs(rows: Tensor, ids: Tensor) -> Tensor:
+            return self._pick(self.logits(rows).log_softmax(dim=1, dtype=torch.float32), ids)
+
+        chunks = self._split(hidden, targets)
+        return torch.cat(
+            [checkpoint(logprobs, *each, use_reentrant=False, determinism_check="none") for each in chunks]
+        )
+
+    def _split(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(tensor.split(self.chunks) for tensor in tensors), strict=True)
+
+    def _backward_chunk(self, rows: Tensor, targets: Tensor, weights: Tensor, backward: Backward) -> Tensor:
+        logits, smoothing = self.logits(rows), self.label_smoothing
+        distribution = _log_softmax_in_place(logits.detach())
+        logprobs = self._pick(distribution, targets)
+        # The gradient is the wanted distribution less the predicted one; it takes over the same memory.
+        excess = distribution.exp_()
+        if smoothing:
+            excess -= smoothing / excess.shape[1]
+        excess.scatter_add_(1, targets[:, None], excess.new_full((len(targets), 1), smoothing - 1))
+        backward(logits, excess.mul_(-weights[:, None]).to(logits.dtype), [rows])
+        return logprobs
+
+    def _pick(self, distribution: Tensor, targets: Tensor) -> Tensor:
+        picked, smoothing = distribution.gather(1, targets[:, None]).squeeze(1), self.label_smoothing
+        return (1 - smoothing) * picked + smoothing * distribution.mean(dim=1) if smoothing else picked
+
+
+def _log_softmax_in_place(logits: Tensor) -> Tensor:
+    """In float32. It overwrites the logits only where the kernel is known to allow that."""
+    if logits.dtype == torch.float32 and logits.is_cpu:
+        return torch.log_softmax(logits, dim=1, out=logits)
+    return logits.log_softmax(dim=1, dtype=torch.float32)

@@ -1,0 +1,24 @@
+"""Where the training loop gets each step's data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from glmtune.core.example import Example, Group
+from glmtune.training.schedule import Schedule
+
+
+class BatchSource(Protocol):
+    def groups(self, step: int) -> list[Group]:
+        """The global batch of a step, counted from 1. It is the same on every rank, and after resuming."""
+
+
+@dataclass(frozen=True)
+class DatasetBatches:
+    """A tokenised data set in the schedule's order, with each example a group of its own."""
+
+    examples: Sequence[Example]
+    schedule: Schedule
+
+    def groups(self, step: int) -> list[Group]:
+        return [(self.examples[index],) for index in self.schedule.indices(step)]

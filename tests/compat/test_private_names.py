@@ -1,0 +1,81 @@
+"""Each private name of another library is still there and does what we rely on, and is used only in `compat`."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import glmtune
+from glmtune.compat import peft as peft_names
+from glmtune.compat import torch as torch_names
+from glmtune.compat import transformers as transformers_names
+
+from support import build
+
+
+def test_torch():
+    with torch_names.FakeTensorMode():
+        assert torch_names.is_fake(torch.empty(1))
+        with torch_names.unset_fake_temporarily():
+            assert not torch_names.is_fake(torch.empty(1))
+    scores, upstream = torch.randn(2, 5).requires_grad_(), torch.randn(2, 5)
+    [expected] = torch.autograd.grad(weights := scores.softmax(1), scores, upstream)
+    torch.testing.assert_close(torch_names.softmax_backward(upstream, weights, 1, weights.dtype), expected)
+    flash = [argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments]
+    assert flash[3:9] == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal"]
+    assert {"scale", "window_size_left", "window_size_right"} <= set(flash)
+    assert "_local_tensor" in pytest.importorskip("torch.distributed.tensor").DTensor.__slots__
+    assert issubclass(torch_names.compile_error(), Exception)
+    assert hasattr(torch._dynamo.config, "allow_unspec_int_on_nn_module")
+
+
+def test_peft(llama):
+    layer = next(each for each in build.tuned(llama, "lora").modules.modules() if hasattr(each, "lora_A"))
+    assert peft_names.has_adapter_switch(layer) and not layer.disable_adapters
+    peft_names.set_adapter_disabled(layer, True)
+    assert layer.disable_adapters
+
+
+def test_transformers():
+    assert transformers_names.is_stateful(transformers.MambaForCausalLM)
+    assert transformers_names.ignored_checkpoint_keys(transformers.Glm4MoeForCausalLM)
+    assert "_is_hf_initialized" in inspect.getsource(transformers.initialization)
+    transformers_names.use_eager_attention(config := transformers.LlamaConfig())
+    assert config._attn_implementation_internal == "eager"
+    generation = transformers.GenerationConfig.from_model_config(config).to_diff_dict()
+    assert generation[transformers_names.FROM_MODEL_CONFIG_KEY]
+
+
+def test_deepspeed():
+    """Read from its source, since importing it takes seconds. The engine tests run these names."""
+    import importlib.util
+
+    if not (spec := importlib.util.find_spec("deepspeed")):
+        pytest.skip("needs DeepSpeed")
+    root = Path(spec.origin).parent
+    for file, names in {
+        "runtime/zero/stage_1_and_2.py": ["_hp_optimizer_states_linked", "def _lazy_init_hp_params_optimizer_state"],
+        "runtime/zero/stage3.py": ["def _get_fp32_opt_state_partition"],
+        "comm/torch.py": ["__compatible_ops__"],
+    }.items():
+        assert all(name in (root / file).read_text(encoding="utf-8") for name in names), file
+
+
+def test_no_other_module_uses_a_private_name():
+    def is_private(name):
+        return name.startswith("_") and not name.startswith("__")
+
+    root, found = Path(glmtune.__file__).parent, []
+    for path in sorted(set(root.rglob("*.py")) - set(root.glob("compat/*.py"))):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and any(map(is_private, (node.module or "").split("."))):
+                found.append(f"{path.name}: {node.module}")
+            is_foreign = isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()")
+            if is_foreign and is_private(node.attr) and node.attr not in {*own, "_exit"}:
+                found.append(f"{path.name}: {ast.unparse(node)}")
+    assert not found
