@@ -32,7 +32,7 @@ def test_a_window_spans_ancestors_and_spares_the_prefix(segments, prefix, window
 @settings(max_examples=80)
 @given(forests(), st.sampled_from([0, 1, 12]), st.sampled_from([1, 2, 4]), st.integers(1, 10))
 def test_blocks_of_queries_equal_one_dense_mask(segments, prefix, groups, block):
-    with mock.patch.object(blocked, "_QUERIES_IN_A_BLOCK", block):
+    with mock.patch.object(blocked, "QUERIES_IN_A_BLOCK", block):
         check_against_dense(blocked.BlockedAttention, segments, prefix, groups, scale=0.5)
 
 

@@ -30,7 +30,7 @@ _LOSS_SCALE_FILE = "loss_scale.json"
 
 
 class BaseEngine(ABC):
-    """Base class of the engines. Every rank is given the whole step, computes its share, and returns the same numbers."""
+    """Base class of the engines. Every rank gets the whole step, computes its share, and returns the same numbers."""
 
     def __init__(
         self, model: TunedModel, objective: Objective, recipe: TrainOptions, world: DistributedContext

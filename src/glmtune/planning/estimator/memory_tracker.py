@@ -15,7 +15,7 @@ PARTS = ("gradients", "activations", "loss")
 
 
 class MemoryTracker(TorchDispatchMode):
-    """Records the storages that are made and freed while it is active. Those as wide as the vocabulary are the loss's."""
+    """Records the storages made and freed while it is active. Those as wide as the vocabulary count as the loss."""
 
     def __init__(self, vocab_size: int, existing: Iterable[Tensor]) -> None:
         super().__init__()
