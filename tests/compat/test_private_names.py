@@ -1,6 +1,7 @@
 """Each private name of another library is still there and does what we rely on, and is used only in `compat`."""
 
 import ast
+import importlib.util
 import inspect
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from glmtune.compat import torch as torch_names
 from glmtune.compat import transformers as transformers_names
 
 from support import build
+
+OF_PYTHON = {"_exit", "_fields", "_replace", "_asdict", "_current_frames"}
 
 
 def test_torch():
@@ -40,7 +43,6 @@ def test_peft(llama):
 
 
 def test_transformers():
-    assert transformers_names.is_stateful(transformers.MambaForCausalLM)
     assert transformers_names.ignored_checkpoint_keys(transformers.Glm4MoeForCausalLM)
     assert "_is_hf_initialized" in inspect.getsource(transformers.initialization)
     transformers_names.use_eager_attention(config := transformers.LlamaConfig())
@@ -51,8 +53,6 @@ def test_transformers():
 
 def test_deepspeed():
     """Read from its source, since importing it takes seconds. The engine tests run these names."""
-    import importlib.util
-
     if not (spec := importlib.util.find_spec("deepspeed")):
         pytest.skip("needs DeepSpeed")
     root = Path(spec.origin).parent
@@ -72,10 +72,11 @@ def test_no_other_module_uses_a_private_name():
     for path in sorted(set(root.rglob("*.py")) - set(root.glob("compat/*.py"))):
         nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
         own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
         for node in nodes:
             if isinstance(node, ast.ImportFrom) and any(map(is_private, (node.module or "").split("."))):
                 found.append(f"{path.name}: {node.module}")
             is_foreign = isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()")
-            if is_foreign and is_private(node.attr) and node.attr not in {*own, "_exit"}:
+            if is_foreign and is_private(node.attr) and node.attr not in own | OF_PYTHON:
                 found.append(f"{path.name}: {ast.unparse(node)}")
     assert not found

@@ -20,7 +20,8 @@ tuned = functools.cache(build.tuned)
 
 @st.composite
 def examples_for(draw, family):
-    prompt, reply = draw(tokens), draw(tokens)
+    # The padding token's embedding is zero, so a prompt of nothing else would have no gradient to compare.
+    prompt, reply = draw(tokens.filter(lambda ids: ids[0] != 2)), draw(tokens)
     if family == "chatglm":
         return blank_filling_example(prompt, [5, *reply], len(prompt) - 1)
     learnt = [False, *(draw(st.booleans()) for _ in (prompt + reply)[2:]), True]

@@ -77,7 +77,9 @@ def test_a_path_that_really_differs_is_refused_in_half_precision(llama, monkeypa
 
 def test_a_difference_that_only_half_precision_has_names_the_dtype(llama, monkeypatch):
     norm = fused_blocks.rms_norm
-    monkeypatch.setattr(fused_blocks, "rms_norm", lambda x, *rest: norm(x, *rest) * (1 if x.dtype == torch.float32 else 1.5))
+    monkeypatch.setattr(
+        fused_blocks, "rms_norm", lambda x, *rest: norm(x, *rest) * (1 if x.dtype == torch.float32 else 1.5)
+    )
     with pytest.raises(glmtune.InputError, match=r"(?s)right in float32, but in float16.*--dtype bfloat16"):
         build.tuned(llama, "lora", dtype=torch.float16)
 

@@ -6,10 +6,6 @@ FROM_MODEL_CONFIG_KEY = "_from_model_config"
 """In generation_config.json. With it, transformers may prefer config.json's stop token."""
 
 
-def is_stateful(model_class: Any) -> bool:
-    return model_class._is_stateful
-
-
 def ignored_checkpoint_keys(model: Any) -> list[str]:
     """Patterns of the stored tensors that the model is known not to use."""
     return list(model._keys_to_ignore_on_load_unexpected or ())

@@ -18,8 +18,9 @@ from glmtune.methods.lora.token_rows import EmbeddingRows
 from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
 from glmtune.models.loading.weight_store import ResidentWeights, WeightStore
+from glmtune.ops.attention.kv_cache import KVCache
 from glmtune.ops.attention.registry import ATTENTION
-from glmtune.ops.attention.segments import Cache, KeysValues, SegmentAttention
+from glmtune.ops.attention.segments import KeysValues, SegmentAttention
 from glmtune.ops.chunked_head import ChunkedHead
 from glmtune.ops.kernels import Sizes
 from glmtune.weights.writing import Pending
@@ -121,7 +122,7 @@ class TunedModel:
                 tables.update(module.parameters(recurse=False))
         return tables
 
-    def hidden_states(self, batch: Batch, caches: Mapping[int, Cache] | None = None) -> Tensor:
+    def hidden_states(self, batch: Batch, caches: Mapping[int, KVCache] | None = None) -> Tensor:
         attention = self._attention(batch, caches)
         self.network.checkpointed_layers = self.plan.recomputed_layers
         with self._autocast():
@@ -183,7 +184,7 @@ class TunedModel:
         else:
             self._method.save_settings(folder)
 
-    def _attention(self, batch: Batch, caches: Mapping[int, Cache] | None) -> SegmentAttention:
+    def _attention(self, batch: Batch, caches: Mapping[int, KVCache] | None) -> SegmentAttention:
         prefix = self._prefix() if self._fixed_prefix is None else self._fixed_prefix
         if not caches:
             return self.attention_kernel(batch.segments, prefix, as_on=self.plan.device)

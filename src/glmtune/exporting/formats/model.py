@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from glmtune.compat.transformers import FROM_MODEL_CONFIG_KEY
 from glmtune.core.errors import InputError
 from glmtune.core.storage.files import read_json_object
 from glmtune.exporting.formats.base import ExportFormat, write_json
@@ -58,7 +59,7 @@ class _MergedModel(ExportFormat):
         stored = self.family.folder.path / GENERATION_FILE
         generation: dict[str, Any] = {} if pad_token_id is None else {"pad_token_id": pad_token_id}
         generation |= read_json_object(stored) if stored.is_file() else {}
-        generation.pop("_from_model_config", None)  # With it, transformers may prefer config.json's stop token.
+        generation.pop(FROM_MODEL_CONFIG_KEY, None)
         stops = sorted(self.template.stop_ids)
         write_json(folder / GENERATION_FILE, generation | {"eos_token_id": stops if stops[1:] else stops[0]})
 

@@ -40,7 +40,7 @@ class TransformersFamily(Family):
         with self._reading("config.json"):
             config = self._read_config()
             self._text = text = config.get_text_config()
-            check_config(text, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+            check_config(text)
             self.architecture = Architecture(
                 name=config.model_type,
                 layers=text.num_hidden_layers,

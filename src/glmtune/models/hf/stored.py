@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
+from glmtune.compat.transformers import ignored_checkpoint_keys, mark_initialized
 from glmtune.core.errors import InputError, some
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
@@ -79,7 +80,7 @@ class StoredWeights:
         pairs = [(name, first.setdefault(w, name)) for name, w in module.named_parameters(remove_duplicate=False)]
         self._aliases = {name: original for name, original in pairs if name != original}
         self._prefix = f"{module.base_model_prefix}."
-        self._ignored = (*_COMPUTED, *(module._keys_to_ignore_on_load_unexpected or ()))
+        self._ignored = (*_COMPUTED, *ignored_checkpoint_keys(module))
         self._weights = sum(weight.numel() for weight in first)
         return module
 
@@ -141,7 +142,7 @@ def _weights_on_meta() -> Iterator[None]:
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         empty: Any = weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
-        empty._is_hf_initialized = True  # transformers takes a millisecond to fill each, even without values.
+        mark_initialized(empty)
         return empty
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):

@@ -14,11 +14,10 @@ class Unsupported(Exception):
     """Names the feature that the packed path cannot reproduce."""
 
 
-def check_config(config: Any, model_class: Any) -> None:
+def check_config(config: Any) -> None:
     """What can be refused before any weights are read. The probe catches the rest."""
     layer_types = set(getattr(config, "layer_types", None) or ())
-    stateful = getattr(model_class, "_is_stateful", False) or config.model_type in ("rwkv", "xlstm")
-    if stateful or layer_types & _RECURRENT_LAYERS:
+    if config.model_type in ("rwkv", "xlstm") or layer_types & _RECURRENT_LAYERS:
         raise Unsupported("recurrent layers, whose state would run from one example into the next")
     if other := layer_types - _ATTENTION_LAYERS:
         raise Unsupported(f"layers of type {', '.join(sorted(other))}")

@@ -19,8 +19,6 @@ _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 KeysValues = tuple[Tensor, Tensor]
 """Keys and values, each [groups, tokens, head size]."""
 
-Cache = KVCache
-
 Attention = Callable[..., Tensor]
 """A function with the signature of `SegmentAttention.__call__`."""
 

@@ -5,6 +5,8 @@ from typing import Literal
 from pydantic import BaseModel, PositiveInt
 from transformers import GlmConfig
 
+from glmtune.compat.transformers import use_eager_attention
+
 FIXED = {
     "rmsnorm": True,
     "post_layer_norm": True,
@@ -56,5 +58,5 @@ class Config(BaseModel):
                 },
             }
         )
-        config._attn_implementation = "eager"
+        use_eager_attention(config)
         return config
