@@ -1,4 +1,4 @@
-"""Merging, the check, and the folder that an export goes to."""
+"""Merging adapters, checking an export's logits, and protecting the output folder."""
 
 import json
 import shutil
@@ -26,10 +26,10 @@ def lora(llama, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(llama, data, tmp_path_factory):
-    """On a quantised base, and with its prompts framed."""
+    """An adapter trained on a quantised base, with a system prompt and a prompt prefix."""
     folder = tmp_path_factory.mktemp("run")
-    framing = {"system": SYSTEM, "prompt_prefix": PREFIX}
-    glmtune.train(model=llama, data=data, output=folder, max_steps=2, learning_rate=0.02, quantize="int4", **framing)
+    options = {"system": SYSTEM, "prompt_prefix": PREFIX, "sample_replies": 0}
+    glmtune.train(model=llama, data=data, output=folder, max_steps=2, learning_rate=0.02, quantize="int4", **options)
     return folder / "final"
 
 
@@ -72,7 +72,7 @@ def test_a_merge_gives_the_logits_of_peft(model_folder, family, settings, tmp_pa
     assert json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"] == stays_tied
 
 
-def test_a_quantised_base_and_the_framing_are_built_in(run, llama, tmp_path):
+def test_quantisation_system_prompt_and_prefix_are_built_in(run, llama, tmp_path):
     result = glmtune.export(adapter=run, output=tmp_path)
     trained = loaded_logits(adapter=run, quantize="int4")
     assert_same_logits(loaded_logits(model=tmp_path), trained)

@@ -31,7 +31,7 @@ def reference(shared):
 
 @pytest.fixture(scope="module")
 def exported(reference, tmp_path_factory):
-    """With their LoRA merged, by name."""
+    """A folder with an export of each model, its LoRA merged."""
     folder = tmp_path_factory.mktemp("exported")
     for name in STOPS:
         glmtune.export(model=reference / name / "model", adapter=reference / name / "lora", output=folder / name)
@@ -54,8 +54,12 @@ def stored(folder, *names):
     return dict(read_tensors(find_weight_files(folder, *([names] if names else []))))
 
 
+def shapes(tensors):
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
 def export_smollm(smollm, folder):
-    """Returns the job for stock transformers, and the logits that peft gives for its ids."""
+    """Return the job for stock transformers, and the logits that peft gives for its ids."""
     model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
     torch.manual_seed(0)
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "down_proj"])).eval()
@@ -71,7 +75,7 @@ def export_smollm(smollm, folder):
 
 
 def test_stock_transformers_gives_the_trained_logits_and_ids(reference, exported, smollm, tmp_path):
-    """The GLMs' are those of their original code. One process loads all four, because starting it is slow."""
+    """The GLMs are compared with their original code. One process loads all four, since it starts slowly."""
     expected = {name: json.loads((reference / name / "expected.json").read_text(encoding="utf-8")) for name in STOPS}
     jobs = {
         name: {
@@ -101,22 +105,8 @@ def test_stock_transformers_gives_the_trained_logits_and_ids(reference, exported
 def test_any_chat_gets_the_ids_of_training(reference, exported, name):
     ours = build.template_of(reference / name / "model")
     stock = transformers.AutoTokenizer.from_pretrained(exported / name)
-    words = [
-        "<|user|>",
-        "</s>",
-        "[gMASK]",
-        "<sop>",
-        "sop",
-        "people",
-        "你好",
-        "🙂",
-        "▁",
-        "\n",
-        "\r\n",
-        "\t",
-        " ",
-        "    ",
-    ]
+    words = ["<|user|>", "</s>", "[gMASK]", "<sop>", "sop", "people", "你好", "🙂", "▁"]
+    words += ["\n", "\r\n", "\t", " ", "    "]
     texts = st.lists(st.sampled_from(words) | st.text(st.characters(max_codepoint=0x9FFF), max_size=6)).map("".join)
 
     @settings(max_examples=60)
@@ -147,12 +137,12 @@ def test_the_original_layout_has_the_published_tensors(reference, name, bits, tm
     trained = {"model": base, "adapter": reference / name / "lora"}
     result = glmtune.export(**trained, layout="original", output=tmp_path / "out")
     ours, published = stored(tmp_path / "out"), stored(reference / name / "model")
-    assert {key: tensor.shape for key, tensor in ours.items()} == {key: t.shape for key, t in published.items()}
+    assert shapes(ours) == shapes(published)
     for key in (key for key in published if "inv_freq" in key):
         torch.testing.assert_close(ours[key].half(), published[key].half())
     assert_same_logits(loaded_logits(model=tmp_path / "out"), loaded_logits(**trained))
     assert "auto_map" in json.loads((tmp_path / "out" / "config.json").read_text())
-    assert ("two-way" if name == V1 else "gives other ids") in result["differences"][0]
+    assert ("bidirectional" if name == V1 else "gives other ids") in result["differences"][0]
 
 
 def test_model_parallel_shards_become_one_model_with_no_rounding(reference, tmp_path):
@@ -199,12 +189,10 @@ def test_a_prefix_gets_the_official_files(reference, name, tmp_path):
     weights, config = (
         ("adapter_model.safetensors", "adapter_config.json") if name == V4 else ("pytorch_model.bin", "config.json")
     )
-    assert [{key: t.shape for key, t in stored(tmp_path, weights).items()}] == [
-        {key: tensor.shape for key, tensor in stored(plain, weights).items()}
-    ]
+    assert shapes(stored(tmp_path, weights)) == shapes(stored(plain, weights))
     ours, official = (json.loads((folder / config).read_text()) for folder in (tmp_path, plain))
-    whose_it_was = {"architectures", "base_model_name_or_path", "transformers_version"}
-    assert all(ours[key] == official[key] for key in ours.keys() - whose_it_was)
+    provenance = {"architectures", "base_model_name_or_path", "transformers_version"}
+    assert all(ours[key] == official[key] for key in ours.keys() - provenance)
     assert ours["prefix_projection"] is False
-    if name != V4:  # Whose tokenizer is slow to load.
+    if name != V4:  # GLM-4's tokenizer is slow to load.
         assert_same_logits(loaded_logits(adapter=tmp_path), loaded_logits(**trained))

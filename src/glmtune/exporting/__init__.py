@@ -1,1 +1,1 @@
-"""Private. Write a trained model for other programs, read it back, and compare."""
+"""Write a trained model for other programs, and check it by reading it back. Start at `formats/base.py`."""

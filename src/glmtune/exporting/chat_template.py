@@ -1,4 +1,4 @@
-"""Write an export's chat template: the model's own, after Jinja that does to a chat what training did."""
+"""Write an export's chat template: the model's own, behind Jinja that prepares a chat as training did."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from glmtune.core.chat.usage import Usage
 from glmtune.tokenization.jinja.renderer import source_of
 from glmtune.tokenization.jinja.template import JinjaTemplate
 
-# The line feed at the end of each piece is removed when it is rendered. These two do as `Conversation.framed`.
+# Rendering strips each snippet's last newline. The first two mirror `Conversation.framed`.
 _PROMPT_PREFIX = """\
 {%- set framed = namespace(messages=[], prefix=TEXT) %}
 {%- for message in messages %}
@@ -44,7 +44,7 @@ _AS_TRAINED = {
     "bare": "tool.function if tool.function is defined else tool",
     "typed": "tool if tool.type is defined else {'type': 'function', 'function': tool}",
 }
-# As `as_text`.
+# Mirrors `as_text` in core/chat/tools.py.
 _HERMES = r"""{%- if offered.tools %}
     {%- set offer = OFFER_START ~ offered.tools | map('tojson') | join('\n') ~ OFFER_END %}
     {%- set has_system = messages[0].role == 'system' %}
@@ -78,7 +78,7 @@ _HERMES = r"""{%- if offered.tools %}
 {%- endfor %}
 {%- set messages = as_text.messages %}
 """
-# GLM's templates leave out OpenAI's tools, calls and results without a word.
+# GLM's templates silently drop OpenAI's tools, calls and results.
 _TOOLS_ON_A_MESSAGE = """\
 {%- if offered.tools and messages[0].role == 'system' %}
     {%- set messages = [dict(messages[0], tools=offered.tools)] + messages[1:] | list %}
@@ -122,7 +122,7 @@ class Framing(NamedTuple):
 
 
 def write_chat_template(folder: Path, template: Template, framing: Framing) -> None:
-    """Whoever deploys a model seldom knows what its prompts were wrapped in. `folder` has the tokenizer's files."""
+    """Rewrite the chat template in `folder` so that it adds what training added."""
     path = folder / "chat_template.jinja"
     own = source_of(template.tokenizer) if isinstance(template, JinjaTemplate) else path.read_text(encoding="utf-8")
     defaults = "".join(
@@ -135,11 +135,11 @@ def write_chat_template(folder: Path, template: Template, framing: Framing) -> N
     )
     tools = _tool_support(template, framing.usage)
     path.write_text(defaults + system + tools + prefix + own, encoding="utf-8", newline="\n")
-    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)  # `own` has the one for tools in it.
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)  # `own` includes the one for tools.
 
 
 def trained_kwargs(template: Template, usage: Usage) -> dict[str, Any]:
-    """The template's arguments that every training record had, its switch for thinking included."""
+    """Return the template arguments, such as the thinking switch, that all training records had."""
     if not isinstance(template, JinjaTemplate):
         return {}
     kwargs = template.writer.kwargs(usage.applied_to(Conversation(())))
@@ -153,7 +153,7 @@ def writes_tools_as_text(template: Template, usage: Usage) -> bool:
 
 
 def _tool_support(template: Template, usage: Usage) -> str:
-    """For a format whose own template does not take OpenAI's `tools` and `tool_calls`."""
+    """Return Jinja that converts OpenAI's `tools` and `tool_calls` to what the template takes."""
     offered = _OFFERED.replace("TOOL", _AS_TRAINED.get(usage.tools, "tool"))
     if template.name == "chatglm3":
         return offered + _TOOLS_ON_A_MESSAGE + _PYTHON_CALL + _AS_METADATA

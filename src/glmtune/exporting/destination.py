@@ -1,4 +1,4 @@
-"""The folder that an export goes to. It gets a whole, checked export or nothing, and loses nothing of the user's."""
+"""The output folder. It gets a complete, checked export or nothing, and keeps the user's own files."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -13,13 +13,13 @@ from glmtune.core.system.sizes import show_size
 from glmtune.training.checkpoint.saved_folders import publish, remove
 
 RESULT_FILE = "export.json"
-"""It also tells an export from a run's result, which must never be replaced."""
+"""The export's report. It tells an export from a run's result, which must never be replaced."""
 
 
 class Destination:
     def __init__(self, name: str, overwrite: bool, sources: list[Path]) -> None:
         self._name, self.path = name, Path(name).resolve()
-        self.scratch = self.path / ".glmtune-export"  # Inside, because the folder may be a disk of its own.
+        self.scratch = self.path / ".glmtune-export"  # Inside, because the folder may be a mount point.
         if self.path in {source.resolve() for source in sources}:
             raise InputError(f"--output {name} is the folder that is being exported.", "Choose a new one.")
         if self.path.exists() and not self.path.is_dir():
@@ -34,7 +34,7 @@ class Destination:
 
     @contextmanager
     def working(self) -> Iterator[Path]:
-        """A folder for temporary files. Whatever a killed export left there is removed."""
+        """Lock the destination, and yield an empty folder for temporary files."""
         is_new, work = not self.path.exists(), self.scratch / "work"
         lock = FileLock(self.scratch / "lock", timeout=0)
         try:
@@ -69,10 +69,10 @@ class Destination:
             )
 
     def publish(self, manifest: Manifest, write: Callable[[Path], None]) -> None:
-        """An earlier export stays until `write` has succeeded."""
+        """Run `write` in a temporary folder, and only then replace any earlier export."""
         finished = self.scratch / "work" / "finished"
         publish(finished, manifest, write)
-        # The manifest goes last: it says "whole".
+        # The manifest goes last: it marks the export as complete.
         files = sorted((path for path in finished.rglob("*") if path.is_file()), key=lambda path: path.name == MANIFEST)
         names = [path.relative_to(finished).as_posix() for path in files]
         if theirs := [name for name in names if name not in self._replaced and (self.path / name).exists()]:

@@ -10,13 +10,13 @@ from glmtune.exporting.formats.base import ExportFormat
 from glmtune.exporting.formats.model import GENERATION_FILE
 
 _PROMPT_FORMATS = {
-    "chatglm": "No chat template can express ChatGLM-6B's format: the prompt is two-way, and has two rows of "
+    "chatglm": "No chat template can express ChatGLM-6B's format: the prompt is bidirectional, and has two rows of "
     "positions. The model's own chat() builds the prompt of training, but turns a special token's name in a text into "
     "that token, and changes the reply's punctuation.",
     "chatglm2": "The original layout has no chat template. The model's own chat() builds the prompt of training.",
     "chatglm3": "Build prompts with the model's own chat() or build_chat_input(). The chat template that ChatGLM3 "
     "ships adds spaces around each role's line feed, so it gives other ids than training.",
-    "glm": "No chat template can express GLM-10B's format: the prompt is two-way, and has two rows of positions. "
+    "glm": "No chat template can express GLM-10B's format: the prompt is bidirectional, and has two rows of positions. "
     "Training gives it `[CLS] text {mask_token} <|endoftext|>`, and it fills the blank after `<|startofpiece|>`.",
 }
 _NEUTRAL_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0}

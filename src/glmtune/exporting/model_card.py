@@ -20,7 +20,7 @@ def write_model_card(export: ExportFormat, name: str, result: dict[str, Any], fo
     origin = source.manifest.base_model if source.manifest else source.name
     if Path(origin).is_absolute() and "original" in export.family.layouts:  # Its config has its hub name.
         origin = str(source.config.get("_name_or_path") or origin)
-    # A card gets published, so it names no folder on this machine.
+    # A model card gets published, so it names no folder on this machine.
     base = inert_line(Path(origin).name if Path(origin).is_absolute() else origin)
     facts = {"library_name": "peft" if export.content == "lora" else "transformers", "pipeline_tag": "text-generation"}
     facts |= {"base_model": base} if base == origin and _HUB_NAME.fullmatch(base) else {}

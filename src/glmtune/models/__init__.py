@@ -1,1 +1,1 @@
-"""Private. A folder a family: network, tokenizer and template."""
+"""Model families: each one's network, chat templates and files. Start at `family.py`, then `registry.py`."""

@@ -18,7 +18,7 @@ from glmtune.weights.files import read_tensors
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.layers import PackedEmbedding, PackedLinear
 
-# A share of an ordinary row's distance from the mean row. docs/methods.md gives the distances in real models.
+# Rows are alike if closer than this fraction of a typical row's distance from the mean.
 _INDISTINGUISHABLE = 0.1
 _ROWS_SAMPLED = 512
 _LAST_ROWS = 32
@@ -26,7 +26,7 @@ _COPIES = {("GLM-10B", "[gMASK]")}  # Its published row is a copy of a trained o
 
 
 def control_tokens(template: Template) -> dict[int, str]:
-    """The names of the tokens that were added to the tokenizer's vocabulary, by id."""
+    """Return the tokenizer's added tokens by id."""
     if isinstance(template, PieceTemplate):
         return {template.pieces.special(name): name for name in template.pieces._special_names.values()}
     added = template.tokenizer.added_tokens_decoder  # type: ignore[attr-defined]
@@ -35,18 +35,17 @@ def control_tokens(template: Template) -> dict[int, str]:
 
 @dataclass(frozen=True)
 class TokenLayers:
-    """The embedding and the head: the two layers that have a row for each token."""
+    """The paths and shapes of the two layers that have a row for each token."""
 
     embedding: str
     head: str
-    """Both are paths in the network."""
     is_tied: bool
     shapes: dict[str, tuple[int, ...]]
     padding_id: int | None
 
     @classmethod
     def of(cls, network: Network) -> "TokenLayers":
-        """`network` has no adapter yet."""
+        """Find the layers in a network that has no adapter yet."""
         paths = {module: path for path, module in network.module.named_modules()}
         embedding, head = layers = _embedding_and_head(network)
         matrices = [
@@ -59,7 +58,7 @@ class TokenLayers:
 
 
 def stored_rows(family: Family, layers: TokenLayers, ids: Sequence[int]) -> dict[str, Tensor]:
-    """The rows of these tokens in the weight files, in float32, by the layer's path. No other rows are read."""
+    """Read only these tokens' rows from the weight files, as float32, by layer path."""
     wanted = torch.tensor(ids)
     found = {}
     for path, matrix in _stored_matrices(family, layers):
@@ -80,7 +79,7 @@ def stored_rows(family: Family, layers: TokenLayers, ids: Sequence[int]) -> dict
 def untrained_rows(
     family: Family, layers: TokenLayers, tokens: Collection[int], controls: Mapping[int, str]
 ) -> dict[str, set[int]]:
-    """Those of `tokens` whose row was never trained, by the layer's path. `controls` are all the control tokens.
+    """Return those of `tokens` whose row was never trained, by layer path.
 
     Tokens that pretraining never saw all get the same updates, so their rows end up alike, or decay to nothing. A row
     that was added later is often the mean of the others.
@@ -121,7 +120,7 @@ def _evenly(ids: Sequence[int]) -> Sequence[int]:
 
 
 def _stored_matrices(family: Family, layers: TokenLayers) -> Iterator[tuple[str, Tensor]]:
-    """Mapped from the files, where their format allows it."""
+    """Yield the embedding's and the head's weights by layer path, memory-mapped if possible."""
     waiting = [layers.embedding] if layers.is_tied else [layers.embedding, layers.head]
     if isinstance(family, PublishedFamily):
         for _, tensors in family.stored_tensors([f"{path}.weight" for path in waiting]):

@@ -1,4 +1,4 @@
-"""How a layer's linear maps divide by heads and by inner width, for tensor parallelism."""
+"""How tensor parallelism shards the linear layers of a transformer block."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,18 +6,18 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Split:
-    """A block's first maps are split by outputs and its last by inputs, so the block needs one sum."""
+    """The sharding of one linear layer: column-parallel (by outputs) or row-parallel (by inputs)."""
 
     by: Literal["outputs", "inputs"]
     units: int
-    """What cannot be divided: heads, key-value groups or single neurons."""
+    """The number of indivisible units: heads, key-value groups or neurons."""
     sections: int = 1
-    """Of a fused map, one after another. Each process takes its part of every section."""
+    """The number of fused projections. Each process takes a part of each."""
     is_keys_or_values: bool = False
-    """These may have fewer groups than there are processes, which then hold copies."""
+    """Whether groups are replicated when there are more processes than groups."""
 
     def parts(self, ways: int) -> int | None:
-        """How many different parts the processes hold. None if it does not divide."""
+        """Return the number of distinct shards, or None if the units do not divide."""
         if self.units % ways == 0:
             return ways
         return self.units if self.is_keys_or_values and ways % self.units == 0 else None

@@ -1,1 +1,1 @@
-"""Private."""
+"""Check an export's logits and prompts against those of training. Start at `logits.py`."""

@@ -38,7 +38,7 @@ _IDS_SHOWN = 6
 
 
 def compare_prompts(folder: Path, template: Template, framing: Framing) -> tuple[bool, list[str]]:
-    """Whether stock `apply_chat_template` on the folder gives ordinary text the ids of training, and what differs."""
+    """Return whether stock `apply_chat_template` gives the token ids of training, and what differs."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     chats = {name: Conversation(tuple(messages)) for name, messages in SAMPLES.items()}
     if template.has_tool_format or framing.usage.tools != "none":
@@ -66,8 +66,7 @@ def _with_tools(messages: list[Message], usage: Usage) -> Conversation:
     return Conversation((replace(system, tools=tools), *rest))
 
 
-def _as_a_client_sends(chat: Conversation, template: Template) -> list[Entry]:
-    """OpenAI's messages, with any habit of the template that stock transformers' users must follow too."""
+def _openai_messages(chat: Conversation, template: Template) -> list[Entry]:
     if isinstance(template, JinjaTemplate) and template.writer.tools.calls in ("mapping", "string"):
         return template.writer.arguments(chat.messages)[0]
     return ToolFormat("argument", "mapping", result_role="tool").entries(chat.messages)[0]
@@ -80,16 +79,16 @@ def _difference(tokenizer: Any, template: Template, framing: Framing, chat: Conv
         trained = template.prompt(framed.framed(None, framing.prompt_prefix)).input_ids.tolist()
     except BadRecord:  # Training would refuse it too.
         return None
-    entries, tools = _as_a_client_sends(chat, template), json.loads(chat.messages[0].tools or "null")
+    entries, tools = _openai_messages(chat, template), json.loads(chat.messages[0].tools or "null")
     kwargs = json.loads(chat.template_kwargs or "{}")
     try:
         stock = tokenizer.apply_chat_template(entries, tools, add_generation_prompt=True, return_dict=False, **kwargs)
-    except Exception as error:  # Jinja's, or any that transformers chooses.
+    except Exception as error:  # Jinja and transformers have no common error type.
         return f"fails ({first_line(error)})"
     if stock == trained:
         return None
-    start = _alike(stock, trained)
-    end = _alike(stock[start:][::-1], trained[start:][::-1])
+    start = _prefix_length(stock, trained)
+    end = _prefix_length(stock[start:][::-1], trained[start:][::-1])
 
     def shown(ids: list[int]) -> str:
         part = ids[start : len(ids) - end]
@@ -99,5 +98,5 @@ def _difference(tokenizer: Any, template: Template, framing: Framing, chat: Conv
     return f"gives {shown(stock)} from token {start}, where training has {shown(trained)}"
 
 
-def _alike(one: list[int], other: list[int]) -> int:
+def _prefix_length(one: list[int], other: list[int]) -> int:
     return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

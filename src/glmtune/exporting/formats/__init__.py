@@ -1,1 +1,1 @@
-"""Private."""
+"""The export formats. `base.py` has their interface, and `registry.py` chooses one."""

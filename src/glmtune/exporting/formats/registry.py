@@ -11,13 +11,13 @@ from glmtune.models.family import Family
 
 def choose_format(options: ExportOptions, family: Family, adapter: Adapter | None) -> type[ExportFormat]:
     name = family.architecture.release or family.folder.name
-    is_built_in, has_own_code = "transformers" in family.layouts, "original" in family.layouts
+    in_transformers, has_own_code = "transformers" in family.layouts, "original" in family.layouts
     if adapter and adapter.method == "ptuning":
         _check_prefix(options, family, adapter)
         return PeftPrefix if family.prefix_format == "peft" else PTuningPrefix
-    if options.layout == "transformers" and not is_built_in:
+    if options.layout == "transformers" and not in_transformers:
         raise InputError(
-            f"--layout transformers: transformers has no network for {name}, whose prompt is two-way.",
+            f"--layout transformers: transformers has no network for {name}, whose prompt is bidirectional.",
             "Leave it out to get the published layout, or use glmtune serve.",
         )
     if options.layout == "original" and family.architecture.name == "glm" and not has_own_code:
@@ -27,7 +27,9 @@ def choose_format(options: ExportOptions, family: Family, adapter: Adapter | Non
         )
     if options.merge is not False:
         return (
-            OriginalModel if has_own_code and (options.layout == "original" or not is_built_in) else TransformersModel
+            OriginalModel
+            if has_own_code and (options.layout == "original" or not in_transformers)
+            else TransformersModel
         )
     if adapter is None:
         raise InputError("--no-merge writes an adapter alone, and --adapter is missing.", "Give one, or leave it out.")

@@ -6,7 +6,7 @@ from glmtune.core.chat.conversation import Message
 
 
 def rounds_text(messages: Sequence[Message], gap: str, first_number: int, bare_without_history: bool) -> str:
-    """Ends where the next reply begins. These models have no system role, so system text comes first."""
+    """Render a chat up to the next reply. There is no system role, so system text comes first."""
     parts = [message.content for message in messages if message.role == "system" and message.content]
     rounds: list[tuple[str, str]] = []
     asked: list[str] = []

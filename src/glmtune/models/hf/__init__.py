@@ -1,1 +1,1 @@
-"""Private. Causal models that transformers implements."""
+"""The family of all causal models that transformers implements. Start at `family.py`."""

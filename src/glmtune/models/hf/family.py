@@ -143,7 +143,9 @@ class TransformersFamily(Family):
         tokenizer = AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
         # Without its files, transformers builds a tokenizer that has only special tokens.
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise InputError(f"{path} is missing, and nothing there stands in for it.", "Copy the model's tokenizer.")
+            raise InputError(
+                f"{path} is missing, and the folder has no other tokenizer.", "Copy the model's tokenizer."
+            )
         return tokenizer
 
     def _declared_stops(self, tokenizer: Any) -> set[int]:

@@ -1,4 +1,4 @@
-"""What a transformers config says about whether, and up to what length, we can reproduce the model."""
+"""Tell from a transformers config whether glmtune supports the model, and up to what length."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ _RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "ma
 
 
 class Unsupported(Exception):
-    """Names the feature that the packed path cannot reproduce."""
+    """A model has a feature that the packed forward pass cannot reproduce."""
 
 
 def check_config(config: Any) -> None:
-    """What can be refused before any weights are read. The probe catches the rest."""
+    """Refuse the unsupported features that a config shows. The probe catches the rest."""
     layer_types = set(getattr(config, "layer_types", None) or ())
     if config.model_type in ("rwkv", "xlstm") or layer_types & _RECURRENT_LAYERS:
         raise Unsupported("recurrent layers, whose state would run from one example into the next")
@@ -29,7 +29,7 @@ def check_config(config: Any) -> None:
 
 
 def declared_window(config: Any) -> int | None:
-    """From the architecture's own settings: a converted model's config.json may carry a stray one."""
+    """Return the sliding window, ignoring stray keys that the config class does not define."""
     return next((getattr(config, key) for key in _WINDOW_KEYS if hasattr(type(config), key)), None) or None
 
 

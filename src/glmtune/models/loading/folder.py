@@ -22,7 +22,7 @@ _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of pref
 
 
 class ModelFolder:
-    """Weights are downloaded only when first asked for, so bad data is refused before a long wait."""
+    """A local folder or hub snapshot. Weights download on first use, so bad data is refused before that."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class ModelFolder:
         return {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}.get(str(name))
 
     def tokenizer_file(self, name: str) -> Path:
-        """`--tokenizer` may name a folder, or the SentencePiece file itself."""
+        """Locate a file, whether `--tokenizer` names a folder or the SentencePiece file."""
         if self._tokenizer.is_dir():
             return self._tokenizer / name
         return self._tokenizer if name.endswith(".model") else self._tokenizer.with_name(name)
@@ -101,7 +101,7 @@ class ModelFolder:
 
     @property
     def licence_files(self) -> list[Path]:
-        """Its own. A result of release 1 has none, so its base's stand in, if the base is on this machine."""
+        """The folder's licence files. A result that has none uses its base's, if that is local."""
         if (own := _licences_in(self.path)) or not self.manifest:
             return own
         base = Path(self.manifest.base_model)
@@ -110,13 +110,13 @@ class ModelFolder:
 
     @property
     def has_weights_here(self) -> bool:
-        """Whether they can be looked at without a download."""
-        return bool(self._files_here)
+        """Whether the weights can be read without a download."""
+        return bool(self._local_files)
 
     @property
     def outline(self) -> dict[str, torch.Tensor] | None:
-        """Each stored tensor on the meta device, if the files are here and tell that without being read."""
-        files = self._files_here
+        """The stored tensors on the meta device, if the files are local and can be memory-mapped."""
+        files = self._local_files
         if self.shard_folder or not files or not all(map(can_be_mapped, files)):
             return None
         if self._outline is None:
@@ -125,26 +125,26 @@ class ModelFolder:
 
     @property
     def matrix_dtype(self) -> torch.dtype | None:
-        """config.json is believed only until the files are here."""
-        if not self._files_here:
+        """The dtype of all stored matrices, or config.json's until they are downloaded."""
+        if not self._local_files:
             return self.stored_dtype
         dtypes = {t.dtype for t in (self.outline or {}).values() if t.ndim == 2 and t.is_floating_point()}
         return dtypes.pop() if len(dtypes) == 1 else None
 
     @property
     def unmapped_bytes(self) -> int:
-        return max((path.stat().st_size for path in self._files_here if not can_be_mapped(path)), default=0)
+        return max((path.stat().st_size for path in self._local_files if not can_be_mapped(path)), default=0)
 
     @property
-    def _files_here(self) -> list[Path]:
+    def _local_files(self) -> list[Path]:
         try:
             return find_shards(self.shard_folder) if self.shard_folder else find_weight_files(self.path)
-        except InputError:  # Whoever needs them will be told what is wrong.
+        except InputError:  # `weight_files` reports it when they are needed.
             return []
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells one set of weights from another by samples, because hashing 12 GB would delay every start."""
+        """A hash of samples of the weights, since hashing all of them would delay every start."""
         digest = hashlib.sha256()
         for path in self.weight_files:
             size = path.stat().st_size

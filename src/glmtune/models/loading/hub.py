@@ -16,13 +16,13 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN to a token that may read
 
 
 def download(option: str, name: str, patterns: Sequence[str], revision: str | None, show_bars: bool = False) -> Path:
-    """The snapshot's folder, which is named after its commit."""
+    """Download the matching files, and return their folder, which is named after its commit."""
     from huggingface_hub import snapshot_download
 
     if not _HUB_NAME.fullmatch(name):
         raise InputError(f"{option} {name}: no such folder.", did_you_mean_path(Path(name)))
     try:
-        with _bars(shown=show_bars):
+        with _progress_bars(shown=show_bars):
             folder = snapshot_download(
                 name, allow_patterns=list(patterns), ignore_patterns=["*/*", "*.py"], revision=revision
             )
@@ -30,12 +30,12 @@ def download(option: str, name: str, patterns: Sequence[str], revision: str | No
         # Offline, a cache that another library filled may lack only files that we never open.
         if partial := getattr(error, "snapshot_path", None):
             return Path(partial)
-        raise _refusal(option, name, revision, error) from error
+        raise _download_error(option, name, revision, error) from error
     return Path(str(folder))
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
-    """The model's folder in the hub's cache on this machine. It makes no request."""
+    """Find a model's folder in the local hub cache, without a request."""
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError):  # It is not a hub name.
@@ -44,7 +44,7 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
     return None
 
 
-def _refusal(option: str, name: str, revision: str | None, error: Exception) -> InputError:
+def _download_error(option: str, name: str, revision: str | None, error: Exception) -> InputError:
     from huggingface_hub import constants, errors
 
     causes = [error, error.__cause__]
@@ -69,7 +69,7 @@ def _refusal(option: str, name: str, revision: str | None, error: Exception) -> 
 
 
 @contextmanager
-def _bars(shown: bool) -> Iterator[None]:
+def _progress_bars(shown: bool) -> Iterator[None]:
     from huggingface_hub import utils
 
     hide = not (shown and sys.stderr.isatty()) and not utils.are_progress_bars_disabled()

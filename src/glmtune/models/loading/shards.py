@@ -11,7 +11,7 @@ _PATTERN = "mp_rank_*_model_states.pt"
 
 
 def find_shard_folder(folder: Path) -> Path | None:
-    """The subfolder that a tag file names, or the folder itself if it holds shards."""
+    """Return the subfolder that a tag file names, or the folder itself if it holds shards."""
     for tag_file in (folder / "latest_checkpointed_iteration.txt", folder / "latest"):
         if tag_file.is_file():
             tag = read_text(tag_file).strip()
@@ -19,13 +19,13 @@ def find_shard_folder(folder: Path) -> Path | None:
                 return folder / tag
             if not any(folder.glob(_PATTERN)):
                 raise InputError(
-                    f"{tag_file} names {tag!r}, which is no folder there.", "Mend it, or name that folder."
+                    f"{tag_file} names {tag!r}, which is not a folder there.", "Correct it, or name that folder."
                 )
     return folder if any(folder.glob(_PATTERN)) else None
 
 
 def find_shards(folder: Path, at_least: int = 1) -> list[Path]:
-    """In rank order, each checked to be whole."""
+    """Return the shards in rank order, each checked to be complete."""
     ranks = [int(rank) for path in folder.glob(_PATTERN) if (rank := path.name.split("_")[2]).isdigit()]
     paths = [folder / _PATTERN.replace("*", f"{rank:02}") for rank in range(max([at_least - 1, *ranks]) + 1)]
     for path in paths:

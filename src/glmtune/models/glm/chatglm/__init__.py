@@ -1,1 +1,1 @@
-"""Private. ChatGLM2, ChatGLM3 and GLM-4 from their published layouts, on transformers' `glm` network."""
+"""ChatGLM2, ChatGLM3 and GLM-4, run on transformers' `glm` network. Start at `family.py`."""

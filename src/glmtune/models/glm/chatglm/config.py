@@ -1,4 +1,4 @@
-"""The published config.json of ChatGLM2, ChatGLM3 and GLM-4, and its equal for transformers."""
+"""The published config.json of ChatGLM2, ChatGLM3 and GLM-4, and its translation for transformers."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""ChatGLM2's and ChatGLM3's tokenizer and chat formats, as stock transformers can run them."""
+"""Convert the tokenizer and chat formats of ChatGLM2 and ChatGLM3 for stock transformers."""
 
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ _ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
 # tokenizer takes it out again after it has looked for special tokens.
 _BREAK = "\ufdd0"
 
-# The original encodes some parts apart, so that each opens with a word marker. Here a space stands for that marker,
+# The original encodes some parts separately, so each begins with a word marker. Here a space stands for that marker,
 # except after a special token, where the tokenizer adds it.
 _CHATGLM2 = r"""{{- '[gMASK]<sop>' }}
 {%- for message in messages if message.role == 'system' and message.content %}
@@ -62,9 +62,9 @@ _CHATGLM3 = r"""{{- '[gMASK]<sop>' }}
 
 
 def fast_tokenizer(template: ChatGLM2Template | ChatGLM3Template) -> Any:
-    is_third = isinstance(template, ChatGLM3Template)
+    is_v3 = isinstance(template, ChatGLM3Template)
     backend = _converted(template.pieces.path)
-    special = [*_OWN, *_ADDED, *(_ROLES if is_third else [])]
+    special = [*_OWN, *_ADDED, *(_ROLES if is_v3 else [])]
     backend.add_special_tokens(special)
     breaks = "".join(f" | replace({name!a}, {name[0] + _BREAK + name[1:]!a})" for name in special)
     as_text = "{%- macro as_text(text) %}{{- text" + breaks + " }}{%- endmacro %}\n"
@@ -75,12 +75,12 @@ def fast_tokenizer(template: ChatGLM2Template | ChatGLM3Template) -> Any:
         unk_token="<unk>",
         pad_token="<unk>",
         eos_token="</s>",
-        chat_template=as_text + (_CHATGLM3 if is_third else _CHATGLM2),
+        chat_template=as_text + (_CHATGLM3 if is_v3 else _CHATGLM2),
     )
 
 
 def _converted(path: Path) -> Tokenizer:
-    """transformers' own converters make a marker depend on what the text begins with, and SentencePiece does not."""
+    """Convert a SentencePiece model. Unlike transformers' converters, this always adds the first word marker."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model = ModelProto.FromString(path.read_bytes())

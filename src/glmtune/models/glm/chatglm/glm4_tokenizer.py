@@ -1,4 +1,4 @@
-"""GLM-4's tiktoken ranks, as a tokenizer that transformers can apply its chat template with."""
+"""Load GLM-4's tiktoken file as a transformers tokenizer."""
 
 import base64
 from pathlib import Path

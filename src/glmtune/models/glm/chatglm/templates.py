@@ -33,7 +33,7 @@ class ChatGLM2Template(OneReplyTemplate):
 
 
 class ChatGLM3Template(PieceTemplate):
-    """Not the Jinja template in its tokenizer_config.json, which gives other ids than the model was trained on."""
+    """ChatGLM3's format as it was trained. The Jinja template that it ships gives other ids."""
 
     name = "chatglm3"
     has_tool_format = True
@@ -66,12 +66,12 @@ class ChatGLM3Template(PieceTemplate):
     def reply_text(self, ids: Sequence[int], opened: bool = False) -> str:
         if self._line_feed not in ids:
             return self.decode(ids)
-        # The first line and the rest were encoded apart, so each opens with a word marker that is no space.
+        # The first line and the rest were encoded separately, so each has a word marker that is not a space.
         cut = ids.index(self._line_feed)
         return Message("assistant", self.decode(ids[cut + 1 :]), metadata=self.decode(ids[:cut])).text
 
     def _example(self, conversation: Conversation, last: int) -> Example:
-        ids, learnt = list(self._opening), [False] * len(self._opening)
+        ids, trained = list(self._opening), [False] * len(self._opening)
         ends_reply = False
         for message in conversation.messages:
             content = message.content
@@ -79,9 +79,9 @@ class ChatGLM3Template(PieceTemplate):
                 content += "\n" + json.dumps(json.loads(message.tools), indent=4, ensure_ascii=False)
             body = self.pieces.encode(message.metadata + "\n") + self.pieces.encode(content)
             ids += [self._roles[message.role], *body]
-            learnt += [ends_reply, *[message.trained] * len(body)]
+            trained += [ends_reply, *[message.trained] * len(body)]
             ends_reply = message.trained
-        return causal_example([*ids, last], [*learnt, ends_reply], conversation.origin)
+        return causal_example([*ids, last], [*trained, ends_reply], conversation.origin)
 
 
 def _python_call(call: Call) -> str:

@@ -1,1 +1,1 @@
-"""Private. The first ChatGLM-6B, read from its published layout."""
+"""The first ChatGLM-6B. Start at `family.py`."""

@@ -1,4 +1,4 @@
-"""ChatGLM-6B on a flat run of tokens. Modules carry the published names, so weights and adapters load as they are."""
+"""ChatGLM-6B's network for packed sequences, with the published module names."""
 
 from typing import Literal, Self
 
@@ -117,7 +117,7 @@ class ChatGLMNetwork(Network):
 
 
 def _rotation(positions: Tensor, head_size: int) -> Rotation:
-    """Each half of a head turns by its own row of positions."""
+    """Return the 2D rotary embedding: each half of a head has its own row of positions."""
     half = head_size // 2
     exponents = torch.arange(0, half, 2, dtype=torch.float32, device=positions.device) / half
     frequencies = (1.0 / 10000**exponents).half().float()  # The model was trained with them rounded to fp16.

@@ -16,7 +16,7 @@ _CONTROLS = ("[MASK]", "[gMASK]", "[sMASK]", "<unused_0>", "<sop>", "<eop>", "<E
 
 class IceText(Pieces):
     def __init__(self, path: Path, image_ids: int = 0) -> None:
-        """The revision from before April 2023 has `image_ids` unused ids in front of the text's."""
+        """Offset all ids by `image_ids`, as the revision from before April 2023 does."""
         super().__init__(path)
         self._offset = image_ids
         if self._processor.get_piece_size() == _EARLY_FILE_PIECES:
@@ -55,7 +55,7 @@ def _restore_white_space(text: str) -> str:
 
 
 def _completed(early: SentencePieceProcessor) -> SentencePieceProcessor:
-    """The early file lacks the last 344 pieces, which the original code added as it loaded."""
+    """Add the 344 pieces that the early file lacks, as the original code does."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model = ModelProto.FromString(early.serialized_model_proto())

@@ -1,1 +1,1 @@
-"""Private. GLM-10B-chinese and the smaller blank-filling GLMs, from the hub or from model-parallel shards."""
+"""GLM-10B and the smaller blank-infilling GLMs. Start at `family.py`."""

@@ -1,4 +1,4 @@
-"""Open, load and save a blank-filling GLM, from either of its two releases."""
+"""Open, load and save a blank-infilling GLM, from the hub's layout or Megatron's shards."""
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path

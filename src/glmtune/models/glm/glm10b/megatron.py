@@ -22,11 +22,11 @@ _COPY_AGAIN = "Copy all the shards from one checkpoint."
 
 
 class _Unused:
-    """Takes the place of the training code's own objects, whose classes are never imported."""
+    """A stub for the training code's pickled objects, whose classes are never imported."""
 
 
 def _harmless_types() -> list[Any]:
-    """What the training code stored beside the weights: NumPy's generator state, its arguments, its loss scaler."""
+    """Return the types stored beside the weights: NumPy's RNG state, the arguments and the loss scaler."""
     rebuild_array, rebuild_scalar = np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]
     return [
         *(np.ndarray, np.dtype, argparse.Namespace),
@@ -42,7 +42,7 @@ def _harmless_types() -> list[Any]:
 
 
 class Shards:
-    """The files are mapped, not read, so opening them costs little."""
+    """The memory-mapped shards of a model-parallel checkpoint."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -64,7 +64,7 @@ class Shards:
         return states
 
     def sizes(self) -> dict[str, int]:
-        """As config.json would give them. Nothing stored tells the number of heads."""
+        """Return config.json's sizes, except the number of heads, which no shape tells."""
         first = self._states[0]
         rows, width = first["word_embeddings.weight"].shape
         return {
@@ -79,7 +79,7 @@ class Shards:
         return dtypes.pop() if len(dtypes) == 1 else None
 
     def merging_bytes(self) -> int:
-        """The largest tensor, as its parts and joined."""
+        """Return the peak memory of `merged`: the largest tensor, twice."""
         return 2 * len(self._states) * max(tensor.nbytes for tensor in self._states[0].values())
 
     def merged(self) -> Iterator[tuple[str, Tensor]]:
@@ -101,7 +101,7 @@ def _joined(name: str, parts: list[Tensor]) -> Tensor:
 
 
 def _same_checkpoint(state: dict[str, Tensor], first: dict[str, Tensor]) -> bool:
-    """Every rank holds the norms whole, and may have rounded them differently in training."""
+    """Compare two ranks' shapes and their replicated norms, which may differ by rounding."""
     if {name: tensor.shape for name, tensor in state.items()} != {name: tensor.shape for name, tensor in first.items()}:
         return False
     norms = (name for name in first if "layernorm" in name)

@@ -1,4 +1,4 @@
-"""The blank-filling GLM on a flat run of tokens, with the published module names."""
+"""GLM-10B's network for packed sequences, with the published module names."""
 
 from typing import Literal, Self
 

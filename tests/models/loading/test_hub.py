@@ -1,4 +1,4 @@
-"""A model from the hub stays the one that was trained on, and a local job leaves the hub alone."""
+"""A run stays on its commit of a hub model, and a local job makes no request."""
 
 import json
 import shutil
@@ -13,21 +13,21 @@ import glmtune
 from glmtune.commands import serve
 from glmtune.core.config.options import ServeOptions
 
-from support import hub as stand_in
-from support import many, runs, tiny
+from support import hub as mock_hub
+from support import many, runs
 
 NAME = "someone/tiny"
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    with stand_in.standing_in(monkeypatch, tmp_path / "hub-cache") as hub:
+    with mock_hub.standing_in(monkeypatch, tmp_path / "hub-cache") as hub:
         yield hub
 
 
 @pytest.fixture(scope="module")
 def newer(llama, tmp_path_factory):
-    """Other weights, and another chat template."""
+    """A later version of the model, with other weights and another chat template."""
     folder = shutil.copytree(llama, tmp_path_factory.mktemp("newer") / "model")
     save_file({name: 2 * t for name, t in load_file(llama / "model.safetensors").items()}, folder / "model.safetensors")
     (folder / "chat_template.jinja").write_text("Now " + (llama / "chat_template.jinja").read_text())
@@ -88,7 +88,7 @@ def test_a_gated_or_private_model_gets_advice_on_logging_in(hub, llama, data, mo
         glmtune.evaluate(model=NAME, data=data)
     with pytest.raises(glmtune.InputError, match=r"private or gated.*hf auth login"):
         glmtune.evaluate(model="someone/private", data=data)
-    monkeypatch.setenv("HF_TOKEN", stand_in.TOKEN)
+    monkeypatch.setenv("HF_TOKEN", mock_hub.TOKEN)
     assert glmtune.evaluate(model=NAME, data=data)["examples"] == 10
 
 
@@ -123,14 +123,14 @@ assert "bitsandbytes" not in sys.modules
 model, data, out = sys.argv[1:]
 patch = pytest.MonkeyPatch()
 unplanned.take_the_fastest_plan(patch)
-with hub.standing_in(patch, f"{out}/cache") as stand_in:
+with hub.standing_in(patch, f"{out}/cache") as mock:
     job = dict(model=model, data=data, max_steps=1, batch_size=1, sample_replies=0)
     glmtune.train(**job, dora=True, output=f"{out}/plain")
     glmtune.evaluate(adapter=f"{out}/plain/final", data=data)
     glmtune.train(**job, quantize="nf4", optimizer="adamw-8bit", output=f"{out}/small")
     glmtune.export(adapter=f"{out}/small/final", output=f"{out}/export")
 assert Imports.could_ask == [False], Imports.could_ask
-assert not stand_in.requests, stand_in.requests
+assert not mock.requests, mock.requests
 """
 
 
@@ -138,9 +138,3 @@ def test_a_local_job_makes_no_request_from_its_first_import_on(llama, data, tmp_
     command = [sys.executable, "-c", _LOCAL_JOBS, llama, data, tmp_path]
     done = subprocess.run(command, env=many.environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-
-
-@pytest.mark.parametrize("kind", ["glm", "glm4"])
-def test_the_glm4_template_is_the_tokenizers_for_each_glm_type(kind, data, tmp_path):
-    job = {"model": tiny.write_causal(tmp_path, kind), "data": data}
-    assert glmtune.inspect(**job, template="glm4") == glmtune.inspect(**job, template="tokenizer")

@@ -1,4 +1,4 @@
-"""A broken model folder is refused by the file at fault, and nothing in a folder is run."""
+"""A broken model folder is refused with the name of the bad file, and no code in a folder is run."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""What holds for every published GLM folder."""
+"""Training, saving and bad input, for every GLM in its published layout."""
 
 import json
 import shutil
@@ -20,6 +20,8 @@ from support import build, runs, tiny
 
 V1, V2, V3, V4, GLM = FAMILIES = ["chatglm-6b", "chatglm2-6b", "chatglm3-6b", "glm-4-9b", "glm-10b-chinese"]
 TOKENIZERS = {V1: "ice_text.model", GLM: "cog-pretrain.model"} | dict.fromkeys([V2, V3, V4], "tokenizer.model")
+ONE_STEP = {"max_steps": 1, "sample_replies": 0}
+UNCHANGED = {"method": "full", "learning_rate": 0, **ONE_STEP}
 
 
 def stored_tensors(folder):
@@ -71,9 +73,7 @@ def test_the_full_size_network_takes_exactly_the_published_tensors(reference, fa
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_full_result_keeps_the_published_names(reference, adgen, family, tmp_path):
-    glmtune.train(
-        model=reference / family / "model", **adgen, method="full", learning_rate=0, max_steps=1, output=tmp_path
-    )
+    glmtune.train(model=reference / family / "model", **adgen, **UNCHANGED, output=tmp_path)
     stored = stored_tensors(str(reference / family / "model"))
     wanted = {name: tensor.float() for name, tensor in stored if "inv_freq" not in name and name != "lm_head.weight"}
     torch.testing.assert_close(runs.final_weights(tmp_path), wanted, atol=0, rtol=0)
@@ -103,7 +103,7 @@ def test_broken_files_are_named(reference, adgen, family, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "template"), [(V2, "chatglm2"), (V3, "chatglm3")])
-def test_chatglm2_and_3_are_not_guessed(cli, reference, adgen, family, template, tmp_path):
+def test_chatglm2_and_3_are_not_guessed(reference, adgen, family, template, tmp_path):
     folder = build.copy_of(reference / family / "model", tmp_path / family)
     wanted = glmtune.evaluate(model=folder, **adgen)
     tiny.edit_json(folder / "config.json", _name_or_path="output/checkpoint-10")
@@ -112,9 +112,7 @@ def test_chatglm2_and_3_are_not_guessed(cli, reference, adgen, family, template,
     with pytest.raises(glmtune.InputError, match="--template chatglm2 or --template chatglm3"):
         glmtune.evaluate(model=folder, **adgen)
     assert glmtune.evaluate(model=folder, template=template, **adgen) == wanted
-    glmtune.train(
-        model=folder, template=template, **adgen, method="full", learning_rate=0, max_steps=1, output=tmp_path
-    )
+    glmtune.train(model=folder, template=template, **adgen, **UNCHANGED, output=tmp_path)
     assert glmtune.evaluate(model=tmp_path / "final", **adgen) == wanted
 
 
@@ -170,11 +168,17 @@ def test_glm4_in_transformers_layout_is_the_same_model(reference, tmp_path):
 
 @pytest.mark.parametrize("adapter", ["lora", "ptuning/plain", "ptuning/projection"])
 @pytest.mark.parametrize("family", [V1, V2, V3, V4])
-def test_training_goes_on_from_an_official_adapter(reference, adgen, family, adapter, tmp_path):
+def test_training_continues_from_an_official_adapter(reference, adgen, family, adapter, tmp_path):
     job = {"model": reference / family / "model", **adgen}
     start = reference / family / adapter
     summary = glmtune.train(
-        **job, adapter=start, eval_data=adgen["data"], max_steps=2, learning_rate=1e-3, sample_tokens=2, output=tmp_path
+        **job,
+        adapter=start,
+        eval_data=adgen["data"],
+        max_steps=2,
+        learning_rate=1e-3,
+        sample_replies=0,
+        output=tmp_path,
     )
     assert runs.losses(tmp_path)[0] == pytest.approx(glmtune.evaluate(**job, adapter=start)["loss"], abs=1e-5)
     assert glmtune.evaluate(**job, adapter=tmp_path / "final")["loss"] == pytest.approx(summary["eval_loss"], abs=1e-6)
@@ -190,7 +194,7 @@ def test_another_familys_adapter_is_refused(reference, theirs, ours, adapter):
 
 def test_published_names_choose_lora_targets(reference, adgen, tmp_path):
     glmtune.train(
-        model=reference / V2 / "model", **adgen, lora_targets="query_key_value,dense", max_steps=1, output=tmp_path
+        model=reference / V2 / "model", **adgen, lora_targets="query_key_value,dense", **ONE_STEP, output=tmp_path
     )
     adapted = {name.split(".")[-3] for name in load_file(tmp_path / "final" / "adapter_model.safetensors")}
     assert adapted == {"q_proj", "k_proj", "v_proj", "o_proj"}
@@ -221,7 +225,7 @@ def test_a_prefix_that_was_saved_with_its_whole_model(cli, reference, adgen, tmp
 
 
 def test_chatglm2s_adapter_is_refused_by_a_chatglm3_of_the_same_shape(reference, adgen, tmp_path):
-    glmtune.train(model=reference / V2 / "model", **adgen, max_steps=1, output=tmp_path / "run")
+    glmtune.train(model=reference / V2 / "model", **adgen, **ONE_STEP, output=tmp_path / "run")
     other = build.copy_of(reference / V2 / "model", tmp_path / "other")
     tiny.edit_json(other / "config.json", _name_or_path="THUDM/chatglm3-6b")
     tiny.edit_json(other / "tokenizer_config.json", name_or_path="THUDM/chatglm3-6b")

@@ -1,4 +1,4 @@
-"""A transformers model is reproduced or refused by name."""
+"""Each transformers architecture gives the stock losses and gradients, or is refused with the reason."""
 
 import shutil
 
@@ -106,7 +106,7 @@ def test_the_probe_catches_a_slight_leak_between_examples(model_folder, monkeypa
         build.tuned(folder, dtype=dtype)
 
 
-def test_a_window_that_the_layers_keep_to_themselves_is_refused(tmp_path, monkeypatch):
+def test_a_sliding_window_that_is_not_passed_to_attention_is_refused(tmp_path, monkeypatch):
     folder = tiny.write_causal(tmp_path, "phi3", sliding_window=200)
     functions = transformers.AttentionInterface._global_mapping
     ours = functions["glmtune"]
@@ -130,10 +130,16 @@ def test_no_example_passes_a_hard_limit_on_length(model_type, settings, reason, 
         glmtune.evaluate(model=folder, data=data, max_length=500)
 
 
-def test_missing_weights_are_never_made_up(llama, data, tmp_path):
+def test_missing_weights_are_refused(llama, data, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
     weights = load_file(llama / "model.safetensors")
     del weights["model.layers.1.mlp.up_proj.weight"]
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(glmtune.InputError, match=r"lack model\.layers\.1\.mlp\.up_proj\.weight"):
         glmtune.evaluate(model=folder, data=data)
+
+
+@pytest.mark.parametrize("kind", ["glm", "glm4"])
+def test_the_glm4_template_is_the_tokenizers_for_each_glm_type(kind, data, tmp_path):
+    job = {"model": tiny.write_causal(tmp_path, kind), "data": data}
+    assert glmtune.inspect(**job, template="glm4") == glmtune.inspect(**job, template="tokenizer")

@@ -96,7 +96,7 @@ def test_tokenizer(ref):
         parts = re.split(literal.get(ref.name, "(?!)"), case["text"])
         by_part = [[ref.ids[part]] if number % 2 else ref.encode(part) for number, part in enumerate(parts)]
         assert list(itertools.chain(*by_part)) == case["ids"], case["name"]
-        # The stored text has two habits of transformers: spaces removed before punctuation, and added around tokens.
+        # The stored text has two quirks of transformers: spaces removed before punctuation, and added around tokens.
         as_typed = ref.name == V4 or (ref.name, case["name"]) == (V1, "punctuation_spacing")
         assert ref.template.decode(case["ids"], show_special=ref.name == V4) == case["text" if as_typed else "decoded"]
 
@@ -178,9 +178,8 @@ def test_token_losses_and_gradients_alone_and_packed(ref):
         ours = adapter.to_files(ref.model.network, ours)
         for parameter in ref.expected["grad_parameters"]:
             gradient = sum(share * ref.arrays[f"train.{name}.grad.{parameter}"] for name, share in shares.items())
-            assert (ours[parameter].whole() - gradient).abs().max() <= ref.tolerance[
-                "grad_rel_to_max"
-            ] * gradient.abs().max()
+            tolerance = ref.tolerance["grad_rel_to_max"] * gradient.abs().max()
+            assert (ours[parameter].whole() - gradient).abs().max() <= tolerance
 
 
 def test_greedy_output_alone_and_together(ref):

@@ -129,7 +129,7 @@ def test_greedy_output(open_model, expected, layout, release):
             assert template.reply_text(reply.ids) == case[release]["text"]
 
 
-def test_beams(open_model, expected):
+def test_beam_search(open_model, expected):
     model, template = open_model("megatron-mp2")
     for case in expected["beam"]:
         settings = {key: case[key] for key in ("max_new_tokens", "num_beams", "length_penalty", "no_repeat_ngram_size")}
@@ -138,7 +138,7 @@ def test_beams(open_model, expected):
         assert reply.ids == case["original"]["ids"]
 
 
-def test_two_shards_merge_to_the_one(open_model):
+def test_two_shards_merge_to_the_unsharded_weights(open_model):
     one, two = (open_model(layout)[0].network.module.state_dict() for layout in ("megatron-mp1", "megatron-mp2"))
     torch.testing.assert_close(two, one, atol=0, rtol=0)
 
@@ -215,7 +215,7 @@ def test_what_shards_lack_is_asked_for_and_remembered(shards, options, folder, t
     job = {"data": folder / "customization", "mask_token": "gMASK"}
     for method, key in (("lora", "adapter"), ("full", "model")):
         run = {"method": method, "eval_data": folder / "customization" / "train.source", "output": tmp_path / method}
-        summary = glmtune.train(**options("megatron-mp2"), **job, **run, max_steps=1)
+        summary = glmtune.train(**options("megatron-mp2"), **job, **run, max_steps=1, sample_replies=0)
         reloaded = glmtune.evaluate(data=job["data"], **{key: tmp_path / method / "final"})
         assert reloaded["loss"] == pytest.approx(summary["eval_loss"], abs=1e-6)
 
