@@ -58,12 +58,12 @@ def run(contender, job):
             pass
         logged.append(time.perf_counter())
 
-    callback, started = threading.Thread(target=watch, daemon=True), time.perf_counter()
-    callback.start()
+    thread, started = threading.Thread(target=watch, daemon=True), time.perf_counter()
+    thread.start()
     private = {"GLMTUNE_CACHE": str(job / "cache"), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     _, resident, _ = measure(command, os.environ | private)
     ended.set()
-    callback.join()
+    thread.join()
     steps = [json.loads(line) for line in metrics.read_text().splitlines()]
     summary = json.loads((output / "summary.json").read_text())
     on_gpu = json.loads(options.read_text())["device"] == "cuda"

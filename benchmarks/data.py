@@ -1,4 +1,4 @@
-"""How tokenising and pre-training schedules scale. Exits 1 if a target is missed."""
+"""How tokenizing and pre-training schedules scale. Exits 1 if a target is missed."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ LENGTH, BATCH, DOCUMENT = 2048, 1024, 20
 SCHEDULES = {"43 billion tokens": 20_476, "a trillion tokens": -(-(10**12) // (LENGTH * BATCH))}
 
 
-def tokenising(count):
+def tokenizing(count):
     print("| Records | First start, s | Peak MiB | Second start, s | Peak MiB |\n|---|---|---|---|---|")
     starts = []
     for size in (count // 10, count):
@@ -30,7 +30,7 @@ def tokenising(count):
     # Less the smaller second start, which is nearly all imports and would flatter the ratio.
     ratio = (large.seconds - small_again.seconds) / max(small.seconds - small_again.seconds, 0.01)
     more = (large.peak_bytes - small.peak_bytes) / MIB
-    print(f"Ten times the records took {ratio:.1f} times as long to tokenise, in {more:.0f} MiB more.\n")
+    print(f"Ten times the records took {ratio:.1f} times as long to tokenize, in {more:.0f} MiB more.\n")
     yield ratio <= 11 and more <= 200 and large_again.seconds <= 20
 
 
@@ -75,7 +75,7 @@ def _is_correct(row):
 
 
 if __name__ == "__main__":
-    parts = {"tokenising": tokenising, "schedules": schedules}
+    parts = {"tokenizing": tokenizing, "schedules": schedules}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--count", type=int, default=1_000_000, help="records, and documents")

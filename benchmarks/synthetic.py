@@ -9,7 +9,7 @@ import torch
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from glmtune.models.registry import open_family
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support import tiny
@@ -63,7 +63,9 @@ def write_published(name, folder):
     (folder / "config.json").write_text(json.dumps(PUBLISHED_LAYOUTS[name]))
     family = open_family(str(folder))
     network = family.build(torch.float16)
-    stored = family.to_stored(network, {key: Pending.of(w) for key, w in network.module.named_parameters()})
+    stored = family.state_dict_adapter.to_files(
+        network, {key: DeferredTensor.of(w) for key, w in network.module.named_parameters()}
+    )
     shards, size = [{}], 0
     for key, tensor in stored.items():
         size += 2 * torch.Size(tensor.shape).numel()

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from glmtune.builders.data.datasets import load_training_data
-from glmtune.builders.recipe import settle
+from glmtune.builders.recipe import resolve_recipe
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.plan import Plan
@@ -19,7 +19,7 @@ from glmtune.training.schedule import Schedule
 def opened(job):
     options = TrainOptions(**json.loads((job / "options.json").read_text()))
     setup = Setup(options)
-    return settle(options, setup), setup
+    return resolve_recipe(options, setup), setup
 
 
 def starting_model(options, setup):

@@ -12,7 +12,7 @@ if not is_torchaudio_available():  # LLaMA-Factory imports it even for text. tra
 
 from llamafactory.train.tuner import run_exp
 
-trainers.dataset().save_to_disk(FOLDER / "tokenised")
+trainers.dataset().save_to_disk(FOLDER / "tokenized")
 settings = {
     "model_name_or_path": str(FOLDER / "model"),
     "adapter_name_or_path": str(FOLDER / "start"),
@@ -21,7 +21,7 @@ settings = {
     "finetuning_type": "lora",
     "template": "smollm2",
     "dataset": "unused",
-    "tokenized_path": str(FOLDER / "tokenised"),
+    "tokenized_path": str(FOLDER / "tokenized"),
     "disable_shuffling": True,
     "disable_gradient_checkpointing": True,
 }

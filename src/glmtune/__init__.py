@@ -71,7 +71,7 @@ def inspect(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 
 
 def prepare(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """Tokenise a corpus into `output`.bin and `output`.idx, in Megatron's format. Reads no weights."""
+    """Tokenize a corpus into `output`.bin and `output`.idx, in Megatron's format. Reads no weights."""
     return _run("prepare", _options.PrepareOptions, config, options)
 
 

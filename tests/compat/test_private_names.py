@@ -31,6 +31,7 @@ def test_torch():
     assert flash[3:9] == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal"]
     assert {"scale", "window_size_left", "window_size_right"} <= set(flash)
     assert "_local_tensor" in pytest.importorskip("torch.distributed.tensor").DTensor.__slots__
+    assert callable(torch.distributed.distributed_c10d._get_default_store)
     assert issubclass(torch_names.compile_error(), Exception)
     assert hasattr(torch._dynamo.config, "allow_unspec_int_on_nn_module")
 

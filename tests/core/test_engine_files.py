@@ -10,8 +10,8 @@ import torch
 import yaml
 
 import glmtune
-from glmtune.builders.engine_settings import settle_engine
-from glmtune.builders.resuming import as_the_run_began
+from glmtune.builders.engine_settings import resolve_engine
+from glmtune.builders.resuming import keep_release_1_settings
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.system.sizes import GIB
 
@@ -26,7 +26,7 @@ FILES = {
 
 
 def settled(**options):
-    return settle_engine(TrainOptions(data="unread", **options))
+    return resolve_engine(TrainOptions(data="unread", **options))
 
 
 def test_each_published_file_trains_to_the_one_process_result(shared, llama, data, tmp_path):
@@ -173,8 +173,8 @@ def test_deepspeed_warms_up_logarithmically_and_a_run_of_release_1_stays_linear(
 def test_a_run_of_release_1_keeps_its_clipping_under_accelerate_launch(monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     monkeypatch.setenv("ACCELERATE_GRADIENT_CLIPPING", "0.25")
-    assert as_the_run_began(settled(), {"max_grad_norm": 1.0}).max_grad_norm == 1.0
-    assert as_the_run_began(settled(), {"max_grad_norm": 1.0, "thinking": "auto"}).max_grad_norm == 0.25
+    assert keep_release_1_settings(settled(), {"max_grad_norm": 1.0}).max_grad_norm == 1.0
+    assert keep_release_1_settings(settled(), {"max_grad_norm": 1.0, "thinking": "auto"}).max_grad_norm == 0.25
 
 
 @pytest.mark.parametrize(

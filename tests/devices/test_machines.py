@@ -15,7 +15,7 @@ import glmtune
 from glmtune.builders import hardware
 from glmtune.core.config.options import PlanOptions
 from glmtune.core.parallel_layout import ParallelLayout
-from glmtune.core.system.launcher_environment import Launched
+from glmtune.core.system.launcher_environment import RankInfo
 from glmtune.core.system.sizes import GIB, MIB
 from glmtune.devices import cuda_checks, memory
 from glmtune.distributed import context
@@ -155,7 +155,7 @@ def test_deepspeed_is_told_the_one_gpu_that_a_process_sees(groups, monkeypatch):
     monkeypatch.setattr(context.ProcessGroupContext, "numbers", lambda *_: [0])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", taken.append)
-    with rendezvous.join_job(Launched(0, 1, 3, 4), CUDA, 60, None):
+    with rendezvous.join_job(RankInfo(0, 1, 3, 4), CUDA, 60, None):
         assert (taken, os.environ["LOCAL_RANK"], os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]) == ([0], "0", "0")
         assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
     assert os.environ["LOCAL_RANK"] == "3"
@@ -185,7 +185,7 @@ def test_windows_joins_without_libuv(monkeypatch):
     monkeypatch.setattr(distributed, "rendezvous", lambda *_, **__: iter([[os.environ.get("USE_LIBUV")]]))
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
-        assert rendezvous.rendezvous_store.__wrapped__(Launched(0, 2, 0, 2)) == "0"
+        assert rendezvous.rendezvous_store.__wrapped__(RankInfo(0, 2, 0, 2)) == "0"
 
 
 def test_threads_stay_within_the_cpu_quota_unless_they_were_chosen(monkeypatch):

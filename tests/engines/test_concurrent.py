@@ -11,7 +11,7 @@ import glmtune
 from glmtune.builders import planner
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import causal_example
-from glmtune.data.batching.packing import in_lanes
+from glmtune.data.batching.packing import split_concurrent
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.ops.chunked_head import ChunkedHead
 
@@ -47,7 +47,7 @@ def before_each_loss(monkeypatch, action):
 def use_two_threads(monkeypatch):
     """Without planning, which takes longer than these runs."""
     monkeypatch.setattr(
-        planner, "_choose", lambda job, options, plans, room: planner.Fit(replace(plans[0], lanes=2), room, None)
+        planner, "_choose", lambda job, options, plans, room: planner.Fit(replace(plans[0], concurrency=2), room, None)
     )
 
 
@@ -82,18 +82,21 @@ def test_when_memory_runs_out_in_either_the_step_is_redone_in_one(cli, job, in_s
     use_two_threads(monkeypatch)
     before_each_loss(monkeypatch, fail_once)
     outcome = cli("train", *runs.flags(job), "--output", tmp_path / "failing")
-    assert not failures and "redone with micro-batches of 60 tokens, loss" in outcome.err
+    assert not failures and "redone with micro-batches of 60 tokens, logits" in outcome.err
     many.assert_close_run(tmp_path / "failing", tmp_path / "plain")
 
 
 @pytest.mark.parametrize("change", [{"lora_dropout": 0.1}, {"model_dropout": True}, {"method": "full"}])
 def test_two_threads_are_not_for_dropout_or_large_gradients(change):
-    assert TrainOptions(data="-").allows_lanes and not TrainOptions(data="-", **change).allows_lanes
+    assert (
+        TrainOptions(data="-").allows_concurrent_micro_batches
+        and not TrainOptions(data="-", **change).allows_concurrent_micro_batches
+    )
 
 
 @pytest.mark.planned
 def test_two_threads_are_the_default_where_there_is_room_to_spare(cli, job, tmp_path):
-    assert "in two lanes" in cli("train", *runs.flags(job), "--output", tmp_path).err
+    assert "two concurrent micro-batches" in cli("train", *runs.flags(job), "--output", tmp_path).err
     free = glmtune.plan(**job)
     held = glmtune.plan(**job, memory_limit=int(1.3 * free["peak_bytes"]))
     assert [(each["plan"]["lanes"], each["plan"]["reuses_memory"]) for each in (free, held)] == [(2, True), (1, False)]
@@ -103,7 +106,7 @@ def test_a_step_is_divided_only_if_evenly_and_keeps_a_schema_together():
     def example(schema, question, length):
         return causal_example([schema] * length + [question] * 5, [True] * (length + 5))
 
-    assert len(in_lanes([example(1, 1, 100), example(2, 1, 20)], 2)) == 1
+    assert len(split_concurrent([example(1, 1, 100), example(2, 1, 20)], 2)) == 1
     step = [example(schema, question, length) for schema, length in ((1, 60), (2, 90), (3, 20)) for question in (7, 8)]
-    lanes = in_lanes(with_shared_prefixes(step), 2)
-    assert [[int(each.input_ids[0]) for each in lane] for lane in lanes] == [[2, 2], [1, 1, 3, 3]]
+    halves = split_concurrent(with_shared_prefixes(step), 2)
+    assert [[int(each.input_ids[0]) for each in half] for half in halves] == [[2, 2], [1, 1, 3, 3]]

@@ -13,7 +13,7 @@ import glmtune
 from glmtune.core.batch import Batch
 from glmtune.core.example import blank_filling_example, causal_example
 from glmtune.data.batching import shared_prefix
-from glmtune.data.batching.packing import computed_tokens, micro_batches, shares
+from glmtune.data.batching.packing import computed_tokens, micro_batches, split_evenly
 from glmtune.engines.gradients import add_gradients
 from glmtune.objectives.cross_entropy import CrossEntropy
 
@@ -51,9 +51,9 @@ def arranged(examples, fewest):
 def test_any_split_over_any_replicas(model_folder, family, method, drawn):
     examples, model = drawn.draw(steps(family == "chatglm")), tuned(model_folder(family), method)
     loss, expected = plain.gradients_alone(model, examples, 0.0)
-    by_replica = shares(arranged(examples, drawn.draw(st.integers(1, 3))), drawn.draw(st.integers(1, 3)))
+    by_replica = split_evenly(arranged(examples, drawn.draw(st.integers(1, 3))), drawn.draw(st.integers(1, 3)))
     budget, targets = drawn.draw(st.integers(1, 60)), sum(example.target_count for example in examples)
-    model.plan = replace(model.plan, recomputed_layers=drawn.draw(st.integers(0, 3)))
+    model.plan = replace(model.plan, checkpointed_layers=drawn.draw(st.integers(0, 3)))
     model.modules.zero_grad()
     packs = [pack for own in by_replica for pack in micro_batches(own, budget)]
     losses = -add_gradients(model, packs, CrossEntropy(), 1 / targets)
@@ -69,7 +69,7 @@ def test_each_distinct_start_is_computed_once_and_within_the_budget(examples, bu
     packs = list(micro_batches(marked, budget))
     assert [example for pack in packs for example in pack] == marked
     assert all(len(pack) == 1 or computed_tokens(pack) <= budget for pack in packs)
-    assert len(dealt := shares(marked, ways)) == ways and sum(map(len, dealt)) == len(examples)
+    assert len(dealt := split_evenly(marked, ways)) == ways and sum(map(len, dealt)) == len(examples)
 
 
 def test_a_run_says_what_it_saved_and_learns_the_same(llama, data, tmp_path):

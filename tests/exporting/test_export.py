@@ -26,7 +26,7 @@ def lora(llama, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(llama, data, tmp_path_factory):
-    """An adapter trained on a quantised base, with a system prompt and a prompt prefix."""
+    """An adapter trained on a quantized base, with a system prompt and a prompt prefix."""
     folder = tmp_path_factory.mktemp("run")
     options = {"system": SYSTEM, "prompt_prefix": PREFIX, "sample_replies": 0}
     glmtune.train(model=llama, data=data, output=folder, max_steps=2, learning_rate=0.02, quantize="int4", **options)

@@ -14,7 +14,7 @@ from glmtune.core.storage.files import sync
 from glmtune.distributed.context import DistributedContext
 from glmtune.launch.heartbeat_monitor import HeartbeatMonitor
 from glmtune.launch.liveness import LivenessCheck
-from glmtune.training.checkpoint.record import check_all_agree, check_same_recipe
+from glmtune.training.checkpoint.record import check_ranks_match, check_same_recipe
 
 
 def progresses_while(wait, monkeypatch):
@@ -73,12 +73,12 @@ def test_ranks_are_refused_for_every_difference_that_a_resume_is():
             self.first = self.first or own
             return [self.first, own]
 
-    check_all_agree(record, None, world := TwoRanks())
+    check_ranks_match(record, None, world := TwoRanks())
     for name in [*names, "dtype", "patience"]:
         flag, other = f"--{name.replace('_', '-')}", record | {name: "another"}
         with pytest.raises(InputError, match=f"Rank 1 and rank 0 differ in {flag}"):
-            check_all_agree(other, None, world)
+            check_ranks_match(other, None, world)
         if name in names:
             with pytest.raises(InputError, match=flag):
                 check_same_recipe(record, other)
-    check_all_agree(record | {"data": ["moved"], "memory_limit": 1, "output": "elsewhere"}, None, world)
+    check_ranks_match(record | {"data": ["moved"], "memory_limit": 1, "output": "elsewhere"}, None, world)

@@ -76,7 +76,9 @@ def settled(model, data, **more):
     options = TrainOptions(model=model, data=data, **more)
     setup = Setup(options)
     options = options.model_copy(update={"trainable_tokens": trainable_tokens.given_tokens(options, setup)})
-    return trainable_tokens.settle_tokens(options, setup, load_training_data(options, setup)[0]).trainable_tokens
+    return trainable_tokens.resolve_trainable_tokens(
+        options, setup, load_training_data(options, setup)[0]
+    ).trainable_tokens
 
 
 def recorded(run):
@@ -373,7 +375,7 @@ def test_two_concurrent_micro_batches_equal_one(base, data, tmp_path, monkeypatc
     options = job(base("qwen3"), data, adam_epsilon=1e-3, micro_batch_tokens=60)
     glmtune.train(**options, output=tmp_path / "one")
     monkeypatch.setattr(
-        planner, "_choose", lambda job, options, plans, room: planner.Fit(replace(plans[0], lanes=2), room, None)
+        planner, "_choose", lambda job, options, plans, room: planner.Fit(replace(plans[0], concurrency=2), room, None)
     )
     glmtune.train(**options, output=tmp_path / "two")
     assert yaml.safe_load((tmp_path / "two" / "run.yaml").read_text())["plan"]["lanes"] == 2

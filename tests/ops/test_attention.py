@@ -16,11 +16,13 @@ from glmtune.ops.attention.segments import SegmentAttention
 from support.segments import check_against_dense, forests
 
 
-@pytest.mark.parametrize("as_on", ["cpu", "cuda"])
+@pytest.mark.parametrize("target_device", ["cpu", "cuda"])
 @settings(max_examples=80)
 @given(forests(), st.sampled_from([0, 1, 12]), st.sampled_from([1, 2, 4]), st.sampled_from([None, 2.0]))
-def test_any_forest_of_segments_equals_one_dense_mask(as_on, segments, prefix, groups, softcap):
-    check_against_dense(partial(SegmentAttention, as_on=torch.device(as_on)), segments, prefix, groups, softcap=softcap)
+def test_any_forest_of_segments_equals_one_dense_mask(target_device, segments, prefix, groups, softcap):
+    check_against_dense(
+        partial(SegmentAttention, target_device=torch.device(target_device)), segments, prefix, groups, softcap=softcap
+    )
 
 
 @settings(max_examples=60)
@@ -86,7 +88,7 @@ def test_decoding_reads_grouped_keys_without_a_copy_for_each_head(device, option
     query, (key, value) = torch.randn(6, 1, 8, device=device), torch.randn(2, 2, 40, 8, device=device)
     cache = KVCache(40)
     cache.append(0, key[:, :-1], value[:, :-1])
-    attention = SegmentAttention([Segment(1)], caches={0: cache}, as_on=torch.device("cuda"))
+    attention = SegmentAttention([Segment(1)], caches={0: cache}, target_device=torch.device("cuda"))
     with LargestTensor() as largest:
         ours = attention(0, query, key[:, -1:], value[:, -1:], **options)
     assert largest.size == key.numel()

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 
 def use_kernel(patch, run):
-    onednn.take_for_every_product(patch)
+    onednn.use_for_every_matmul(patch)
     patch.setattr(matmul.LINEAR, "kernels", [replace(matmul.ONEDNN, run=run)])
 
 

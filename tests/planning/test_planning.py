@@ -75,7 +75,7 @@ def _start(event):
     ("method", "checkpointed"), [("lora", 0), ("lora", 5), ("ptuning", 5), ("freeze", 0), ("freeze", 10), ("full", 10)]
 )
 def test_the_short_dry_run_peaks_as_the_whole_one_and_the_real_step(deep, method, checkpointed):
-    plan = replace(build.plan(chunk=128), recomputed_layers=checkpointed)
+    plan = replace(build.plan(chunk=128), checkpointed_layers=checkpointed)
     options = TrainOptions(data="unread", **build.METHODS[method])
     dry_run = DryRun(Job(open_family(str(deep)), None, None, options), plan)
     batch = MicroBatch((Shape(150, 100),) * 12, follows_another=False)

@@ -14,7 +14,7 @@ import glmtune
 from glmtune.builders import callbacks, sample_replies
 from glmtune.commands import train
 from glmtune.core.system.sizes import show_size
-from glmtune.engines.native import Native
+from glmtune.engines.native import NativeEngine
 from glmtune.reporting import page, trackers
 from glmtune.reporting.facts import DataFacts, RunFacts
 from glmtune.reporting.findings import find_problems
@@ -175,7 +175,7 @@ def test_a_huge_data_set_is_only_sampled():
 
 
 def test_the_report_is_refreshed_during_the_run_and_shows_a_failure(job, monkeypatch):
-    seen, step = [], Native.step
+    seen, step = [], NativeEngine.step
 
     def looking(*arguments):
         if done := len(runs.losses(job["output"])):
@@ -184,7 +184,7 @@ def test_the_report_is_refreshed_during_the_run_and_shows_a_failure(job, monkeyp
             raise glmtune.RunError("The GPU fell out.")
         return step(*arguments)
 
-    monkeypatch.setattr(Native, "step", looking)
+    monkeypatch.setattr(NativeEngine, "step", looking)
     monkeypatch.setattr(callbacks, "_SECONDS_BETWEEN_PAGES", 0)
     with pytest.raises(glmtune.RunError):
         glmtune.train(**job | {"max_steps": 5})

@@ -20,7 +20,7 @@ import transformers
 
 import glmtune
 from glmtune.commands.chat import Chat
-from glmtune.commands.serve import opened
+from glmtune.commands.serve import open_server
 from glmtune.core.config.options import ChatOptions, ServeOptions
 from glmtune.generation.generator import Generator
 from glmtune.tokenization.plain_text import PlainText
@@ -37,7 +37,7 @@ HELLO = {"messages": [{"role": "user", "content": "a cat"}]}
 
 @contextmanager
 def running(**options):
-    with opened(ServeOptions(**LIMITS | options, port=0, api_key=KEY)) as server:
+    with open_server(ServeOptions(**LIMITS | options, port=0, api_key=KEY)) as server:
         thread = threading.Thread(target=server.serve_until_stopped)
         thread.start()
         try:

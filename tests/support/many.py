@@ -60,7 +60,7 @@ def _run_rank(rank, jobs, folder):
             else:
                 unplanned.take_all_shortcuts(patch)
             if options.pop("onednn", False):
-                onednn.take_for_every_product(patch)
+                onednn.use_for_every_matmul(patch)
             results.append(getattr(glmtune, name)(**options))
     if rank == 0:
         (folder / "results.json").write_text(json.dumps(results))

@@ -3,7 +3,7 @@
 from glmtune.ops import matmul
 
 
-def take_for_every_product(patch):
+def use_for_every_matmul(patch):
     patch.setattr(matmul.LINEAR, "_chosen", {})
     patch.setattr(matmul, "_onednn_is_faster", lambda: True)
     patch.setattr(matmul, "_FEWEST_ROWS", 1)

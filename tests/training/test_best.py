@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import glmtune
-from glmtune.engines.native import Native
+from glmtune.engines.native import NativeEngine
 from glmtune.training.checkpoint.run_folder import RunFolder
 
 from support import runs, tiny
@@ -42,7 +42,7 @@ def scripted(monkeypatch):
             log_metrics(folder, row)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Native, "evaluate", evaluate)
+            patch.setattr(NativeEngine, "evaluate", evaluate)
             patch.setattr(RunFolder, "log_metrics", log_or_die)
             return glmtune.train(**job)
 

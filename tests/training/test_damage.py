@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import glmtune
-from glmtune.engines.native import Native
+from glmtune.engines.native import NativeEngine
 from glmtune.training.checkpoint import saved_folders
 
 from support import runs, tiny
@@ -200,13 +200,13 @@ def test_what_users_edit_on_purpose_still_loads_and_is_not_undone(job, trained, 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("method", ["lora", "ptuning", "freeze", "full"])
 def test_nothing_stays_mapped_from_a_checkpoint(job, trained, method, tmp_path, monkeypatch):
-    run, step, mapped = shutil.copytree(trained(method), tmp_path / "run"), Native.step, []
+    run, step, mapped = shutil.copytree(trained(method), tmp_path / "run"), NativeEngine.step, []
 
     def looking(*arguments):
         mapped.append([line for line in Path("/proc/self/maps").read_text().splitlines() if str(run) in line])
         return step(*arguments)
 
-    monkeypatch.setattr(Native, "step", looking)
+    monkeypatch.setattr(NativeEngine, "step", looking)
     glmtune.train(**job, method=method, max_steps=3, output=run)
     start = loading("full" if method == "freeze" else method, run / "checkpoints/step-000003")
     glmtune.train(**job | start, method=method, max_steps=1, output=tmp_path / "from-it")

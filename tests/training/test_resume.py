@@ -12,7 +12,7 @@ import time
 import pytest
 
 import glmtune
-from glmtune.engines.native import Native
+from glmtune.engines.native import NativeEngine
 
 from support import build, forks, runs, tiny
 
@@ -29,7 +29,7 @@ def interrupt(monkeypatch):
     """A function that runs a job which gets Ctrl-C as it enters the given call of an engine method."""
 
     def run(job, method="step", call=5):
-        original, calls = getattr(Native, method), iter(range(1, 100))
+        original, calls = getattr(NativeEngine, method), iter(range(1, 100))
 
         def signalled(*arguments):
             if next(calls) == call:
@@ -37,7 +37,7 @@ def interrupt(monkeypatch):
             return original(*arguments)
 
         with monkeypatch.context() as patch, pytest.raises(glmtune.Stopped):
-            patch.setattr(Native, method, signalled)
+            patch.setattr(NativeEngine, method, signalled)
             glmtune.train(**job)
 
     return run

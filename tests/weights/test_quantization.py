@@ -72,7 +72,7 @@ def test_it_trains_and_reloads(cli, model_folder, data, family, method, dtype, t
 
 @pytest.mark.parametrize("method", ["full", "freeze"])
 def test_quantised_weights_cannot_be_trained(llama, data, method, tmp_path):
-    with pytest.raises(glmtune.InputError, match="quantised to int4"):
+    with pytest.raises(glmtune.InputError, match="quantized to int4"):
         glmtune.train(model=llama, data=data, method=method, quantize="int4", output=tmp_path)
 
 

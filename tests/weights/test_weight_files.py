@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from glmtune.weights import writing
 from glmtune.weights.files import find_weight_files, read_tensors
 from glmtune.weights.mapped import copy_by_tiles
-from glmtune.weights.writing import Pending, write_tensors
+from glmtune.weights.writing import DeferredTensor, write_tensors
 
 
 @pytest.mark.parametrize("shard_bytes", [2**30, 100])
@@ -19,8 +19,8 @@ def test_the_library_reads_what_we_stream(shard_bytes, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_PIECE_BYTES", 16)
     tensors = {str(dtype): (torch.randn(3, 7) * 9).to(dtype).T for dtype in reversed(writing._DTYPES)}
     tensors |= {"scalar": torch.tensor(2.0), "empty": torch.zeros(3, 0), "joined": torch.randn(5, 2)}
-    pending = {name: Pending.of(tensor) for name, tensor in tensors.items()}
-    pending["joined"] = Pending.stacked([Pending.of(part) for part in tensors["joined"].split(2)])
+    pending = {name: DeferredTensor.of(tensor) for name, tensor in tensors.items()}
+    pending["joined"] = DeferredTensor.stacked([DeferredTensor.of(part) for part in tensors["joined"].split(2)])
     write_tensors(pending, tmp_path, "model")
     files = find_weight_files(tmp_path)
     assert (len(files) > 1) == (shard_bytes == 100)
@@ -30,7 +30,7 @@ def test_the_library_reads_what_we_stream(shard_bytes, tmp_path, monkeypatch):
 
 def test_a_tensor_of_another_size_than_promised_is_an_error(tmp_path):
     with pytest.raises(ValueError, match="gave 0 bytes"):
-        write_tensors({"empty": Pending((4,), torch.float32, lambda: iter([torch.zeros(0)]))}, tmp_path, "model")
+        write_tensors({"empty": DeferredTensor((4,), torch.float32, lambda: iter([torch.zeros(0)]))}, tmp_path, "model")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="pages are released on Linux only")

@@ -16,14 +16,14 @@ from glmtune.core.config.engine_files import (
 from glmtune.core.config.options import ALTERNATIVES, EngineOptions, TrainOptions, flag
 from glmtune.core.config.resolve import resolve
 from glmtune.core.errors import InputError, first_line
-from glmtune.core.system.launcher_environment import OWN_LAUNCHER, launched, under_a_launcher
+from glmtune.core.system.launcher_environment import OWN_LAUNCHER, rank_info, under_a_launcher
 
 log = logging.getLogger(__name__)
 
-Chosen = TypeVar("Chosen", bound=EngineOptions)
+OptionsT = TypeVar("OptionsT", bound=EngineOptions)
 
 
-def settle_engine(options: Chosen) -> Chosen:
+def resolve_engine(options: OptionsT) -> OptionsT:
     """Return the completed options, in which `nproc` is the world size."""
     if OWN_LAUNCHER in os.environ:
         return options
@@ -47,7 +47,7 @@ def zero_tuning(options: EngineOptions) -> dict[str, Any]:
 
 
 def _processes(options: EngineOptions) -> int:
-    place = launched()
+    place = rank_info()
     if place or under_a_launcher():
         started = place.size if place else 1
         if options.nproc not in (None, started):
@@ -62,7 +62,7 @@ def _on_gpu(options: EngineOptions) -> bool:
     return device == "cuda" or (device == "auto" and torch.cuda.is_available())
 
 
-def _with_accelerate(options: Chosen, settings: AccelerateSettings, source: str) -> Chosen:
+def _with_accelerate(options: OptionsT, settings: AccelerateSettings, source: str) -> OptionsT:
     stated = settings.options
     if settings.gpu_ids and "cpu" not in (getattr(options, "device", None), stated.get("device")):
         _show_only_gpus(settings.gpu_ids, source)
@@ -92,7 +92,7 @@ def _show_only_gpus(ids: tuple[str, ...], source: str) -> None:
         log.info("%s has gpu_ids %s, so only those GPUs are used.", source, wanted)
 
 
-def _with_deepspeed_file(options: Chosen, path: str) -> Chosen:
+def _with_deepspeed_file(options: OptionsT, path: str) -> OptionsT:
     assert options.nproc
     named_by = "--deepspeed"
     if path == os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"):
@@ -122,7 +122,7 @@ def _with_deepspeed_file(options: Chosen, path: str) -> Chosen:
     return _filled(options, stated | {"zero_stage": None, "offload": None}, path)
 
 
-def _filled(options: Chosen, stated: dict[str, Any], source: str) -> Chosen:
+def _filled(options: OptionsT, stated: dict[str, Any], source: str) -> OptionsT:
     given = {
         name: value for name, value in options.model_dump(exclude_unset=True).items() if value not in (None, "auto")
     }

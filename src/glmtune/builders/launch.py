@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
-from glmtune.builders.engine_settings import Chosen, settle_engine
+from glmtune.builders.engine_settings import OptionsT, resolve_engine
 from glmtune.builders.hardware import choose_device
 from glmtune.core.errors import InputError
-from glmtune.core.system.launcher_environment import launched
+from glmtune.core.system.launcher_environment import rank_info
 from glmtune.distributed.context import DistributedContext
 from glmtune.planning.layouts import check_engine_options
 
 
 def launch_job(
-    command: str, options: Chosen, work: Callable[[Chosen, DistributedContext], dict[str, Any]]
+    command: str, options: OptionsT, work: Callable[[OptionsT, DistributedContext], dict[str, Any]]
 ) -> dict[str, Any]:
-    settled: Any = settle_engine(options)
+    settled: Any = resolve_engine(options)
     check_engine_options(settled, settled.quantize)
     device = choose_device(settled)
-    if place := launched():
+    if place := rank_info():
         from glmtune.launch.rendezvous import join_job
 
         with join_job(place, device, settled.stall_timeout, getattr(settled, "output", None)) as world:

@@ -8,7 +8,7 @@ from glmtune.builders.hardware import choose_device, choose_dtype, find_room
 from glmtune.core.config.options import PlanOptions
 from glmtune.core.errors import GlmtuneError, InputError, first_line
 from glmtune.core.plan import Plan
-from glmtune.core.system.launcher_environment import launched
+from glmtune.core.system.launcher_environment import rank_info
 from glmtune.core.system.sizes import show_size
 from glmtune.devices import allocator
 from glmtune.distributed.context import DistributedContext
@@ -46,7 +46,7 @@ class Fit:
 
 def fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext | None = None) -> Fit:
     """Choose the plan. A hub model is first planned from its config, so that a refusal needs no download."""
-    world, place, folder = world or DistributedContext(), launched(), job.family.folder
+    world, place, folder = world or DistributedContext(), rank_info(), job.family.folder
     world.begin("planning")
     job = replace(job, local_processes=place.local_size if place and world.size > 1 else 1)
     if not all(world.numbers("whether the weights are here", folder.has_weights_here)):

@@ -15,7 +15,7 @@ from glmtune.training.schedule import DEFAULT_WARMUP_RATIO, default_epochs
 log = logging.getLogger(__name__)
 
 
-def settle(options: TrainOptions, setup: Setup) -> TrainOptions:
+def resolve_recipe(options: TrainOptions, setup: Setup) -> TrainOptions:
     framing = {
         "template": setup.template.name,
         "system": setup.system,
@@ -24,17 +24,17 @@ def settle(options: TrainOptions, setup: Setup) -> TrainOptions:
     }
     if options.optimizer == "adamw-8bit":
         bitsandbytes()  # Import early: it may be missing, and the plan must count its memory.
-    return settle_method(options, setup).model_copy(update=framing)
+    return resolve_method(options, setup).model_copy(update=framing)
 
 
-def settle_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
+def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
     """Resolve the options that need no tokenizer."""
     if setup.adapter:
         options = options.model_copy(update=_from_adapter(options, setup, setup.adapter))
     _warn_of_unused(options)
     if setup.quantization and options.method in ("full", "freeze"):
         raise InputError(
-            f"--method {options.method} trains the model's weights, and these are quantised to {setup.quantization}.",
+            f"--method {options.method} trains the model's weights, and these are quantized to {setup.quantization}.",
             "Use --method lora or ptuning, or a full-precision model without --quantize.",
         )
     if setup.family.architecture.has_dropout and not options.model_dropout:
@@ -58,7 +58,9 @@ def settle_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
 
 
 def _network_names(targets: list[str], setup: ModelSetup) -> list[str]:
-    return sorted({name for target in targets for name in setup.family.lora_aliases.get(target, (target,))})
+    return sorted(
+        {name for target in targets for name in setup.family.state_dict_adapter.lora_aliases.get(target, (target,))}
+    )
 
 
 def _from_adapter(options: TrainOptions, setup: ModelSetup, adapter: Adapter) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def hub_versions(options: TrainOptions, folder: ModelFolder, stored: Record | No
     return {name: value for name, value in versions.items() if value}
 
 
-def as_the_run_began(options: TrainOptions, stored: Record | None) -> TrainOptions:
+def keep_release_1_settings(options: TrainOptions, stored: Record | None) -> TrainOptions:
     """Ignore DeepSpeed's warm-up shape and accelerate's clipping in a run from release 1, as it did."""
     if not stored:
         return options

@@ -14,7 +14,7 @@ from glmtune.core.errors import BadRecord, first_line
 from glmtune.core.example import Example
 from glmtune.core.system.sizes import MIB
 from glmtune.data.batching.packing import micro_batches
-from glmtune.data.preprocessing.long_records import is_outsized
+from glmtune.data.preprocessing.long_records import is_oversized
 from glmtune.evaluation.metrics import repetition
 from glmtune.generation.continuation import Reply
 from glmtune.generation.decoding import generate
@@ -138,7 +138,7 @@ class ReplySampler(Callback):
                 break
             with suppress(BadRecord):
                 conversation = self._conversations[index]
-                if not is_outsized(conversation) and (case := self._case(self._setup.frame(conversation))):
+                if not is_oversized(conversation) and (case := self._case(self._setup.frame(conversation))):
                     (short if len(case.prompt) <= _SHORT_PROMPT else long).append(case)
         return short or sorted(long, key=lambda case: len(case.prompt))[:1]
 

@@ -9,7 +9,7 @@ from typing import Any
 from glmtune.builders.adapter_template import TEMPLATE_FILE, adapter_template
 from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.core.chat.reasoning import ThinkingMode
-from glmtune.core.chat.usage import Usage
+from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.config.options import MethodName, ModelOptions, TrainOptions, flag
 from glmtune.core.errors import BadRecord, InputError, nearest
 from glmtune.core.example import Example
@@ -65,7 +65,7 @@ class Setup(ModelSetup):
         self.template = family.template(TemplateChoice(template, today or date.today(), mask_token, self._own_template))
         if options.allow_special_tokens:
             self.template.allow_special_tokens()
-        self._settle_thinking(options, trained)
+        self._resolve_thinking(options, trained)
         if options.mask_token and not self.template.mask_token:
             log.warning("--mask-token is for GLM-10B, so it has no effect here.")
         self.system = _or_trained(options.system, "system", trained)
@@ -76,7 +76,7 @@ class Setup(ModelSetup):
             if trained and getattr(trained, name) != now:
                 log.warning("It was trained with %s %s, and now gets %s.", flag(name), getattr(trained, name), now)
 
-    def manifest(self, method: MethodName, usage: Usage | None = None) -> Manifest:
+    def manifest(self, method: MethodName, usage: PromptSettings | None = None) -> Manifest:
         """What a saved result records about its training. `usage` is how the training data used the template."""
         folder = self.family.folder
         tokenizer = self.family.tokenizer_path
@@ -117,7 +117,7 @@ class Setup(ModelSetup):
         return TunedModel(self.family, self.job().method(), plan, self.quantization, placement=placement).load()
 
     def prompt(self, conversation: Conversation, max_new_tokens: int) -> tuple[Example, bool]:
-        """Tokenise a conversation for generation. Returns the example, and whether it had to be truncated."""
+        """Tokenize a conversation for generation. Returns the example, and whether it had to be truncated."""
         limit = self.max_length
         if self.position_limit and self.template.position_step[0]:  # The reply counts on in the prompt's positions.
             limit = min(limit, self.position_limit - min(max_new_tokens, self.position_limit // 2))
@@ -157,16 +157,16 @@ class Setup(ModelSetup):
                     "Use the tokenizer that belongs to these weights.",
                 )
 
-    def _settle_thinking(self, options: ModelOptions, trained: Manifest | None) -> None:
+    def _resolve_thinking(self, options: ModelOptions, trained: Manifest | None) -> None:
         """Decide whether the model thinks. Training follows its records; other commands follow the training."""
         is_training, given = isinstance(options, TrainOptions), options.thinking
         self.thinking: ThinkingMode | None = (
             trained.thinking if trained and not is_training and given == "auto" else given
         )
         """How records are read. None leaves thinking to the template."""
-        self.usage = trained.usage if trained else Usage()
+        self.usage = trained.usage if trained else PromptSettings()
         if is_training:
-            self.usage = Usage(tools=self.usage.tools)
+            self.usage = PromptSettings(tools=self.usage.tools)
         elif given != "auto":
             wanted = given == "on"
             kwargs = self.usage.template_kwargs.items()

@@ -11,7 +11,7 @@ from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.core.chat.template import Template
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.config.options.fields import NO_TOKENS
-from glmtune.core.errors import InputError, nearest, some
+from glmtune.core.errors import InputError, first_few, nearest
 from glmtune.core.example import NO_TARGET, Example
 from glmtune.data.dataset import Dataset, Samples
 from glmtune.data.store.cache import cached
@@ -33,7 +33,7 @@ def given_tokens(options: TrainOptions, setup: ModelSetup) -> list[Any]:
     if given == NO_TOKENS:
         if setup.adapter and kept:
             raise InputError(
-                f"--trainable-tokens is none, but the adapter {setup.adapter.folder} trains {some(sorted(kept))}.",
+                f"--trainable-tokens is none, but the adapter {setup.adapter.folder} trains {first_few(sorted(kept))}.",
                 "Leave --trainable-tokens out to go on training it, or leave --adapter out to start a new one.",
             )
         return given
@@ -44,13 +44,13 @@ def given_tokens(options: TrainOptions, setup: ModelSetup) -> list[Any]:
     size = setup.family.architecture.vocab_size
     if outside := sorted(token for token in ids if not 0 <= token < size):
         raise InputError(
-            f"--trainable-tokens {some(outside)}: the ids of {setup.family.folder.name} run from 0 to {size - 1}.",
+            f"--trainable-tokens {first_few(outside)}: the ids of {setup.family.folder.name} run from 0 to {size - 1}.",
             "Give one of those, or a token's name.",
         )
     return sorted(ids | kept)
 
 
-def settle_tokens(
+def resolve_trainable_tokens(
     options: TrainOptions, setup: Setup, data: Dataset, stored: dict[str, Any] | None = None
 ) -> TrainOptions:
     """Return `options` with the final token ids. `stored` holds a resumed run's options."""
@@ -58,7 +58,7 @@ def settle_tokens(
     before = stored.get("trainable_tokens", []) if stored else None
     if not tokens and options.method != "full":
         untrained = _untrained_tokens(options, setup, data)
-        found = f"{setup.family.folder.name} has untrained rows for {some(untrained.values(), _NAMES_SHOWN)}"
+        found = f"{setup.family.folder.name} has untrained rows for {first_few(untrained.values(), _NAMES_SHOWN)}"
         if untrained and options.method != "lora":
             remedy = "Use --method lora, which trains them, or --method full."
             log.warning("%s, and --method %s leaves them so. %s %s", found, options.method, _HARM, remedy)
@@ -86,7 +86,7 @@ def _id_of(name: str, template: Template) -> int:
     match = nearest(name, controls)
     raise InputError(
         f"--trainable-tokens {name}: the tokenizer has no such token.",
-        f"Did you mean {match}?" if match else f"Give an id, or a name such as {some(controls.keys())}.",
+        f"Did you mean {match}?" if match else f"Give an id, or a name such as {first_few(controls.keys())}.",
     )
 
 

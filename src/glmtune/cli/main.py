@@ -23,7 +23,7 @@ from glmtune.core.config.options import COMMANDS, ChatOptions, EvalOptions, Opti
 from glmtune.core.config.resolve import DISPLAY_KEYS, read_config, resolve
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
 from glmtune.core.system.garbage_collection import collect_less_often
-from glmtune.core.system.launcher_environment import launched
+from glmtune.core.system.launcher_environment import rank_info
 from glmtune.core.system.messages import messages_on_stderr, say
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
-    is_main = not (place := launched()) or place.rank == 0
+    is_main = not (place := rank_info()) or place.rank == 0
     logging.getLogger("glmtune").setLevel(logging.INFO if is_main else logging.ERROR)
     translation = translate(arguments)
     jobs = _translated_jobs(translation) if translation else [_native_job(arguments, display)]

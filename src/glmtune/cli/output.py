@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from glmtune.cli.plan_text import plan_text
-from glmtune.core.system.messages import inert, inert_json, inert_line
+from glmtune.core.system.messages import escape_controls, escape_json, escape_line
 
 
 def show_json(result: dict[str, Any]) -> None:
@@ -16,7 +16,7 @@ def show_json(result: dict[str, Any]) -> None:
     encoder = json.JSONEncoder(ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
 
     def encode(value: Any) -> str:
-        return inert_json(encoder.encode(value))
+        return escape_json(encoder.encode(value))
 
     if "rows" not in result:
         print(encode(result))
@@ -32,7 +32,7 @@ def show(command: str, result: dict[str, Any]) -> None:
         result = {name: f"{value:.1e}" if isinstance(value, float) else value for name, value in result.items()}
         del result["differences"]
     if command == "plan":
-        print(inert(plan_text(result)))
+        print(escape_controls(plan_text(result)))
         return
     figures = {name: value for name, value in result.items() if name not in ("rows", "metrics", "base", "records")}
     base = {"loss": result["base"]["loss"], **result["base"]["metrics"]} if "base" in result else {}
@@ -40,7 +40,7 @@ def show(command: str, result: dict[str, Any]) -> None:
     for name, value in (figures | result.get("metrics", {})).items():
         if value is not None:
             beside = f"  (base model: {base[name]:.4f})" if name in base else ""
-            print(inert_line(f"{name}: {value:.4f}{beside}" if isinstance(value, float) else f"{name}: {value}"))
+            print(escape_line(f"{name}: {value:.4f}{beside}" if isinstance(value, float) else f"{name}: {value}"))
 
 
 def _show_rows(rows: list[dict[str, Any]]) -> None:
@@ -50,11 +50,13 @@ def _show_rows(rows: list[dict[str, Any]]) -> None:
         console.print(Text("Targets are green." if coloured else "Targets are between ⟦ and ⟧."))
     for row in rows:
         targets = sum(target >= 0 for target in row["target_ids"])
-        console.print(Text(inert(f"\n{row['record']}: {len(row['input_ids'])} tokens, {targets} targets"), "bold"))
+        console.print(
+            Text(escape_controls(f"\n{row['record']}: {len(row['input_ids'])} tokens, {targets} targets"), "bold")
+        )
         text = Text()
         for span in row["spans"]:
             marked = f"⟦{span['text']}⟧" if span["target"] and not coloured else span["text"]
-            text.append(inert(marked), "green" if span["target"] else "dim")
+            text.append(escape_controls(marked), "green" if span["target"] else "dim")
         console.print(text)
     if rows:
         console.print()

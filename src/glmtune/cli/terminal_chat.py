@@ -6,7 +6,7 @@ from contextlib import redirect_stdout, suppress
 
 from glmtune.core.config.options import ChatOptions
 from glmtune.core.errors import InputError
-from glmtune.core.system.messages import inert, say
+from glmtune.core.system.messages import escape_controls, say
 
 
 def converse(options: ChatOptions) -> None:
@@ -45,4 +45,4 @@ def _lines(interactive: bool) -> Iterator[str]:
 
 
 def _show(delta: str, is_last: bool) -> None:
-    print(inert(delta), end="\n" if is_last else "", flush=True)
+    print(escape_controls(delta), end="\n" if is_last else "", flush=True)

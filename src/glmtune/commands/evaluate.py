@@ -15,7 +15,7 @@ from glmtune.builders.planner import fit
 from glmtune.builders.setup import Setup
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.config.options import EvalOptions, RunEvalOptions
-from glmtune.core.errors import InputError, some
+from glmtune.core.errors import InputError, first_few
 from glmtune.core.example import Example
 from glmtune.data.dataset import Dataset
 from glmtune.data.formats.paired_files import SCORING_SPLITS
@@ -64,7 +64,7 @@ def _run_rank(options: EvalOptions, world: DistributedContext) -> dict[str, Any]
         tuned, base = evaluate(setup), None
         if options.compare_base:
             log.info("Now the base model, without the adapter.")
-            base_setup = copy.copy(setup)  # Same template, system prompt and quantisation.
+            base_setup = copy.copy(setup)  # Same template, system prompt and quantization.
             base_setup.adapter = None
             base = evaluate(base_setup)
 
@@ -103,5 +103,5 @@ def _prompts(conversations: Sequence[Conversation], setup: Setup, options: EvalO
     warn_of_unused_options(options)
     fitted = [setup.prompt(each.before(-1), options.max_new_tokens) for each in conversations]
     if shortened := [example.origin for example, was_long in fitted if was_long]:
-        log.warning("%d prompts are shortened for generation: %s.", len(shortened), some(shortened))
+        log.warning("%d prompts are shortened for generation: %s.", len(shortened), first_few(shortened))
     return [example for example, _ in fitted]

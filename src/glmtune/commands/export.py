@@ -74,13 +74,13 @@ def run(options: ExportOptions) -> dict[str, Any]:
 
 
 def _with_training_quantization(options: ExportOptions) -> ExportOptions:
-    """Quantise the base as in training, because the adapter has learnt to correct those rounding errors."""
+    """Quantize the base as in training, because the adapter has learnt to correct those rounding errors."""
     manifest = read_manifest(Path(options.adapter)) if options.adapter else None
     trained = manifest and (manifest.base_quantization or (f"int{manifest.base_bits}" if manifest.base_bits else None))
     if options.quantize and (not options.adapter or (manifest and trained != options.quantize)):
         raise InputError(
             f"--quantize {options.quantize}: export writes floats. It only names the base of another tool's adapter.",
-            "Leave it out, and quantise the export where it is deployed.",
+            "Leave it out, and quantize the export where it is deployed.",
         )
     if trained:
         log.info("The adapter was trained on a base in %s, so that is the base used here.", trained)

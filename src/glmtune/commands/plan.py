@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from glmtune.builders.data.datasets import load_training_data
-from glmtune.builders.engine_settings import settle_engine
+from glmtune.builders.engine_settings import resolve_engine
 from glmtune.builders.hardware import choose_device, choose_dtype, find_room
-from glmtune.builders.recipe import settle, settle_method
+from glmtune.builders.recipe import resolve_method, resolve_recipe
 from glmtune.builders.setup import ModelSetup, Setup
-from glmtune.builders.trainable_tokens import settle_tokens
+from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import DecodingOptions, PlanCommandOptions, TrainOptions
 from glmtune.core.errors import GlmtuneError, InputError, first_line
 from glmtune.devices import allocator
@@ -30,7 +30,7 @@ _ASSUMED_STEPS = 1000
 
 def run(options: PlanCommandOptions) -> dict[str, Any]:
     notes: list[str] = []
-    options = settle_engine(options)
+    options = resolve_engine(options)
     with allocator.strict():
         job, schedule = _job(options, notes)
         try:
@@ -49,15 +49,15 @@ def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule]:
     if options.data and model.family.has_tokenizer:
         setup = Setup(options, model=model)
         data, held_out = load_training_data(options, setup)
-        options = settle(options, setup)
+        options = resolve_recipe(options, setup)
         if model.family.folder.has_weights_here:
-            options = settle_tokens(options, setup, data)
+            options = resolve_trainable_tokens(options, setup, data)
         schedule = Schedule(options, len(data.examples))
         steps, scoring = steps_of(data.examples, schedule), steps_of_scoring(held_out.examples if held_out else [])
     else:
         why = f"{model.family.tokenizer_path} is missing" if options.data else "There is no --data"
         notes.append(f"{why}, so every example is assumed to have --max-length {model.max_length} tokens.")
-        options = settle_method(options, model)
+        options = resolve_method(options, model)
         schedule = Schedule(options, _ASSUMED_STEPS * options.batch_size)
         steps = assumed_steps(model.max_length, options.batch_size, model.family.architecture.has_bidirectional_prompt)
         scoring = []

@@ -20,7 +20,7 @@ from glmtune.core.system.sizes import show_size
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.weight_store import SharedWeights
 from glmtune.planning.job import Generation
-from glmtune.serving.served import Served
+from glmtune.serving.served_model import ServedModel
 
 if TYPE_CHECKING:
     from glmtune.serving.server import Server
@@ -30,13 +30,13 @@ _LESS_MEMORY = "Lower --batch-size or --max-length, or serve fewer adapters."
 
 
 def run(options: ServeOptions) -> dict[str, Any]:
-    with opened(options) as server:
+    with open_server(options) as server:
         server.serve_until_stopped()
     return {"url": server.url, "replies": server.worker.replies, "tokens": server.worker.tokens}
 
 
 @contextmanager
-def opened(options: ServeOptions) -> Iterator["Server"]:
+def open_server(options: ServeOptions) -> Iterator["Server"]:
     """Yield a server with its port bound and its models loaded."""
     for library in ("fastapi", "uvicorn"):
         import_extra(library, "serve", "glmtune serve")
@@ -50,10 +50,12 @@ def opened(options: ServeOptions) -> Iterator["Server"]:
         loaded = base.load(plan)
         models = [*(_load_adapter(loaded, setup) for setup in tuned), loaded]
         served = {
-            name: Served(model, each.template, each.frame, each.check_examples, each.max_length, each.position_limit)
+            name: ServedModel(
+                model, each.template, each.frame, each.check_examples, each.max_length, each.position_limit
+            )
             for (name, each), model in zip(setups.items(), models, strict=True)
         }
-        yield Server(listener, served, plan.replies_at_once, options)
+        yield Server(listener, served, plan.generation_batch_size, options)
 
 
 def _open_models(options: ServeOptions) -> dict[str, Setup]:

@@ -15,10 +15,10 @@ from glmtune.builders.engine_settings import zero_tuning
 from glmtune.builders.hardware import managing_memory
 from glmtune.builders.launch import launch_job
 from glmtune.builders.planner import fit
-from glmtune.builders.recipe import settle
-from glmtune.builders.resuming import as_the_run_began, hub_versions, pinned_commits
+from glmtune.builders.recipe import resolve_recipe
+from glmtune.builders.resuming import hub_versions, keep_release_1_settings, pinned_commits
 from glmtune.builders.setup import ModelSetup, Setup
-from glmtune.builders.trainable_tokens import settle_tokens
+from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.errors import InputError, RunError, first_line
 from glmtune.core.plan import Plan
@@ -35,10 +35,10 @@ from glmtune.planning.estimator.estimate import MemoryEstimate
 from glmtune.planning.search import Room
 from glmtune.planning.workload import steps_of, steps_of_scoring
 from glmtune.training.batch_source import DatasetBatches
-from glmtune.training.checkpoint.record import check_all_agree, check_same_recipe, make_record
+from glmtune.training.checkpoint.record import check_ranks_match, check_same_recipe, make_record
 from glmtune.training.checkpoint.run_folder import RunFolder
-from glmtune.training.checkpoint.shared_folder import check_all_can_read, own_folder
-from glmtune.training.loop import Loop, State
+from glmtune.training.checkpoint.shared_folder import check_all_can_read, rank_folder
+from glmtune.training.loop import TrainerState, TrainingLoop
 from glmtune.training.schedule import Schedule
 from glmtune.weights.files import find_weight_files
 
@@ -62,7 +62,7 @@ def run(options: TrainOptions) -> dict[str, Any]:
 def _run_rank(options: TrainOptions, world: DistributedContext) -> dict[str, Any]:
     assert options.output
     memory.forget_earlier_peaks()
-    with own_folder(RunFolder(Path(options.output)), world) as folder, managing_memory(options, _LESS_MEMORY):
+    with rank_folder(RunFolder(Path(options.output)), world) as folder, managing_memory(options, _LESS_MEMORY):
         return _train(options, folder, world)
 
 
@@ -72,12 +72,12 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
     stored = None if options.overwrite else world.from_main("for the run's record", folder.read_record)
     started = stored["started"] if stored and isinstance(stored.get("started"), date) else date.today()
     started = world.from_main("for the date", lambda: started)
-    options = as_the_run_began(options, stored)
+    options = keep_release_1_settings(options, stored)
     setup = Setup(options, started, ModelSetup(options, *pinned_commits(options, stored)))
     if stored and not stored.get("thinking") and options.thinking == "auto":
         setup.thinking = None  # A run that began before there was a choice goes on with the template's default.
     data, held_out = load_training_data(options, setup)
-    options = settle(options, setup)
+    options = resolve_recipe(options, setup)
     if options.eval_steps and not held_out:
         log.warning("--eval-steps has no effect without --eval-data or --eval-fraction.")
     check_callbacks(options, held_out)
@@ -87,7 +87,7 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
     job = partial(setup.job, steps=steps, scoring=scoring)
     if not world.from_main("whether the weights are here", lambda: setup.family.folder.has_weights_here):
         fit(job(training=options), options, options.dtype, world)  # What cannot fit is refused before the download.
-    options = settle_tokens(options, setup, data, stored)
+    options = resolve_trainable_tokens(options, setup, data, stored)
     fitted = fit(job(training=options), options, options.dtype, world)
     plan, estimate = fitted.plan, fitted.estimate
     fingerprints = {
@@ -99,7 +99,7 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
     record["thinking"] = setup.thinking
     record["revision"] = setup.family.folder.commit
     record["versions"] |= hub_versions(options, setup.family.folder, stored)
-    check_all_agree(record, held_out.fingerprint() if held_out and world.size > 1 else None, world)
+    check_ranks_match(record, held_out.fingerprint() if held_out and world.size > 1 else None, world)
 
     checkpoint = None
     if stored:
@@ -129,15 +129,15 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
     )
     if estimate and estimate.worst_batch and schedule.total > 1 and _is_worth_a_trial(estimate, fitted.room):
         log.info("Trying the largest micro-batch first: %d tokens.", estimate.worst_batch.tokens)
-        engine.try_out(estimate.worst_batch.blank_examples(), estimate.worst_batch.follows_another)
+        engine.trial_step(estimate.worst_batch.blank_examples(), estimate.worst_batch.follows_another)
     if checkpoint:
         world.begin("loading")
         with _reading(checkpoint):
             engine.load_state(checkpoint)
     manifest = setup.manifest(options.method, data.usage)
-    save, state = partial(setup.save, model), State.read(checkpoint)
+    save, state = partial(setup.save, model), TrainerState.read(checkpoint)
     world.step = state.step
-    loop = Loop(
+    loop = TrainingLoop(
         engine,
         schedule,
         DatasetBatches(data.examples, schedule),
@@ -173,7 +173,7 @@ def _checkpoint_to_resume(
 ) -> Path | None:
     checkpoint = folder.latest_checkpoint()
     with _reading(checkpoint):
-        done, total = State.read(checkpoint).step, record["total_steps"]
+        done, total = TrainerState.read(checkpoint).step, record["total_steps"]
     if checkpoint is None and finished:
         raise InputError(
             f"{folder.path} finished, but its checkpoints are gone or damaged, so it cannot go on.",

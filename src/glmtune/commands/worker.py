@@ -9,9 +9,9 @@ from contextlib import redirect_stdout
 from importlib import import_module
 
 from glmtune.core.config.options import EvalOptions, RunEvalOptions, TrainOptions
-from glmtune.core.errors import Elsewhere
+from glmtune.core.errors import FailedOnOtherRank
 from glmtune.core.system.garbage_collection import collect_less_often
-from glmtune.core.system.launcher_environment import launched
+from glmtune.core.system.launcher_environment import rank_info
 from glmtune.core.system.messages import messages_on_stderr
 
 _PR_SET_PDEATHSIG = 1
@@ -28,7 +28,7 @@ def main() -> int:
     from glmtune.launch.heartbeat_store import HeartbeatStore
     from glmtune.launch.rendezvous import rendezvous_store
 
-    place = launched()
+    place = rank_info()
     assert place
     heartbeats = HeartbeatStore(rendezvous_store(place), place.size)
     job = heartbeats.read("job")
@@ -37,7 +37,7 @@ def main() -> int:
         with messages_on_stderr(), redirect_stdout(sys.stderr):
             logging.getLogger("glmtune").setLevel(job["log_level"])
             result = module.run(_OPTIONS[job["command"]](**job["options"]))
-    except Elsewhere:
+    except FailedOnOtherRank:
         return 1
     if place.rank == 0:
         heartbeats.post("result", result)

@@ -30,8 +30,13 @@ def local_shard(dtensor: Any) -> Tensor:
     return dtensor._local_tensor
 
 
+def default_store() -> "torch.distributed.Store":
+    """The store of the process group that is already running."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def share_graphs_between_layers() -> None:
-    """Stop torch.compile from specialising on a module's integer attributes, such as its layer index."""
+    """Stop torch.compile from specializing on a module's integer attributes, such as its layer index."""
     torch._dynamo.config.allow_unspec_int_on_nn_module = True
 
 

@@ -3,14 +3,14 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-from glmtune.core.system.messages import inert, inert_line
+from glmtune.core.system.messages import escape_controls, escape_line
 
 
 class GlmtuneError(Exception):
     """Base of every error that glmtune raises on purpose."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
-        super().__init__(inert(f"{cause}\n{remedy}" if remedy else cause))
+        super().__init__(escape_controls(f"{cause}\n{remedy}" if remedy else cause))
 
 
 class InputError(GlmtuneError):
@@ -29,7 +29,7 @@ class Stopped(GlmtuneError):
         self.signal_number = signal_number
 
 
-class Elsewhere(SystemExit):
+class FailedOnOtherRank(SystemExit):
     """Exit silently, since another rank reports the failure."""
 
 
@@ -51,8 +51,8 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
-def some(items: Iterable[object], limit: int = 3) -> str:
+def first_few(items: Iterable[object], limit: int = 3) -> str:
     """The first few items, and how many more there are."""
     listed = items if isinstance(items, Sequence) else list(items)  # A sequence may be lazy and long.
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return inert_line(", ".join(map(str, listed[:limit]))) + more
+    return escape_line(", ".join(map(str, listed[:limit]))) + more

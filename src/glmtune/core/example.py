@@ -1,4 +1,4 @@
-"""One tokenised sequence, with everything the network needs stated as data."""
+"""One tokenized sequence, with everything the network needs stated as data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

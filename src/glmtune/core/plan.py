@@ -7,6 +7,13 @@ import torch
 
 from glmtune.core.parallel_layout import ParallelLayout
 
+_RESULT_KEYS = {
+    "checkpointed_layers": "recomputed_layers",
+    "concurrency": "lanes",
+    "generation_batch_size": "replies_at_once",
+}
+"""The released names of fields in results and in run.yaml."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -15,13 +22,13 @@ class Plan:
     """The dtype of the arithmetic and of the frozen weights. Trainable weights are always float32."""
     micro_batch_tokens: int
     loss_chunk_tokens: int
-    recomputed_layers: int = 0
+    checkpointed_layers: int = 0
     """How many layers use gradient checkpointing. They are the lowest: the backward pass frees those above first."""
     narrow_dtype: torch.dtype | None = None
     """The checkpoint's half-precision dtype, if frozen matrices stay in it and are upcast a tile at a time."""
-    replies_at_once: int = 1
+    generation_batch_size: int = 1
     layout: ParallelLayout = field(default_factory=ParallelLayout)
-    lanes: int = 1
+    concurrency: int = 1
     """How many micro-batches a CPU computes concurrently: one, or two on half of its threads each."""
     reuses_memory: bool = False
     """Whether the CPU allocator keeps freed memory for the next tensor. That is faster, but fragments it."""
@@ -30,15 +37,18 @@ class Plan:
         named = {
             name: str(value).removeprefix("torch.") for name, value in vars(self).items() if "dtype" in name and value
         }
-        return vars(self) | named | {"device": self.device.type, "layout": asdict(self.layout)}
+        values = vars(self) | named | {"device": self.device.type, "layout": asdict(self.layout)}
+        return {_RESULT_KEYS.get(name, name): value for name, value in values.items()}
 
     def summary(self) -> str:
-        tokens = self.micro_batch_tokens
+        tokens, layers = self.micro_batch_tokens, self.checkpointed_layers
         size = "one example at a time" if tokens <= 1 else f"micro-batches of {tokens} tokens"
+        if self.concurrency > 1:
+            size = "two concurrent micro-batches of " + ("one example" if tokens <= 1 else f"{tokens} tokens")
         parts = [
-            size + " in two lanes" * (self.lanes > 1),
-            f"loss chunks of {self.loss_chunk_tokens}",
-            f"{self.recomputed_layers or 'no'} layer{'s' * (self.recomputed_layers != 1)} recomputed",
+            size,
+            f"logits for {self.loss_chunk_tokens} tokens at a time",
+            f"gradient checkpointing in {layers} layer{'s' * (layers > 1)}" if layers else "no gradient checkpointing",
         ]
         if self.narrow_dtype:
             parts.append(f"frozen weights kept in {self.as_json()['narrow_dtype']}")

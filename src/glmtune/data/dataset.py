@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glmtune.core.chat.conversation import Conversation
-from glmtune.core.chat.usage import Usage
+from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.example import Example
 from glmtune.data.report import DataReport
 
@@ -75,7 +75,7 @@ class Dataset:
     fingerprint: Callable[[], str]
     """Hashes the tokens, ignoring file names and dates."""
     stats: Callable[[], RecordStats]
-    usage: Usage | None = None
+    usage: PromptSettings | None = None
 
     @property
     def tokens(self) -> int:

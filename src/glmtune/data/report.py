@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from glmtune.core.errors import InputError, some
-from glmtune.core.system.messages import inert_line
+from glmtune.core.errors import InputError, first_few
+from glmtune.core.system.messages import escape_line
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +65,14 @@ class DataReport:
     def lines(self) -> list[str]:
         skipped = [f"{place}: {reason}" for reason, places in self.skipped.items() for place in places]
         lines = [f"skipped {line}" for line in self.bad + skipped] + [f"cut {place}" for place in self.truncated]
-        return list(map(inert_line, lines))
+        return list(map(escape_line, lines))
 
     def skip_summaries(self) -> list[str]:
-        summaries = [f"Skipped {len(places)} ({reason}): {some(places)}." for reason, places in self.skipped.items()]
+        summaries = [
+            f"Skipped {len(places)} ({reason}): {first_few(places)}." for reason, places in self.skipped.items()
+        ]
         if self.bad:
-            summaries.append(f"Skipped {len(self.bad)} (bad records): {some(self.bad, _SHOWN_PROBLEMS)}.")
+            summaries.append(f"Skipped {len(self.bad)} (bad records): {first_few(self.bad, _SHOWN_PROBLEMS)}.")
         return summaries
 
     def log_summary(self, examples: int, max_length: int) -> None:
@@ -80,7 +82,7 @@ class DataReport:
             count = f"{self.altered_replies} replies" if self.altered_replies > 1 else "1 reply"
             log.warning("The tokenizer alters %s, and the model learns the altered text. %s", count, self._alteration)
         if self.truncated:
-            log.info("Cut %d to --max-length %d: %s.", len(self.truncated), max_length, some(self.truncated))
+            log.info("Cut %d to --max-length %d: %s.", len(self.truncated), max_length, first_few(self.truncated))
         if self.cut_replies and self.cut_replies >= _MANY_CUT_REPLIES * examples:
             log.warning(
                 "%d of %d replies lose their end, which teaches the model to stop in mid-sentence. "

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from glmtune.core.errors import InputError, first_line, some
+from glmtune.core.errors import InputError, first_few, first_line
 from glmtune.core.storage.files import did_you_mean_path
 from glmtune.core.system.extras import import_extra
-from glmtune.core.system.messages import inert_line
+from glmtune.core.system.messages import escape_line
 from glmtune.data.formats.paired_files import PAIRED_SUFFIXES, SCORING_SPLITS, VALIDATION_SPLITS, has_split
 from glmtune.data.formats.readers import data_suffixes, suffix_of
 from glmtune.data.formats.records import DataFile
@@ -67,7 +67,7 @@ def _find_source(name: str, splits: Sequence[str]) -> Source:
         raise InputError(f"{name}: no such file.", did_you_mean_path(path) + on_hub)
     prefixes = dict.fromkeys(str(each.with_suffix("")) for each in paths if each.suffix in _INDEXED_SUFFIXES)
     files = [
-        DataFile(inert_line(name if each == path else str(each)), each)
+        DataFile(escape_line(name if each == path else str(each)), each)
         for each in paths
         if each.suffix not in _INDEXED_SUFFIXES
         and not (each.suffix == ".target" and each.with_suffix(".source") in paths)
@@ -97,7 +97,12 @@ def _in_folder(folder: Path, splits: Sequence[str]) -> list[Path]:
         )
     read = {*chosen, *(path.with_suffix(other) for path in chosen for other in (".bin", ".target"))}
     if others := [path.relative_to(folder) for path in _files(folder) if path not in read]:
-        log.info("%s: reading %s, and not %s.", folder, some(path.relative_to(folder) for path in chosen), some(others))
+        log.info(
+            "%s: reading %s, and not %s.",
+            folder,
+            first_few(path.relative_to(folder) for path in chosen),
+            first_few(others),
+        )
     return chosen
 
 
@@ -140,7 +145,7 @@ def _download(
     suitable = (each for wanted in splits for each in loaded if _split_named(each) == wanted)
     chosen = split or next(suitable, splits[0])
     if chosen not in loaded:
-        raise InputError(f"{name} has no split {chosen!r}. It has {some(loaded, 12)}.", "Choose one with @SPLIT.")
+        raise InputError(f"{name} has no split {chosen!r}. It has {first_few(loaded, 12)}.", "Choose one with @SPLIT.")
     paths = [Path(file["filename"]) for file in loaded[chosen].cache_files]
     shown = f"{name.partition('@')[0]}@{chosen}"
     return tuple(DataFile(f"{shown}[{part}]" if len(paths) > 1 else shown, path) for part, path in enumerate(paths))

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from glmtune.core.system.launcher_environment import launched
+from glmtune.core.system.launcher_environment import rank_info
 from glmtune.core.system.sizes import MIB, show_size
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ def warning_past(limit: int | None) -> Iterator[None]:
     if limit is None:
         yield
         return
-    cpu, done, place = torch.device("cpu"), threading.Event(), launched()
+    cpu, done, place = torch.device("cpu"), threading.Event(), rank_info()
     earlier = peak_bytes(cpu)  # A peak of the program that calls us is not this job's.
 
     def watch() -> None:

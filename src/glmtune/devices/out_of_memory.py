@@ -26,7 +26,7 @@ _SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Recognise a failed allocation, which on a CPU has no exception class."""
+    """Recognize a failed allocation, which on a CPU has no exception class."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
@@ -34,13 +34,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def smaller_plan(plan: Plan, examples: Iterable[Example], layers: int) -> Plan | None:
     """The next plan to try, if any. Up to `layers` may get gradient checkpointing."""
-    if plan.lanes > 1:
-        return replace(plan, lanes=1)
+    if plan.concurrency > 1:
+        return replace(plan, concurrency=1)
     divisible = [computed_tokens(pack) for pack in micro_batches(examples, plan.micro_batch_tokens) if len(pack) > 1]
     chunk = min(plan.loss_chunk_tokens, max(plan.loss_chunk_tokens // 2, _SMALLEST_CHUNK))
     if divisible:
         return replace(plan, micro_batch_tokens=max(divisible) // 2, loss_chunk_tokens=chunk)
-    smaller = replace(plan, recomputed_layers=max(layers, plan.recomputed_layers), loss_chunk_tokens=chunk)
+    smaller = replace(plan, checkpointed_layers=max(layers, plan.checkpointed_layers), loss_chunk_tokens=chunk)
     return None if smaller == plan else smaller
 
 
@@ -50,13 +50,13 @@ class NeedsSmallerPlan(RunError):
     def __init__(self, cause: str, plan: Plan) -> None:
         self.options = {"micro_batch_tokens": plan.micro_batch_tokens, "loss_chunk_tokens": plan.loss_chunk_tokens}
         flags = [f"{flag(name)} {value}" for name, value in self.options.items()]
-        if plan.recomputed_layers:
+        if plan.checkpointed_layers:
             self.options["recompute"] = True
             flags.append("--recompute")
         super().__init__(cause, f"Run the same command with {' '.join(flags)}: it resumes from the last checkpoint.")
 
 
-def within_memory(
+def retry_step_on_oom(
     work: Callable[[], Result], what: str, model: TunedModel, examples: Examples, training: bool
 ) -> Result:
     """Retry a pass over `examples` under ever smaller plans until it fits."""
@@ -80,6 +80,6 @@ def retry_on_oom(work: Callable[[], Result], what: str, model: TunedModel, shrin
                 raise NeedsSmallerPlan(f"Memory ran out in {what}.", smaller) from error
         gc.collect()  # Here, because the exception held the failed pass's tensors.
         torch.cuda.empty_cache()
-        fewer = smaller.replies_at_once != model.plan.replies_at_once
-        model.plan, how = smaller, f"{smaller.replies_at_once} replies at a time" if fewer else smaller.summary()
+        fewer = smaller.generation_batch_size != model.plan.generation_batch_size
+        model.plan, how = smaller, f"{smaller.generation_batch_size} replies at a time" if fewer else smaller.summary()
         log.warning("Memory ran out in %s. Nothing is lost: it is redone with %s.", what, how)

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from glmtune.compat.torch import local_shard
-from glmtune.distributed.replicated import BUCKET_BYTES, Replicated
+from glmtune.distributed.replicated import BUCKET_BYTES, DdpPlacement
 from glmtune.models.loading.placement import Result, allocate
 from glmtune.models.network import Network
 
@@ -26,7 +26,7 @@ class Root(nn.Module):
         return work()
 
 
-class Sharded(Replicated):
+class FsdpPlacement(DdpPlacement):
     def local(self, tensor: Tensor) -> Tensor:
         return (local_shard(tensor) if isinstance(tensor, DTensor) else tensor).detach()
 

@@ -15,12 +15,12 @@ from glmtune.distributed.tensor_parallel import ShardSpec, key_value_parts, spli
 from glmtune.models.loading.placement import Placement, Result
 from glmtune.models.network import Network, Slot
 from glmtune.weights.mapped import copy_by_tiles
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 BUCKET_BYTES = 16 * 2**20
 
 
-class Replicated(Placement):
+class DdpPlacement(Placement):
     """The placement for DDP. Gradients are all-reduced once a step, so replicas need not keep pace before that."""
 
     def __init__(self, world: DistributedContext, plan: Plan) -> None:
@@ -72,7 +72,7 @@ class Replicated(Placement):
                 copy_by_tiles(local[first:last], section[first - row : last - row])
             row += len(section)
 
-    def pending(self, weight: Tensor, local: Tensor | None = None) -> Pending:
+    def deferred(self, weight: Tensor, local: Tensor | None = None) -> DeferredTensor:
         own, spec = self.local(weight) if local is None else local, self._spec(weight)
 
         def pieces() -> Iterator[Tensor]:
@@ -85,13 +85,13 @@ class Replicated(Placement):
             distributed.all_gather(parts, part, self._copies[self._ways])
             yield spec.joined(parts[:: self._ways // spec.parts])
 
-        return Pending(self.whole_shape(weight), own.dtype, pieces)
+        return DeferredTensor(self.whole_shape(weight), own.dtype, pieces)
 
     def run(self, forward: Callable[[], Result]) -> Result:
         self._world.tick()
         return self._run(forward)
 
-    def write(self, tensors: Mapping[str, Pending], folder: Path, stem: str, read_back: bool = False) -> None:
+    def write(self, tensors: Mapping[str, DeferredTensor], folder: Path, stem: str, read_back: bool = False) -> None:
         self._world.begin("saving")
         self._world.numbers(f"to save {stem}", 0)
         if self._world.is_main:

@@ -15,7 +15,7 @@ from torch import Tensor, distributed, nn
 
 from glmtune.compat.deepspeed import skip_shared_memory_extension
 from glmtune.core.system.extras import import_extra
-from glmtune.distributed.replicated import BUCKET_BYTES, Replicated
+from glmtune.distributed.replicated import BUCKET_BYTES, DdpPlacement
 from glmtune.methods.ptuning import PrefixEncoder
 from glmtune.models.forwards import replace_forward, reset_forward
 from glmtune.models.loading.placement import Result, allocate
@@ -36,7 +36,7 @@ def deepspeed(device_type: str) -> Any:
     return library
 
 
-class Partitioned(Replicated):
+class Zero3Placement(DdpPlacement):
     _is_hooked = False
 
     def local(self, tensor: Any) -> Tensor:

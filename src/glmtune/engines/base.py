@@ -13,13 +13,13 @@ from glmtune.compat.torch import foreach_mul_
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example, Group
 from glmtune.core.storage.files import json_text, read_json_object
-from glmtune.data.batching.packing import computed_tokens, in_lanes, micro_batches, shares
+from glmtune.data.batching.packing import computed_tokens, micro_batches, split_concurrent, split_evenly
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.devices import memory
-from glmtune.devices.out_of_memory import within_memory
+from glmtune.devices.out_of_memory import retry_step_on_oom
 from glmtune.distributed.context import DistributedContext
 from glmtune.engines.concurrent import ConcurrentMicroBatches
-from glmtune.engines.eval_loss import shared_mean_loss, sum_over_replicas
+from glmtune.engines.eval_loss import distributed_mean_loss, sum_over_replicas
 from glmtune.engines.gradients import MicroBatches, dummy_example, scheduled_micro_batches
 from glmtune.engines.optim.loss_scale import LossScale
 from glmtune.engines.protocol import NotFinite, Poll, StepResult
@@ -40,7 +40,7 @@ class BaseEngine(ABC):
         self._scale = LossScale() if model.plan.dtype == torch.float16 else None
         self._concurrent = ConcurrentMicroBatches(model, objective)
 
-    def try_out(self, examples: Sequence[Example], follows_another: bool) -> None:
+    def trial_step(self, examples: Sequence[Example], follows_another: bool) -> None:
         """Run the largest micro-batch once and discard its gradients, so that memory runs out now if at all."""
         self._world.begin("trying the largest micro-batch")
 
@@ -50,7 +50,7 @@ class BaseEngine(ABC):
                 self._add_gradients(self._micro_batches([], lambda: None, examples[0]), 0.0)
             self._add_gradients(self._micro_batches(examples, lambda: None, examples[0]), 0.0)
 
-        within_memory(work, "the trial of the largest micro-batch", self._model, examples, training=True)
+        retry_step_on_oom(work, "the trial of the largest micro-batch", self._model, examples, training=True)
         self._drop_gradients()
 
     def step(self, groups: Sequence[Group], learning_rate: float, seed: int, poll: Poll) -> StepResult:
@@ -59,7 +59,11 @@ class BaseEngine(ABC):
         self._world.agree_to_go_on(poll)
         plan, examples = self._model.plan, self._objective.prepare(groups)
         arranged = with_shared_prefixes(examples) if self._recipe.shares_prefixes else examples
-        parts = in_lanes(arranged, plan.lanes) if plan.lanes > 1 else shares(arranged, plan.layout.replicas)
+        parts = (
+            split_concurrent(arranged, plan.concurrency)
+            if plan.concurrency > 1
+            else split_evenly(arranged, plan.layout.replicas)
+        )
         try:
             while True:
                 metrics = self._gradients(parts, seed, poll)
@@ -75,7 +79,7 @@ class BaseEngine(ABC):
         return StepResult(metrics, norm, sum(map(len, examples)) - sum(map(computed_tokens, packs)))
 
     def evaluate(self, examples: Sequence[Example], poll: Poll) -> float:
-        return shared_mean_loss(self._model, self._world, examples, poll)
+        return distributed_mean_loss(self._model, self._world, examples, poll)
 
     @torch.no_grad()
     def weights_are_finite(self) -> bool:
@@ -141,11 +145,11 @@ class BaseEngine(ABC):
                 return self._add_gradients(self._micro_batches(own, poll, examples[0]), 1 / normalizer)
             first = self._micro_batches(parts[0], poll, examples[0])
             second = micro_batches(parts[1], self._model.plan.micro_batch_tokens)
-            if self._model.plan.lanes == 1:  # Memory has run out since the step was divided.
+            if self._model.plan.concurrency == 1:  # Memory has run out since the step was divided.
                 return self._add_gradients(chain(first, second), 1 / normalizer)
             return self._concurrent.set_gradients(first, second, self._scale_value / normalizer)
 
-        by_target = self._objective.metrics(within_memory(work, "a step", self._model, own, training=True))
+        by_target = self._objective.metrics(retry_step_on_oom(work, "a step", self._model, own, training=True))
         metrics = {
             name: sum_over_replicas(world, self._model, f"the {name}", float(each.sum(dtype=torch.float64)))
             / normalizer

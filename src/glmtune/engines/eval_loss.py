@@ -5,13 +5,15 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from glmtune.core.example import Example
-from glmtune.devices.out_of_memory import within_memory
+from glmtune.devices.out_of_memory import retry_step_on_oom
 from glmtune.distributed.context import DistributedContext, Poll
 from glmtune.engines.gradients import scheduled_micro_batches, summed_loss
 from glmtune.methods.tuned import TunedModel
 
 
-def shared_mean_loss(model: TunedModel, world: DistributedContext, examples: Sequence[Example], poll: Poll) -> float:
+def distributed_mean_loss(
+    model: TunedModel, world: DistributedContext, examples: Sequence[Example], poll: Poll
+) -> float:
     """The mean cross-entropy over all the targets. Every rank must call it, and gets the same number."""
     world.begin("evaluating")
     layout = model.plan.layout
@@ -23,7 +25,7 @@ def shared_mean_loss(model: TunedModel, world: DistributedContext, examples: Seq
     def work() -> torch.Tensor:
         return summed_loss(model, scheduled_micro_batches(own(), model, world, poll, examples[0]))
 
-    total = float(within_memory(work, "an evaluation", model, own, training=False))
+    total = float(retry_step_on_oom(work, "an evaluation", model, own, training=False))
     targets = sum(example.target_count for example in own())
     return sum_over_replicas(world, model, "the loss", total) / sum_over_replicas(world, model, "the targets", targets)
 

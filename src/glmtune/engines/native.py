@@ -14,7 +14,7 @@ from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective
 
 
-class Native(BaseEngine):
+class NativeEngine(BaseEngine):
     def __init__(
         self, model: TunedModel, objective: Objective, recipe: TrainOptions, world: DistributedContext
     ) -> None:

@@ -7,12 +7,12 @@ from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example
 from glmtune.core.plan import Plan
 from glmtune.distributed.context import DistributedContext
-from glmtune.distributed.fsdp import Sharded
-from glmtune.distributed.replicated import Replicated
-from glmtune.distributed.zero3 import Partitioned
+from glmtune.distributed.fsdp import FsdpPlacement
+from glmtune.distributed.replicated import DdpPlacement
+from glmtune.distributed.zero3 import Zero3Placement
 from glmtune.engines.base import BaseEngine
-from glmtune.engines.native import Native
-from glmtune.engines.zero import Zero
+from glmtune.engines.native import NativeEngine
+from glmtune.engines.zero import ZeroEngine
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.placement import Placement
 from glmtune.objectives.base import Objective
@@ -23,8 +23,8 @@ def make_placement(plan: Plan, world: DistributedContext) -> Placement:
         return Placement()
     world.connect(plan.device)
     if not plan.layout.shards_weights:
-        return Replicated(world, plan)
-    return (Sharded if plan.layout.engine == "fsdp" else Partitioned)(world, plan)
+        return DdpPlacement(world, plan)
+    return (FsdpPlacement if plan.layout.engine == "fsdp" else Zero3Placement)(world, plan)
 
 
 def make_engine(
@@ -36,5 +36,5 @@ def make_engine(
     like: Example,
 ) -> BaseEngine:
     if model.plan.layout.engine != "deepspeed":
-        return Native(model, objective, recipe, world)
-    return Zero(model, objective, recipe, world, zero_tuning, like)
+        return NativeEngine(model, objective, recipe, world)
+    return ZeroEngine(model, objective, recipe, world, zero_tuning, like)

@@ -15,19 +15,19 @@ from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example
 from glmtune.distributed.context import DistributedContext
 from glmtune.distributed.fsdp import Root
-from glmtune.distributed.zero3 import Partitioned, deepspeed
+from glmtune.distributed.zero3 import Zero3Placement, deepspeed
 from glmtune.engines.base import BaseEngine
 from glmtune.engines.gradients import MicroBatches
 from glmtune.engines.optim.adamw import MOMENTS, stored_states
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 BUCKET_ELEMENTS = 2**24
 _SIZES = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
 
 
-class Zero(BaseEngine):
+class ZeroEngine(BaseEngine):
     def __init__(
         self,
         model: TunedModel,
@@ -45,15 +45,15 @@ class Zero(BaseEngine):
         self._engine = self._library.initialize(
             model=Root(model.modules), optimizer=self._new_optimizer(), config=self._config(tuning)
         )[0]
-        if isinstance(self._placement, Partitioned):
+        if isinstance(self._placement, Zero3Placement):
             self._placement.hand_over(model.modules)
         self._add_gradients(self._micro_batches([], lambda: None, like), 0.0)
         self._blank_update()  # It allocates the optimizer's state.
         if self._stage in (1, 2):
             link_optimizer_states(self._engine.optimizer)
 
-    def try_out(self, examples: Sequence[Example], follows_another: bool) -> None:
-        super().try_out(examples, follows_another)
+    def trial_step(self, examples: Sequence[Example], follows_another: bool) -> None:
+        super().trial_step(examples, follows_another)
         self._blank_update()
 
     def _add_gradients(self, packs: MicroBatches, scale: float) -> Tensor:
@@ -91,10 +91,10 @@ class Zero(BaseEngine):
     def _save_optimizer(self, folder: Path) -> None:
         tensors = {}
         for name, weight in self._weights.items():
-            tensors[f"{name}/step"] = Pending.of(torch.tensor(float(self._steps)))
+            tensors[f"{name}/step"] = DeferredTensor.of(torch.tensor(float(self._steps)))
             for key in MOMENTS:
                 pieces = partial(self._moment, weight, key)
-                tensors[f"{name}/{key}"] = Pending(self._placement.whole_shape(weight), torch.float32, pieces)
+                tensors[f"{name}/{key}"] = DeferredTensor(self._placement.whole_shape(weight), torch.float32, pieces)
         self._placement.write(tensors, folder, "optimizer")
 
     def _load_optimizer(self, folder: Path) -> None:
@@ -109,7 +109,7 @@ class Zero(BaseEngine):
     def _moment(self, weight: Tensor, key: str) -> Iterator[Tensor]:
         if self._stage in (1, 2):
             return iter([self._library.utils.safe_get_full_optimizer_state(weight, key)])
-        return self._placement.pending(weight, self._own_moment(weight, key)).pieces()
+        return self._placement.deferred(weight, self._own_moment(weight, key)).pieces()
 
     def _own_moment(self, weight: Tensor, key: str) -> Tensor:
         if self._stage == 3:

@@ -22,7 +22,7 @@ def text_metrics(
     """Average over the records: ROUGE and BLEU from 0 to 100, the rest from 0 to 1."""
     rows = []
     for prediction, reference, ended in zip(predictions, references, stopped, strict=True):
-        # The tokenizer may normalise the reference, and no reply can be closer than that.
+        # The tokenizer may normalize the reference, and no reply can be closer than that.
         reachable = template.round_trip(reference)
         matches = prediction.strip() in (reachable.strip(), reference.strip())
         overlap = _overlap(prediction, prediction if matches else reachable)

@@ -15,7 +15,7 @@ from glmtune.core.system.progress import Progress
 from glmtune.data.batching.packing import micro_batches
 from glmtune.devices.out_of_memory import retry_on_oom
 from glmtune.distributed.context import DistributedContext
-from glmtune.engines.eval_loss import shared_mean_loss
+from glmtune.engines.eval_loss import distributed_mean_loss
 from glmtune.evaluation.metrics import text_metrics
 from glmtune.generation import decoding
 from glmtune.generation.continuation import Reply
@@ -51,7 +51,7 @@ def score(
 ) -> Outputs:
     """Compute the loss on `examples`, and the replies to `prompts`."""
     with Progress("scoring", sum(1 for _ in micro_batches(examples, model.plan.micro_batch_tokens))) as progress:
-        loss = shared_mean_loss(model, world, examples, progress.count if world.size == 1 else world.tick)
+        loss = distributed_mean_loss(model, world, examples, progress.count if world.size == 1 else world.tick)
     if not math.isfinite(loss):
         raise RunError(f"The loss is {loss}.", "Try --dtype bfloat16 or float32, or an earlier checkpoint.")
     if not prompts:
@@ -65,12 +65,12 @@ def score(
 
     def next_batch() -> list[Reply]:
         start = first + len(own)
-        batch = prompts[start : min(start + model.plan.replies_at_once, last)]
+        batch = prompts[start : min(start + model.plan.generation_batch_size, last)]
         return decoding.generate(model, template, batch, options, position_limit, start)
 
     def halved() -> Plan | None:
-        size = min(model.plan.replies_at_once, last - first - len(own)) // 2
-        return replace(model.plan, replies_at_once=size) if size and not model.plan.layout.in_lockstep else None
+        size = min(model.plan.generation_batch_size, last - first - len(own)) // 2
+        return replace(model.plan, generation_batch_size=size) if size and not model.plan.layout.in_lockstep else None
 
     with Progress("generating", last - first) as progress:
         while first + len(own) < last:

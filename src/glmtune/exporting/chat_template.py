@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.chat.template import Template
 from glmtune.core.chat.tools import HERMES_OFFER
-from glmtune.core.chat.usage import Usage
+from glmtune.core.chat.usage import PromptSettings
 from glmtune.tokenization.jinja.renderer import source_of
 from glmtune.tokenization.jinja.template import JinjaTemplate
 
@@ -118,7 +118,7 @@ class Framing(NamedTuple):
 
     system: str | None
     prompt_prefix: str | None
-    usage: Usage
+    usage: PromptSettings
 
 
 def write_chat_template(folder: Path, template: Template, framing: Framing) -> None:
@@ -138,7 +138,7 @@ def write_chat_template(folder: Path, template: Template, framing: Framing) -> N
     shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)  # `own` includes the one for tools.
 
 
-def trained_kwargs(template: Template, usage: Usage) -> dict[str, Any]:
+def trained_kwargs(template: Template, usage: PromptSettings) -> dict[str, Any]:
     """Return the template arguments, such as the thinking switch, that all training records had."""
     if not isinstance(template, JinjaTemplate):
         return {}
@@ -148,11 +148,11 @@ def trained_kwargs(template: Template, usage: Usage) -> dict[str, Any]:
     }
 
 
-def writes_tools_as_text(template: Template, usage: Usage) -> bool:
+def writes_tools_as_text(template: Template, usage: PromptSettings) -> bool:
     return not template.has_tool_format and usage.tools != "none"
 
 
-def _tool_support(template: Template, usage: Usage) -> str:
+def _tool_support(template: Template, usage: PromptSettings) -> str:
     """Return Jinja that converts OpenAI's `tools` and `tool_calls` to what the template takes."""
     offered = _OFFERED.replace("TOOL", _AS_TRAINED.get(usage.tools, "tool"))
     if template.name == "chatglm3":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from glmtune.core.errors import InputError, RunError, some
+from glmtune.core.errors import InputError, RunError, first_few
 from glmtune.core.storage.manifest import MANIFEST, Manifest, read_manifest
 from glmtune.core.system.sizes import show_size
 from glmtune.training.checkpoint.saved_folders import publish, remove
@@ -28,7 +28,9 @@ class Destination:
         self._replaced = {MANIFEST, *manifest.files} if manifest and RESULT_FILE in manifest.files else set()
         present = sorted(path.name for path in self.path.glob("*") if path != self.scratch)
         if present and not self._replaced:
-            raise InputError(f"--output {name} holds {some(present)}, and no export.", "Name a new or empty folder.")
+            raise InputError(
+                f"--output {name} holds {first_few(present)}, and no export.", "Name a new or empty folder."
+            )
         if present and not overwrite:
             raise InputError(f"--output {name} already holds an export.", "Add --overwrite, or name another folder.")
 
@@ -76,7 +78,9 @@ class Destination:
         files = sorted((path for path in finished.rglob("*") if path.is_file()), key=lambda path: path.name == MANIFEST)
         names = [path.relative_to(finished).as_posix() for path in files]
         if theirs := [name for name in names if name not in self._replaced and (self.path / name).exists()]:
-            raise InputError(f"--output {self._name}: glmtune did not write its {some(theirs)}.", "Move that away.")
+            raise InputError(
+                f"--output {self._name}: glmtune did not write its {first_few(theirs)}.", "Move that away."
+            )
         remove(self.path)
         for name in names:
             (self.path / name).parent.mkdir(exist_ok=True)

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from glmtune.core.system.messages import inert, inert_line
+from glmtune.core.system.messages import escape_controls, escape_line
 from glmtune.core.version import VERSION
 from glmtune.exporting.formats.base import ExportFormat
 
@@ -21,7 +21,7 @@ def write_model_card(export: ExportFormat, name: str, result: dict[str, Any], fo
     if Path(origin).is_absolute() and "original" in export.family.layouts:  # Its config has its hub name.
         origin = str(source.config.get("_name_or_path") or origin)
     # A model card gets published, so it names no folder on this machine.
-    base = inert_line(Path(origin).name if Path(origin).is_absolute() else origin)
+    base = escape_line(Path(origin).name if Path(origin).is_absolute() else origin)
     facts = {"library_name": "peft" if export.content == "lora" else "transformers", "pipeline_tag": "text-generation"}
     facts |= {"base_model": base} if base == origin and _HUB_NAME.fullmatch(base) else {}
     method = adapter.options if adapter else {"method": source.manifest and source.manifest.method}
@@ -29,7 +29,7 @@ def write_model_card(export: ExportFormat, name: str, result: dict[str, Any], fo
     differences = "\n\n".join(textwrap.indent(textwrap.fill(each, 100), "    ") for each in result["differences"])
     sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in facts.items()), "tags: [glmtune]", "---"]),
-        f"# {inert_line(name)}",
+        f"# {escape_line(name)}",
         f"{_CONTENTS[export.content]} in {result['dtype']} and the {export.layout} layout, made from `{base}` by "
         f"glmtune {VERSION}{f' ({training})' if training else ''}. The licence of that model applies.",
         f"## Use\n\n```python\n{export.loading_code()}\n```",
@@ -39,6 +39,6 @@ def write_model_card(export: ExportFormat, name: str, result: dict[str, Any], fo
         * bool(result["same_prompt_ids"]),
         *([f"## What differs from training\n\n{differences}"] if differences else []),
     ]
-    (folder / "README.md").write_text(inert("\n\n".join(sections)) + "\n", encoding="utf-8")
+    (folder / "README.md").write_text(escape_controls("\n\n".join(sections)) + "\n", encoding="utf-8")
     for path in source.licence_files:
         shutil.copyfile(path, folder / path.name)

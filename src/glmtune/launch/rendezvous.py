@@ -12,9 +12,10 @@ from functools import cache
 import torch
 from torch import distributed
 
-from glmtune.core.errors import Elsewhere, InputError, RunError, first_line
+from glmtune.compat.torch import default_store
+from glmtune.core.errors import FailedOnOtherRank, InputError, RunError, first_line
 from glmtune.core.system.environment import environment
-from glmtune.core.system.launcher_environment import OWN_LAUNCHER, Launched
+from glmtune.core.system.launcher_environment import OWN_LAUNCHER, RankInfo
 from glmtune.core.system.progress import Progress
 from glmtune.distributed.context import DistributedContext, ProcessGroupContext, card_settings, start_process_group
 from glmtune.launch.heartbeat_store import HeartbeatStore
@@ -27,19 +28,19 @@ _jobs = itertools.count()
 
 @contextmanager
 def join_job(
-    launched: Launched, device: torch.device, stall_timeout: float, output: str | None
+    info: RankInfo, device: torch.device, stall_timeout: float, output: str | None
 ) -> Iterator[DistributedContext]:
-    """Run as one rank, under a watchdog. One rank raises a failure; the others raise `Elsewhere`."""
-    world = ProcessGroupContext(launched.rank, launched.size)
+    """Run as one rank, under a watchdog. One rank raises a failure; the others raise `FailedOnOtherRank`."""
+    world = ProcessGroupContext(info.rank, info.size)
     is_ours = OWN_LAUNCHER in os.environ
-    store = rendezvous_store(launched)
+    store = rendezvous_store(info)
     name = f"glmtune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     own: distributed.Store = store.clone()  # type: ignore[attr-defined]  # A connection serves one call at a time.
     heartbeats = HeartbeatStore(own if is_ours else distributed.PrefixStore(f"{name}/{next(_jobs)}", own), world.size)
     watchdog = Watchdog(heartbeats, world, device.type == "cuda", stall_timeout, output, prints=not is_ours)
     try:
         with _quiet(not world.is_main), ExitStack() as stack:
-            _take_device(launched, device)
+            _take_device(info, device)
             stack.enter_context(environment(card_settings(device)))
             if not distributed.is_initialized():
                 store = distributed.PrefixStore(name, store)
@@ -49,36 +50,36 @@ def join_job(
             world.begin("finishing")
             world.numbers("to finish", 0)
     except (Exception, KeyboardInterrupt) as error:
-        raise watchdog.conclude(error) or Elsewhere(watchdog.failure.status) from error
+        raise watchdog.conclude(error) or FailedOnOtherRank(watchdog.failure.status) from error
     watchdog.stop()
 
 
 @cache
-def rendezvous_store(launched: Launched) -> distributed.Store:
+def rendezvous_store(info: RankInfo) -> distributed.Store:
     if distributed.is_initialized():  # By the program that calls us.
-        return distributed.distributed_c10d._get_default_store()
+        return default_store()
     if sys.platform == "win32":  # torch's builds for it lack libuv, the store's default.
         os.environ.setdefault("USE_LIBUV", "0")
     try:
         wait = timedelta(seconds=_SECONDS_TO_JOIN)
-        return next(distributed.rendezvous("env://", launched.rank, launched.size, timeout=wait))[0]
+        return next(distributed.rendezvous("env://", info.rank, info.size, timeout=wait))[0]
     except ValueError as error:
-        raise InputError(f"WORLD_SIZE is {launched.size}: {first_line(error)}", "Use torchrun, or --nproc.") from error
+        raise InputError(f"WORLD_SIZE is {info.size}: {first_line(error)}", "Use torchrun, or --nproc.") from error
     except RuntimeError as error:
         raise RunError(
-            f"Rank {launched.rank} could not join the other ranks: {first_line(error)}",
+            f"Rank {info.rank} could not join the other ranks: {first_line(error)}",
             "Check that all of them started, and can reach MASTER_ADDR on MASTER_PORT.",
         ) from error
 
 
-def _take_device(launched: Launched, device: torch.device) -> None:
+def _take_device(info: RankInfo, device: torch.device) -> None:
     if device.type != "cuda":
         return
     # A scheduler may show each process only its own GPU.
     count = torch.cuda.device_count()
-    if 1 < count <= launched.local_rank:
+    if 1 < count <= info.local_rank:
         raise InputError(f"There are more processes here than the {count} visible GPUs.", "Start one for each.")
-    torch.cuda.set_device(launched.local_rank % count)
+    torch.cuda.set_device(info.local_rank % count)
 
 
 @contextmanager

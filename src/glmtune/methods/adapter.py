@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from glmtune.core.errors import InputError, some
+from glmtune.core.errors import InputError, first_few
 from glmtune.core.storage.checksums import Damaged, check_settings, check_weights
 from glmtune.core.storage.files import did_you_mean_path, read_json_object
 from glmtune.core.storage.manifest import Manifest, read_manifest
@@ -52,7 +52,7 @@ class Adapter:
 
     @property
     def base_quantization(self) -> str | None:
-        """How the base model was quantised in training, where that is recorded."""
+        """How the base model was quantized in training, where that is recorded."""
         if self.manifest and self.manifest.base_quantization:
             return self.manifest.base_quantization
         bits = self.manifest.base_bits if self.manifest else self.config.get("quantization_bit")
@@ -129,7 +129,7 @@ class Adapter:
             )
         if self.method == "ptuning":
             return self
-        config, tensors = family.import_lora(self.config, self.tensors)
+        config, tensors = family.state_dict_adapter.lora_from_files(self.config, self.tensors)
         return replace(self, config=config, tensors=tensors)
 
     def warn_of_other_weights(self, family: Family) -> None:
@@ -144,9 +144,9 @@ class Adapter:
     def check_tensors(self, expected: Mapping[str, torch.Size]) -> None:
         """Refuse missing, extra or misshapen tensors. Libraries ignore them, which leaves an untuned model."""
         if missing := sorted(expected.keys() - self.tensors.keys()):
-            raise self.mismatch(f"it lacks {some(missing, 1)}")
+            raise self.mismatch(f"it lacks {first_few(missing, 1)}")
         if extra := sorted(self.tensors.keys() - expected.keys()):
-            raise self.mismatch(f"the model has no place for {some(extra, 1)}")
+            raise self.mismatch(f"the model has no place for {first_few(extra, 1)}")
         for name, shape in expected.items():
             if self.tensors[name].shape != shape:
                 raise self.mismatch(f"{name} is {list(self.tensors[name].shape)}, and the model needs {list(shape)}")
@@ -235,7 +235,7 @@ def _read(folder: Path, *names: str, under: str = "") -> dict[str, torch.Tensor]
     if tensors and others:
         log.warning("%s also holds %d tensors of a model. Those of --model are used instead.", folder, others)
     if broken := [name for name, tensor in tensors.items() if not _is_finite(tensor)]:
-        raise InputError(f"{folder}: {some(broken, 1)} holds NaN or infinity.", "Use an earlier checkpoint.")
+        raise InputError(f"{folder}: {first_few(broken, 1)} holds NaN or infinity.", "Use an earlier checkpoint.")
     return tensors
 
 

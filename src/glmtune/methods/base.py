@@ -30,7 +30,7 @@ class Method:
         return iter(())
 
     def prefix_encoder(self, network: Network) -> nn.Module | None:
-        """The initialised P-tuning encoder, on the CPU, if the method has one."""
+        """The initialized P-tuning encoder, on the CPU, if the method has one."""
         return None
 
     def adapter_tensors(self, network: Network) -> Mapping[str, Tensor]:

@@ -23,7 +23,7 @@ from glmtune.ops.attention.registry import ATTENTION
 from glmtune.ops.attention.segments import KeysValues, SegmentAttention
 from glmtune.ops.chunked_head import ChunkedHead
 from glmtune.ops.kernels import Sizes
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 
 class TunedModel:
@@ -124,7 +124,7 @@ class TunedModel:
 
     def hidden_states(self, batch: Batch, caches: Mapping[int, KVCache] | None = None) -> Tensor:
         attention = self._attention(batch, caches)
-        self.network.checkpointed_layers = self.plan.recomputed_layers
+        self.network.checkpointed_layers = self.plan.checkpointed_layers
         with self._autocast():
             return self.placement.run(lambda: self.network.hidden_states(batch, attention))
 
@@ -168,13 +168,13 @@ class TunedModel:
             for layer in layers:
                 set_adapter_disabled(layer, False)
 
-    def result(self) -> Mapping[str, Pending]:
+    def result(self) -> Mapping[str, DeferredTensor]:
         """The tensors to save, by their names in the files: the adapter, or the whole model if that is trained."""
-        pending = self.placement.pending
+        deferred = self.placement.deferred
         if not self._method.trains_base:
-            return {name: pending(weight) for name, weight in self._method.adapter_tensors(self.network).items()}
-        return self._family.to_stored(
-            self.network, {name: pending(slot.tensor) for name, slot in self.network.slots.items()}
+            return {name: deferred(weight) for name, weight in self._method.adapter_tensors(self.network).items()}
+        return self._family.state_dict_adapter.to_files(
+            self.network, {name: deferred(slot.tensor) for name, slot in self.network.slots.items()}
         )
 
     def save(self, template: Template, folder: Path) -> None:
@@ -187,7 +187,7 @@ class TunedModel:
     def _attention(self, batch: Batch, caches: Mapping[int, KVCache] | None) -> SegmentAttention:
         prefix = self._prefix() if self._fixed_prefix is None else self._fixed_prefix
         if not caches:
-            return self.attention_kernel(batch.segments, prefix, as_on=self.plan.device)
+            return self.attention_kernel(batch.segments, prefix, target_device=self.plan.device)
         return SegmentAttention(batch.segments, prefix, caches, self.plan.device)
 
     def _set_training(self, training: bool) -> None:

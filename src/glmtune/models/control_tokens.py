@@ -28,7 +28,7 @@ _COPIES = {("GLM-10B", "[gMASK]")}  # Its published row is a copy of a trained o
 def control_tokens(template: Template) -> dict[int, str]:
     """Return the tokenizer's added tokens by id."""
     if isinstance(template, PieceTemplate):
-        return {template.pieces.special(name): name for name in template.pieces._special_names.values()}
+        return {template.pieces.special(name): name for name in template.pieces.special_names.values()}
     added = template.tokenizer.added_tokens_decoder  # type: ignore[attr-defined]
     return {token: str(name) for token, name in added.items()}
 

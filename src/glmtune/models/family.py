@@ -2,19 +2,18 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from glmtune.core.chat.template import Template
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
-from glmtune.models.state_dict_adapter import PeftLora, StateDict, StateDictAdapter
+from glmtune.models.state_dict_adapter import StateDictAdapter
 from glmtune.weights.files import NamedTensors
 
 PrefixFormat = Literal["ptuning", "peft"]
@@ -116,16 +115,6 @@ class Family(ABC):
     def save_for_transformers(self, network: Network, template: Template, folder: Path) -> dict[str, Any]:
         """Write the tokenizer of the "transformers" layout, and return that layout's config."""
         raise NotImplementedError
-
-    @property
-    def lora_aliases(self) -> Mapping[str, tuple[str, ...]]:
-        return self.state_dict_adapter.lora_aliases
-
-    def to_stored(self, network: Network, tensors: StateDict) -> StateDict:
-        return self.state_dict_adapter.to_files(network, tensors)
-
-    def import_lora(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> PeftLora:
-        return self.state_dict_adapter.lora_from_files(config, tensors)
 
 
 def release_named(name: object) -> str | None:

@@ -41,7 +41,7 @@ class Network(ABC):
 
     @abstractmethod
     def hidden_states(self, batch: Batch, attention: SegmentAttention) -> Tensor:
-        """The last layer's normalised output, [tokens, hidden size], ready for `logits`."""
+        """The last layer's normalized output, [tokens, hidden size], ready for `logits`."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from glmtune.models.network import Network
 from glmtune.weights.files import NamedTensors
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
-StateDict = Mapping[str, Pending]
+StateDict = Mapping[str, DeferredTensor]
 PeftLora = tuple[dict[str, Any], dict[str, Tensor]]
 """A LoRA adapter's config and tensors."""
 

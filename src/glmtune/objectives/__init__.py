@@ -1,1 +1,1 @@
-"""What training minimises. Start at `base.Objective`; `cross_entropy` is the loss of fine-tuning and pre-training."""
+"""What training minimizes. Start at `base.Objective`; `cross_entropy` is the loss of fine-tuning and pre-training."""

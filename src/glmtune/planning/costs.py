@@ -31,14 +31,14 @@ def time_costs(job: Job, estimate: MemoryEstimate, fastest: Plan) -> list[str]:
     costs = [cost] if (cost := offload_cost(estimate, fastest)) else []
     if plan.layout.shards_weights and not fastest.layout.shards_weights and plan.layout.replicas > 1:
         costs.append("The weights are sharded, so every micro-batch waits to gather each layer from the other devices.")
-    if plan.recomputed_layers > fastest.recomputed_layers:
+    if plan.checkpointed_layers > fastest.checkpointed_layers:
         costs.append(
-            f"Gradient checkpointing runs the forward pass twice in {plan.recomputed_layers} of the {layers} layers, "
+            f"Gradient checkpointing runs the forward pass twice in {plan.checkpointed_layers} of the {layers} layers, "
             "which adds a third to a half to their arithmetic."
         )
     if plan.narrow_dtype and not fastest.narrow_dtype:
         costs.append("Frozen weights stay in 16 bits, and are upcast for every matmul.")
-    if plan.lanes == 1 and plan.micro_batch_tokens < fastest.micro_batch_tokens:
+    if plan.concurrency == 1 and plan.micro_batch_tokens < fastest.micro_batch_tokens:
         size = "one example" if plan.micro_batch_tokens == 1 else f"{plan.micro_batch_tokens} tokens"
         costs.append(
             f"A micro-batch holds {size}, not {fastest.micro_batch_tokens} tokens, so a step may take more passes."

@@ -78,10 +78,10 @@ def _fastest_plan(job: Job, options: PlanOptions, device: torch.device, dtype: t
         dtype=dtype,
         micro_batch_tokens=options.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type][0],
         loss_chunk_tokens=options.loss_chunk_tokens or chunk,
-        recomputed_layers=architecture.layers if job.training and job.training.recompute else 0,
-        # Whoever quantises the layers does not want the embedding upcast.
+        checkpointed_layers=architecture.layers if job.training and job.training.recompute else 0,
+        # Whoever quantizes the layers does not want the embedding upcast.
         narrow_dtype=_narrow_dtype(job, dtype) if job.quantization else None,
-        replies_at_once=job.generation.replies if job.generation else 1,
+        generation_batch_size=job.generation.replies if job.generation else 1,
     )
 
 
@@ -92,9 +92,9 @@ def leanest_plan(job: Job, options: PlanOptions, fastest: Plan) -> Plan:
         fastest,
         micro_batch_tokens=options.micro_batch_tokens or 1,
         loss_chunk_tokens=options.loss_chunk_tokens or _SMALLEST_CHUNK,
-        recomputed_layers=job.family.architecture.layers if may_recompute else 0,
+        checkpointed_layers=job.family.architecture.layers if may_recompute else 0,
         narrow_dtype=_narrow_dtype(job, fastest.dtype) if fastest.layout.holds_whole_layers else None,
-        replies_at_once=1,
+        generation_batch_size=1,
     )
 
 
@@ -113,7 +113,9 @@ def choose(estimate: MemoryEstimator, options: PlanOptions, plans: list[Plan], r
 def _concurrent_plan(estimate: MemoryEstimator, options: PlanOptions, plan: Plan) -> Plan | None:
     training = estimate.job.training
     is_one_cpu_process = plan.device.type == "cpu" and plan.layout == ParallelLayout() and torch.get_num_threads() > 1
-    if not (is_one_cpu_process and training and training.allows_lanes and estimate.steps_by_thread[1]):
+    if not (
+        is_one_cpu_process and training and training.allows_concurrent_micro_batches and estimate.steps_by_thread[1]
+    ):
         return None
     steps = [step for own in estimate.steps_by_thread for step in own[:_STEPS_COMPARED]]
 
@@ -122,7 +124,7 @@ def _concurrent_plan(estimate: MemoryEstimator, options: PlanOptions, plan: Plan
 
     most = _MOST_REPEATED_FOR_LESS_MEMORY * work(_CONCURRENT_TOKENS[-1])
     tokens = options.micro_batch_tokens or next(budget for budget in _CONCURRENT_TOKENS if work(budget) <= most)
-    return replace(plan, micro_batch_tokens=tokens, lanes=2, reuses_memory=True)
+    return replace(plan, micro_batch_tokens=tokens, concurrency=2, reuses_memory=True)
 
 
 def _fastest_that_fits(
@@ -145,7 +147,7 @@ def _fastest_that_fits(
     savings = list(dict.fromkeys([fastest, *_savings(options, fastest, leanest)]))
     if fits(savings[-1]):
         return estimate(savings[bisect_left(savings, True, lo=1, hi=len(savings) - 1, key=fits)])
-    if not fits(recomputed := replace(savings[-1], recomputed_layers=leanest.recomputed_layers)):
+    if not fits(recomputed := replace(savings[-1], checkpointed_layers=leanest.checkpointed_layers)):
         return estimate(leanest)
     return _fewest_checkpointed(estimate, estimate(savings[-1]), estimate(recomputed), room)
 
@@ -154,10 +156,10 @@ def _fewest_checkpointed(
     estimate: MemoryEstimator, too_few: MemoryEstimate, enough: MemoryEstimate, room: Room
 ) -> MemoryEstimate:
     """Find the fewest layers to checkpoint. All save about the same, so interpolation needs few dry runs."""
-    while (span := enough.plan.recomputed_layers - too_few.plan.recomputed_layers) > 1:
+    while (span := enough.plan.checkpointed_layers - too_few.plan.checkpointed_layers) > 1:
         excess, saved = limit_for(too_few) - (room.limit or 0), limit_for(too_few) - limit_for(enough)
         more = min(max(math.ceil(span * excess / max(saved, 1)), 1), span - 1)
-        guess = estimate(replace(too_few.plan, recomputed_layers=too_few.plan.recomputed_layers + more))
+        guess = estimate(replace(too_few.plan, checkpointed_layers=too_few.plan.checkpointed_layers + more))
         too_few, enough = (too_few, guess) if room.holds(guess) else (guess, enough)
     return enough
 
@@ -168,8 +170,8 @@ def _savings(options: PlanOptions, plan: Plan, leanest: Plan) -> Iterator[Plan]:
         chunk = options.loss_chunk_tokens or max(plan.loss_chunk_tokens // 2, _SMALL_CHUNK)
         yield (plan := replace(plan, micro_batch_tokens=options.micro_batch_tokens or tokens, loss_chunk_tokens=chunk))
     yield (plan := replace(plan, narrow_dtype=leanest.narrow_dtype))
-    while plan.replies_at_once > 1:
-        yield (plan := replace(plan, replies_at_once=plan.replies_at_once // 2))
+    while plan.generation_batch_size > 1:
+        yield (plan := replace(plan, generation_batch_size=plan.generation_batch_size // 2))
 
 
 def _narrow_dtype(job: Job, dtype: torch.dtype) -> torch.dtype | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from glmtune.core.system.messages import inert
+from glmtune.core.system.messages import escape_controls
 from glmtune.core.system.sizes import show_size
 from glmtune.reporting import charts
 from glmtune.reporting.facts import RunFacts
@@ -36,7 +36,7 @@ def render(run: RunFacts) -> str:
         lengths=[charts.histogram(data.lengths) for data in run.data],
         frame=charts,
     )
-    return inert(page)
+    return escape_controls(page)
 
 
 def _figures(run: RunFacts) -> dict[str, str]:

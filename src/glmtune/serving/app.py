@@ -18,7 +18,7 @@ from glmtune.core.errors import first_line
 from glmtune.serving.errors import ApiError
 from glmtune.serving.requests import ChatRequest, CompletionRequest, GenerationRequest
 from glmtune.serving.responses import Completion, Json
-from glmtune.serving.served import Served
+from glmtune.serving.served_model import ServedModel
 from glmtune.serving.worker import Event, Task, Worker
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
-def make_app(models: Mapping[str, Served], worker: Worker, options: ServeOptions) -> FastAPI:
+def make_app(models: Mapping[str, ServedModel], worker: Worker, options: ServeOptions) -> FastAPI:
     """Build the app. The first of `models` is the default."""
     routes = _Routes(models, worker, options)
     # Without openapi_url there are no documentation pages, which would load scripts from the internet.
@@ -43,7 +43,7 @@ def make_app(models: Mapping[str, Served], worker: Worker, options: ServeOptions
 
 
 class _Routes:
-    def __init__(self, models: Mapping[str, Served], worker: Worker, options: ServeOptions) -> None:
+    def __init__(self, models: Mapping[str, ServedModel], worker: Worker, options: ServeOptions) -> None:
         self._models, self._worker, self._options = models, worker, options
         self._started = int(time.time())
         self._tokenizing = asyncio.Lock()

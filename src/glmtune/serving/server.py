@@ -14,7 +14,7 @@ import uvicorn
 from glmtune.core.config.options import ServeOptions
 from glmtune.core.errors import InputError
 from glmtune.serving.app import make_app
-from glmtune.serving.served import Served
+from glmtune.serving.served_model import ServedModel
 from glmtune.serving.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,9 @@ def bind(options: ServeOptions) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, listener: socket.socket, models: Mapping[str, Served], batch_size: int, options: ServeOptions):
+    def __init__(
+        self, listener: socket.socket, models: Mapping[str, ServedModel], batch_size: int, options: ServeOptions
+    ):
         self._listener, self.names = listener, list(models)
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"

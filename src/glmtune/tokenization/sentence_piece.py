@@ -17,7 +17,7 @@ from glmtune.core.example import Example
 from glmtune.core.storage.files import check_not_lfs_pointer
 from glmtune.core.system.cores import usable_cores
 
-COPY_IT = "Copy it from the model's published folder, or name that folder with --tokenizer."
+TOKENIZER_REMEDY = "Copy it from the model's published folder, or name that folder with --tokenizer."
 # Embeddings are padded to a round number of rows, but never by more than this.
 _MAX_SPARE_ROWS = 1024
 _MAX_THREADS = 16
@@ -41,14 +41,14 @@ class Pieces:
     def special(self, name: str) -> int:
         token = {name: token for token, name in self._added.items()}.get(name, self._processor.piece_to_id(name))
         if token == self._processor.unk_id():
-            raise InputError(f"{self.path} does not belong to this model: it lacks {name}.", COPY_IT)
+            raise InputError(f"{self.path} does not belong to this model: it lacks {name}.", TOKENIZER_REMEDY)
         return token
 
     def check_fits(self, embedding_rows: int) -> None:
         if not 0 <= embedding_rows - self.size <= _MAX_SPARE_ROWS:
             raise InputError(
                 f"{self.path} does not belong to these weights: it has {self.size} ids, not {embedding_rows}.",
-                COPY_IT,
+                TOKENIZER_REMEDY,
             )
 
     def encode(self, text: str) -> list[int]:
@@ -66,7 +66,7 @@ class Pieces:
         return split_at_tokens(text, self._processor.encode_as_offset_mapping(text)["offsets"])
 
     def decode(self, ids: Sequence[int], show_special: bool = False) -> str:
-        own, names = self._processor.get_piece_size(), self._special_names if show_special else {}
+        own, names = self._processor.get_piece_size(), self.special_names if show_special else {}
         known = [token for token in ids if 0 <= token < own or token in names]
         return "".join(
             "".join(names[token] for token in run) if named else self._processor.decode(list(run))
@@ -76,16 +76,16 @@ class Pieces:
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
         """Matches special token names. ChatGLM's bare `sop` counts only after a mask."""
-        names = sorted(self._special_names.values(), key=len, reverse=True)
+        names = sorted(self.special_names.values(), key=len, reverse=True)
         return re.compile("({})".format("|".join(r"(?<=MASK\])" * name.isalnum() + re.escape(name) for name in names)))
 
     def _encode_with_names(self, text: str) -> list[int]:
-        ids = {name: token for token, name in self._special_names.items()}
+        ids = {name: token for token, name in self.special_names.items()}
         parts = enumerate(self.special_pattern.split(text))
         return [token for at, part in parts for token in ([ids[part]] if at % 2 else self._processor.encode(part))]
 
     @cached_property
-    def _special_names(self) -> dict[int, str]:
+    def special_names(self) -> dict[int, str]:
         controls = filter(self._processor.is_control, range(self._processor.get_piece_size()))
         return {**{token: self._processor.id_to_piece(token) for token in controls}, **self._added}
 
@@ -149,7 +149,7 @@ def split_at_tokens(text: str, offsets: Sequence[tuple[int, int]]) -> list[str]:
 
 def read_tokenizer_file(path: Path) -> bytes:
     if not path.is_file():
-        raise InputError(f"{path} is missing: it is the tokenizer.", COPY_IT)
+        raise InputError(f"{path} is missing: it is the tokenizer.", TOKENIZER_REMEDY)
     check_not_lfs_pointer(path)
     return path.read_bytes()
 
@@ -159,7 +159,7 @@ def _load(path: Path) -> SentencePieceProcessor:
         # From bytes, because SentencePiece cannot open a Chinese path on Windows.
         processor = SentencePieceProcessor(model_proto=read_tokenizer_file(path))
     except (OSError, RuntimeError, ValueError) as error:
-        raise InputError(f"{path} is cut off, or is not this model's SentencePiece file.", COPY_IT) from error
+        raise InputError(f"{path} is cut off, or is not this model's SentencePiece file.", TOKENIZER_REMEDY) from error
     if not processor.get_piece_size():
-        raise InputError(f"{path} is empty.", COPY_IT)
+        raise InputError(f"{path} is empty.", TOKENIZER_REMEDY)
     return processor

@@ -15,7 +15,7 @@ class BatchSource(Protocol):
 
 @dataclass(frozen=True)
 class DatasetBatches:
-    """A tokenised data set in the schedule's order, with each example a group of its own."""
+    """A tokenized data set in the schedule's order, with each example a group of its own."""
 
     examples: Sequence[Example]
     schedule: Schedule

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 EVAL_SET = "eval_set"
 
 
-class Best:
+class BestTracker:
     def __init__(self, options: TrainOptions, held_out: Sequence[Example], rows: Sequence[dict[str, Any]]) -> None:
         self._patience = options.patience
         self._lowest, self._evaluations_since = math.inf, 0

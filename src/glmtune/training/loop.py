@@ -9,14 +9,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from glmtune.core.errors import RunError, Stopped, some
+from glmtune.core.errors import RunError, Stopped, first_few
 from glmtune.core.example import Example
 from glmtune.core.storage.files import json_text, read_json_object
 from glmtune.core.storage.manifest import Manifest
 from glmtune.core.system.progress import Progress
 from glmtune.engines.protocol import Engine, NotFinite
 from glmtune.training.batch_source import BatchSource
-from glmtune.training.best import Best
+from glmtune.training.best import BestTracker
 from glmtune.training.callback import Callback
 from glmtune.training.checkpoint import saved_folders
 from glmtune.training.checkpoint.run_folder import RunFolder
@@ -29,7 +29,7 @@ _STATE_FILE = "state.json"
 
 
 @dataclass
-class State:
+class TrainerState:
     """The loop's counters, which each checkpoint stores."""
 
     step: int = 0
@@ -39,12 +39,12 @@ class State:
     shared_tokens: int = 0
 
     @classmethod
-    def read(cls, checkpoint: Path | None) -> "State":
+    def read(cls, checkpoint: Path | None) -> "TrainerState":
         return cls(**read_json_object(checkpoint / _STATE_FILE)) if checkpoint else cls()
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
     engine: Engine
     schedule: Schedule
     batches: BatchSource
@@ -52,17 +52,17 @@ class Loop:
     folder: RunFolder
     manifest: Manifest
     save_weights: Callable[[Path], None]
-    state: State
+    state: TrainerState
     predicted_peak_bytes: int | None = None
     callback: Callback = field(default_factory=Callback)
     _saved_step: int = field(init=False)
-    _best: Best = field(init=False)
+    _best: BestTracker = field(init=False)
 
     def run(self) -> dict[str, Any]:
         """Train from `state` to the end, and return the summary."""
         self._saved_step = self.state.step
         rows = self.folder.metric_rows()
-        self._best = Best(self.schedule.options, self.held_out, rows)
+        self._best = BestTracker(self.schedule.options, self.held_out, rows)
         with StopSignal() as stop, self.callback.train_context(self.state.step, rows):
             del rows  # A long run has many.
             try:
@@ -175,9 +175,9 @@ class Loop:
         return summary
 
     def _diverged(self, what: str, examples: Sequence[Example], culprits: Sequence[Example] = ()) -> RunError:
-        lines = [f"{what}. The step's records: {some((example.origin for example in examples), 64)}."]
+        lines = [f"{what}. The step's records: {first_few((example.origin for example in examples), 64)}."]
         if 0 < len(culprits) < len(examples):
-            lines.append(f"It comes from {some((example.origin for example in culprits), 16)}.")
+            lines.append(f"It comes from {first_few((example.origin for example in culprits), 16)}.")
         kept = f"The last good checkpoint is kept in {self.folder.checkpoints}. " if self._saved_step else ""
         remedy = "Lower --learning-rate, check those records, or change float16 for --dtype bfloat16 or float32."
         return RunError("\n".join(lines), kept + remedy)

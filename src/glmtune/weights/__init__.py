@@ -1,1 +1,1 @@
-"""Read, write and quantise weight tensors without holding a whole model in memory. Start at `files` and `writing`."""
+"""Read, write and quantize weight tensors without holding a whole model in memory. Start at `files` and `writing`."""

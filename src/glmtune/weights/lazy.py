@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from glmtune.compat.torch import DisableTorchFunctionSubclass, make_wrapper_subclass, tree_map_only
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 
 class LazyTensor(Tensor):
     """A read-only tensor that is read as float32 on each use: by tiles for a matmul or a look-up, else whole."""
 
-    source: Pending
+    source: DeferredTensor
 
-    def __new__(cls, source: Pending, device: torch.device) -> Self:
+    def __new__(cls, source: DeferredTensor, device: torch.device) -> Self:
         dtype = torch.float32 if source.dtype.is_floating_point else source.dtype
         device = torch.empty(0, device=device).device  # With its index, as a real tensor's has.
         lazy = make_wrapper_subclass(cls, tuple(source.shape), dtype=dtype, device=device)
@@ -64,7 +64,7 @@ class LazyTensor(Tensor):
         return found
 
 
-def rows_and_pieces(tensor: Pending) -> Iterator[tuple[slice, Tensor]]:
+def rows_and_pieces(tensor: DeferredTensor) -> Iterator[tuple[slice, Tensor]]:
     rows = slice(0, 0)
     for piece in tensor.pieces():
         rows = slice(rows.stop, rows.stop + len(piece))

@@ -22,7 +22,7 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class Pending:
+class DeferredTensor:
     """A tensor that is computed or gathered only when its turn comes."""
 
     shape: Sequence[int]
@@ -31,11 +31,11 @@ class Pending:
     """Yields the tensor's values in consecutive pieces, on any device."""
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Pending":
+    def of(cls, tensor: Tensor) -> "DeferredTensor":
         return cls(tensor.shape, tensor.dtype, lambda: iter([tensor.detach()]))
 
     @classmethod
-    def stacked(cls, parts: Sequence["Pending"]) -> "Pending":
+    def stacked(cls, parts: Sequence["DeferredTensor"]) -> "DeferredTensor":
         """Concatenate tensors along their first dimension."""
         shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
         return cls(shape, parts[0].dtype, lambda: (piece for part in parts for piece in part.pieces()))
@@ -48,9 +48,9 @@ class Pending:
         return torch.cat([piece.reshape(-1) for piece in self.pieces()]).view(tuple(self.shape))
 
 
-def write_tensors(tensors: Mapping[str, Pending], folder: Path, stem: str, read_back: bool = False) -> None:
+def write_tensors(tensors: Mapping[str, DeferredTensor], folder: Path, stem: str, read_back: bool = False) -> None:
     """Write safetensors in the mapping's order. Past 2 GiB they go into shards, with an index."""
-    shards: list[dict[str, Pending]] = [{}]
+    shards: list[dict[str, DeferredTensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
         # peft reads an adapter from one file only.
@@ -71,7 +71,7 @@ def write_tensors(tensors: Mapping[str, Pending], folder: Path, stem: str, read_
         (folder / f"{stem}.safetensors.index.json").write_text(json_text(index), encoding="utf-8")
 
 
-def _write_file(tensors: Mapping[str, Pending], path: Path, with_checksums: bool) -> dict[str, int]:
+def _write_file(tensors: Mapping[str, DeferredTensor], path: Path, with_checksums: bool) -> dict[str, int]:
     checksums = dict.fromkeys(tensors, 0)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
@@ -94,7 +94,7 @@ def _write_file(tensors: Mapping[str, Pending], path: Path, with_checksums: bool
     return checksums
 
 
-def _check_file(tensors: Mapping[str, Pending], checksums: Mapping[str, int], path: Path) -> None:
+def _check_file(tensors: Mapping[str, DeferredTensor], checksums: Mapping[str, int], path: Path) -> None:
     """Read a written file back through the safetensors library, as other tools will, and compare checksums."""
     found = {}
     for name, tensor in read_tensors([path]):
@@ -103,8 +103,8 @@ def _check_file(tensors: Mapping[str, Pending], checksums: Mapping[str, int], pa
             for part in _bytes_of(tensor[rows], tensor.dtype):
                 checksum = zlib.crc32(part, checksum)
         found[name] = tensor.shape, checksum
-    for name, pending in tensors.items():
-        if found.get(name) != (tuple(pending.shape), checksums[name]):
+    for name, deferred in tensors.items():
+        if found.get(name) != (tuple(deferred.shape), checksums[name]):
             raise OSError(f"{name} does not read back from {path.name} as it was written")
 
 

@@ -12,7 +12,7 @@ from glmtune.core.config.options import DecodingOptions, ModelOptions
 from glmtune.data.preprocessing import long_records, record_tokenizer
 from glmtune.serving.errors import ApiError
 from glmtune.serving.requests import ChatRequest, CompletionRequest
-from glmtune.serving.served import Served
+from glmtune.serving.served_model import ServedModel
 from glmtune.tokenization.jinja.encoder import ChatEncoder
 
 from support import build, tiny
@@ -123,7 +123,7 @@ def test_a_corpus_tokenizes_a_huge_document_in_parts(llama, longest_tokenized, t
 )
 def test_the_server_refuses_a_huge_prompt_without_tokenizing_it(llama, kind, body, longest_tokenized):
     setup = Setup(ModelOptions(model=llama))
-    served = Served(None, setup.template, setup.frame, setup.check_examples, LIMIT, None)
+    served = ServedModel(None, setup.template, setup.frame, setup.check_examples, LIMIT, None)
     with pytest.raises(ApiError, match=rf"has over \d+ tokens, and the limit is {LIMIT}"):
         served.start(kind.parse(json.dumps(body).encode()), DecodingOptions())
     assert longest_tokenized() < 10_000

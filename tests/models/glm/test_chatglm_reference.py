@@ -17,7 +17,7 @@ from glmtune.core.example import blank_filling_example, causal_example
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.generation.decoding import generate
 from glmtune.models.registry import open_family
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 from support import build, plain, tiny
 
@@ -174,7 +174,7 @@ def test_token_losses_and_gradients_alone_and_packed(ref):
         shares = {name: ref.examples[name].target_count / len(wanted) for name in order}
         mean = sum(share * ref.cases[name]["loss"] for name, share in shares.items())
         assert losses.mean().item() == pytest.approx(mean, abs=ref.tolerance["loss_abs"])
-        ours = {name: Pending.of(weight.grad) for name, weight in module.named_parameters()}
+        ours = {name: DeferredTensor.of(weight.grad) for name, weight in module.named_parameters()}
         ours = adapter.to_files(ref.model.network, ours)
         for parameter in ref.expected["grad_parameters"]:
             gradient = sum(share * ref.arrays[f"train.{name}.grad.{parameter}"] for name, share in shares.items())

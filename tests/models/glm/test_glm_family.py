@@ -42,8 +42,8 @@ def adgen(shared, tmp_path_factory):
 @pytest.mark.parametrize("method", ["lora", "ptuning", "projected", "freeze", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_trains_saves_and_reloads_to_the_same_logits(reference, adgen, family, method, tmp_path, monkeypatch):
-    trained, finish = [], loop.Loop._finish
-    monkeypatch.setattr(loop.Loop, "_finish", lambda self: trained.append(self) or finish(self))
+    trained, finish = [], loop.TrainingLoop._finish
+    monkeypatch.setattr(loop.TrainingLoop, "_finish", lambda self: trained.append(self) or finish(self))
     job = {"model": reference / family / "model", "learning_rate": {"ptuning": 0.1}.get(method, 5e-3)}
     glmtune.train(**job, **adgen, **build.METHODS[method], max_steps=4, sample_replies=0, output=tmp_path)
     assert runs.losses(tmp_path)[-1] < runs.losses(tmp_path)[0]

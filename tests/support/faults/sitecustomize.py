@@ -7,8 +7,8 @@ import time
 if os.environ.get("RANK") == "1" and (fault := os.environ.get("FAULT")):
     import torch
 
-    from glmtune.distributed.replicated import Replicated
-    from glmtune.engines.native import Native
+    from glmtune.distributed.replicated import DdpPlacement
+    from glmtune.engines.native import NativeEngine
 
     def run_out_of_memory(engine):
         if engine._model.plan.loss_chunk_tokens == 16:
@@ -23,7 +23,7 @@ if os.environ.get("RANK") == "1" and (fault := os.environ.get("FAULT")):
         "terminate": lambda _: os.kill(os.getpid(), signal.SIGTERM),
         "kill-launcher": lambda _: (os.kill(os.getppid(), signal.SIGKILL), time.sleep(600)),
     }
-    add_gradients, put = Native._add_gradients, Replicated.put
+    add_gradients, put = NativeEngine._add_gradients, DdpPlacement.put
 
     def faulty(engine, *arguments):
         if engine._world.step == 3:
@@ -34,6 +34,6 @@ if os.environ.get("RANK") == "1" and (fault := os.environ.get("FAULT")):
         time.sleep(0.1)
         put(*arguments)
 
-    Native._add_gradients = faulty
+    NativeEngine._add_gradients = faulty
     if fault == "hang":  # Loading then takes longer than the timeout, and must not be taken for a stall.
-        Replicated.put = slow
+        DdpPlacement.put = slow

@@ -10,7 +10,7 @@ from glmtune.builders.data.datasets import load_dataset, load_fraction
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import RunEvalOptions
 from glmtune.core.config.options.data import split_shares
-from glmtune.core.errors import some
+from glmtune.core.errors import first_few
 from glmtune.data.dataset import Dataset
 from glmtune.data.formats.paired_files import TRAINING_SPLITS, VALIDATION_SPLITS
 from glmtune.data.sources import Source, find_source, has_validation
@@ -76,7 +76,9 @@ def _find(options: RunEvalOptions, setup: Setup) -> RunData:
     if not unseen:
         return _training_data(options.data, options, setup)
     files = [each for name in unseen for each in _file_names(name, _UNSEEN_FIRST)]
-    return RunData(load_dataset(unseen, _UNSEEN_FIRST, options.model_copy(update={"split": None}), setup), some(files))
+    return RunData(
+        load_dataset(unseen, _UNSEEN_FIRST, options.model_copy(update={"split": None}), setup), first_few(files)
+    )
 
 
 def _fraction(options: RunEvalOptions, setup: Setup) -> RunData:
@@ -84,7 +86,7 @@ def _fraction(options: RunEvalOptions, setup: Setup) -> RunData:
     records = [conversation.origin for conversation in data.conversations]
     description = (
         f"the {len(records)} record{'s' * (len(records) != 1)} that --eval-fraction {options.eval_fraction:g} "
-        f"picks with seed {options.training_seed} ({some(records, _RECORDS_NAMED)})"
+        f"picks with seed {options.training_seed} ({first_few(records, _RECORDS_NAMED)})"
     )
     is_same = not options.training_fingerprint or options.training_fingerprint == training.fingerprint()
     return RunData(data, description, is_same or None, records)

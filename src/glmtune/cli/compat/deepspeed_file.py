@@ -6,12 +6,12 @@ from typing import Any
 from glmtune.cli.compat.flags import Flags
 from glmtune.core.config.engine_files import read_deepspeed_file
 from glmtune.core.config.options import flag
-from glmtune.core.system.launcher_environment import launched
+from glmtune.core.system.launcher_environment import rank_info
 
 
 def count_replicas(flags: Flags, options: dict[str, Any], model_parallel: int = 1) -> int:
     """Set the process layout in `options`, and return the data-parallel size."""
-    place = launched()
+    place = rank_info()
     processes = flags.take_or("nproc", place.size if place else 1)
     ways = flags.take_or("tensor_parallel", model_parallel if processes % max(model_parallel, 1) == 0 else 1)
     if ways != model_parallel > 1:

@@ -1,4 +1,4 @@
-"""Recognise another tool's command line, and translate it into glmtune commands."""
+"""Recognize another tool's command line, and translate it into glmtune commands."""
 
 import shlex
 from collections.abc import Sequence

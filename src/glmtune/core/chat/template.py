@@ -101,7 +101,7 @@ class Template(ABC):
 
     @abstractmethod
     def round_trip(self, text: str) -> str:
-        """Encode and decode a text, which some tokenizers normalise."""
+        """Encode and decode a text, which some tokenizers normalize."""
 
     @abstractmethod
     def split_text(self, text: str) -> list[str]:

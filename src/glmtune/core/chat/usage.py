@@ -12,7 +12,7 @@ ToolForm = Literal["none", "unknown", "bare", "typed", "mixed"]
 """A bare tool is a function's schema alone. A typed one wraps it, as OpenAI does: `{"type": "function", ...}`."""
 
 
-class Usage(BaseModel):
+class PromptSettings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     thinks: bool | None = None
@@ -29,10 +29,10 @@ class Usage(BaseModel):
             conversation, thinks=thinks, template_kwargs=json.dumps(kwargs, ensure_ascii=False) if kwargs else ""
         )
 
-    def shared_with(self, other: Self | None) -> "Usage":
+    def shared_with(self, other: Self | None) -> "PromptSettings":
         if other is None or other == self:
             return self
-        return Usage(
+        return PromptSettings(
             thinks=self.thinks if self.thinks == other.thinks else None,
             template_kwargs=dict(
                 pair for pair in self.template_kwargs.items() if pair in other.template_kwargs.items()

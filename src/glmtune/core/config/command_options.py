@@ -14,7 +14,7 @@ from glmtune.core.config.options import (
     ServeOptions,
     TrainOptions,
 )
-from glmtune.core.config.resolve import Chosen, check_names, merge, read_config
+from glmtune.core.config.resolve import OptionsT, check_names, merge, read_config
 from glmtune.core.config.training_file import TrainingFile
 from glmtune.core.storage.run_results import warn_if_best_beats
 
@@ -25,7 +25,7 @@ _CHOICES = ("model", "adapter", "data", "split")
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".zip", ".tar", ".gz")
 
 
-def command_options(kind: type[Chosen], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Chosen:
+def command_options(kind: type[OptionsT], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> OptionsT:
     """Lay `given` over the YAML file. To a command that uses a model, a training file stands for its run."""
     given = check_names(kind, given)
     values, places = read_config(Path(config)) if config is not None else ({}, {})
@@ -33,7 +33,7 @@ def command_options(kind: type[Chosen], config: str | os.PathLike[str] | None, g
         given = {name: value for name, value in given.items() if value is not None or name not in _CHOICES}
         values |= file.values_for(kind, given)
         # Every run's file has training's keys, so listing them as unused would be noise.
-        kind = cast("type[Chosen]", RunEvalOptions) if kind is EvalOptions else kind
+        kind = cast("type[OptionsT]", RunEvalOptions) if kind is EvalOptions else kind
         unused = TrainOptions.model_fields.keys() - kind.model_fields.keys()
         values = {name: value for name, value in values.items() if name not in unused}
     model = given.get("model")

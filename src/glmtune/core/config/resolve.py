@@ -18,7 +18,7 @@ from glmtune.core.storage.migration import RUN_FORMAT
 
 log = logging.getLogger(__name__)
 
-Chosen = TypeVar("Chosen", bound=Options)
+OptionsT = TypeVar("OptionsT", bound=Options)
 
 # A run folder's run.yaml has these beside its options, and can be used as a config.
 _RECORD_KEYS = ("format_version", "versions", "fingerprints", "started", "total_steps", "plan")
@@ -36,7 +36,7 @@ _OTHER_TOOLS_NAMES = {
 _EVERY_OPTION = {name for kind in COMMANDS.values() for name in kind.model_fields}
 
 
-def resolve(kind: type[Chosen], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Chosen:
+def resolve(kind: type[OptionsT], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> OptionsT:
     """Validate the YAML file's values, overridden by `given`."""
     given = check_names(kind, given)
     return merge(kind, *(read_config(Path(config)) if config is not None else ({}, {})), given)
@@ -54,7 +54,7 @@ def check_names(kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]
     return checked
 
 
-def merge(kind: type[Chosen], values: dict[str, Any], places: dict[str, str], given: dict[str, Any]) -> Chosen:
+def merge(kind: type[OptionsT], values: dict[str, Any], places: dict[str, str], given: dict[str, Any]) -> OptionsT:
     """Validate a file's `values`, overridden by `given`. Errors cite `places`."""
     values = _keys_for(kind, values, places)
     for pair in ALTERNATIVES:

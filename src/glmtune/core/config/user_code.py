@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from glmtune.core.errors import InputError, nearest, some
+from glmtune.core.errors import InputError, first_few, nearest
 from glmtune.core.storage.files import read_text
 
 
@@ -69,7 +69,7 @@ def load_function(reference: str, flag: str) -> UserFunction:
     if not callable(function := vars(module).get(name)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         match = nearest(name, own)
-        remedy = f"Did you mean {match}?" if match else f"It defines {some(own, 8) or 'none'}."
+        remedy = f"Did you mean {match}?" if match else f"It defines {first_few(own, 8) or 'none'}."
         raise InputError(f"{flag}: {path} has no function {name}.", remedy)
     return UserFunction(path, function)
 

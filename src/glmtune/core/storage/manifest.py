@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from glmtune.core.chat.reasoning import ThinkingMode
-from glmtune.core.chat.usage import Usage
+from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.config.options import MethodName
 from glmtune.core.errors import InputError
 from glmtune.core.storage.files import read_json_object
@@ -23,7 +23,7 @@ class Manifest(BaseModel):
     mask_token: str | None = None
     thinking: ThinkingMode | None = None
     """None from release 1, which left thinking to the chat template's default."""
-    usage: Usage = Usage(tools="unknown")
+    usage: PromptSettings = PromptSettings(tools="unknown")
     base_model: str
     base_revision: str | None = None
     """The commit, if the base came from the hub."""

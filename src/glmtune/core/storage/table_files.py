@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from glmtune.core.errors import InputError, RunError, some
+from glmtune.core.errors import InputError, RunError, first_few
 from glmtune.core.storage.files import json_text, write_atomically
 from glmtune.core.system.extras import import_extra
 
@@ -94,14 +94,14 @@ def _delimited(rows: Rows, place: str, dialect: str) -> bytes:
             "%s: a ' is put in front of text that a spreadsheet would run as a formula: %s. "
             ".xlsx and .jsonl keep it as it is.",
             place,
-            some(guarded),
+            first_few(guarded),
         )
     if long:
         log.warning(
             "%s is whole, but Excel shows only %d characters of %s. Use .xlsx for Excel.",
             place,
             _EXCEL_CELL,
-            some(long),
+            first_few(long),
         )
     return _utf8("\ufeff" + text.getvalue())  # Without the mark, Excel assumes the system's code page.
 

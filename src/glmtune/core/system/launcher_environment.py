@@ -9,21 +9,21 @@ OWN_LAUNCHER = "GLMTUNE_LAUNCHER"
 
 
 @dataclass(frozen=True)
-class Launched:
+class RankInfo:
     rank: int
     size: int
     local_rank: int
     local_size: int
 
 
-def launched() -> Launched | None:
+def rank_info() -> RankInfo | None:
     """This process's place in a distributed job, or None if it is alone."""
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return None
     try:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         local_size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size
-        return Launched(rank, size, int(os.environ.get("LOCAL_RANK", rank)), int(local_size))
+        return RankInfo(rank, size, int(os.environ.get("LOCAL_RANK", rank)), int(local_size))
     except (KeyError, ValueError) as error:
         raise InputError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, and a launcher's other setting is missing or wrong: {error}.",

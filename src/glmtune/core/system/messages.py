@@ -11,17 +11,17 @@ from typing import Any
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escape control characters, except tabs and newlines."""
     return _CONTROL_CHARACTER.sub(_escape, text)
 
 
-def inert_line(text: str) -> str:
+def escape_line(text: str) -> str:
     """Escape control characters and newlines."""
-    return inert(text).replace("\n", "\\x0a")
+    return escape_controls(text).replace("\n", "\\x0a")
 
 
-def inert_json(text: str) -> str:
+def escape_json(text: str) -> str:
     """Escape the control characters that JSON encoders leave."""
     return _CONTROL_CHARACTER.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
@@ -38,14 +38,14 @@ def make_log_records_inert() -> None:
     def make_inert(*arguments: Any, **named: Any) -> logging.LogRecord:
         record = make(*arguments, **named)
         if str(record.name).partition(".")[0] == "glmtune" and _CONTROL_CHARACTER.search(text := record.getMessage()):
-            record.msg, record.args = inert(text), ()
+            record.msg, record.args = escape_controls(text), ()
         return record
 
     logging.setLogRecordFactory(make_inert)
 
 
 def say(message: str) -> None:
-    print(inert(message), file=sys.stderr, flush=True)
+    print(escape_controls(message), file=sys.stderr, flush=True)
 
 
 class _StderrHandler(logging.Handler):

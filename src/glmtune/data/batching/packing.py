@@ -39,7 +39,7 @@ def micro_batches(examples: Iterable[Item], budget: int) -> Iterator[list[Item]]
         yield pack
 
 
-def shares(examples: Sequence[Item], ways: int) -> list[list[Item]]:
+def split_evenly(examples: Sequence[Item], ways: int) -> list[list[Item]]:
     """Divide into `ways` parts of similar cost, keeping the order. Some may be empty."""
     if ways == 1:
         return [list(examples)]
@@ -52,10 +52,10 @@ def shares(examples: Sequence[Item], ways: int) -> list[list[Item]]:
     return min(choices, key=lambda choice: max(map(computed_tokens, choice)))
 
 
-def in_lanes(examples: Sequence[Item], lanes: int) -> list[list[Item]]:
+def split_concurrent(examples: Sequence[Item], concurrency: int) -> list[list[Item]]:
     """Divide among concurrent micro-batches, or return one part if they would be too uneven."""
-    divided = shares(examples, lanes)
-    is_even = lanes * max(map(computed_tokens, divided)) <= _MAX_IMBALANCE * computed_tokens(examples)
+    divided = split_evenly(examples, concurrency)
+    is_even = concurrency * max(map(computed_tokens, divided)) <= _MAX_IMBALANCE * computed_tokens(examples)
     return divided if is_even else [list(examples)]
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.storage.encodings import MARKED, guess_encoding
 from glmtune.core.storage.files import did_you_mean_path
-from glmtune.core.system.messages import inert_line
+from glmtune.core.system.messages import escape_line
 from glmtune.core.system.sizes import MIB
 from glmtune.data.formats.decompression import check_unpacked_size
 from glmtune.data.formats.records import MAX_CHARACTERS, ReadContext
@@ -43,7 +43,7 @@ def open_text(reading: ReadContext, path: Path | None = None) -> Iterator[IO[str
         is_packed = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         raw: Any = gzip.GzipFile(fileobj=file) if is_packed else file
-        name = inert_line(str(path))
+        name = escape_line(str(path))
         blocks = _blocks_within_limits(raw, file, name)
         encoding = guess_encoding(blocks)
         deque(blocks, maxlen=0)  # Here the limits cost milliseconds a megabyte, and line by line up to a second.

@@ -26,7 +26,7 @@ def size_of(message: Message) -> int:
     return sum(map(len, texts))
 
 
-def is_outsized(conversation: Conversation) -> bool:
+def is_oversized(conversation: Conversation) -> bool:
     return len(conversation.messages) > _OVERSIZED_MESSAGES or _has_much_text(conversation)
 
 
@@ -63,7 +63,7 @@ class Clipper:
 
     def conversation(self, conversation: Conversation) -> Conversation:
         """Clip a conversation if it is oversized, else return the same object."""
-        return self.recent(self.texts(conversation)) if is_outsized(conversation) else conversation
+        return self.recent(self.texts(conversation)) if is_oversized(conversation) else conversation
 
     def _message(self, message: Message) -> Message:
         # Tools and calls are never cut, so one that is too long is replaced by another that is too long.

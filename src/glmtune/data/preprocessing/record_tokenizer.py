@@ -14,7 +14,7 @@ from glmtune.core.chat.tools import is_question
 from glmtune.core.errors import InputError
 from glmtune.core.example import Example, causal_example
 from glmtune.data.preprocessing.blank_infilling import continuation
-from glmtune.data.preprocessing.long_records import OVERSIZED_CHARACTERS, Clipper, is_outsized, size_of
+from glmtune.data.preprocessing.long_records import OVERSIZED_CHARACTERS, Clipper, is_oversized, size_of
 from glmtune.data.preprocessing.template_input import Adapted, adapt
 from glmtune.data.preprocessing.truncation import shorten
 from glmtune.data.report import Omission
@@ -94,7 +94,7 @@ class RecordTokenizer:
 
     def _sequences(self, whole: Conversation) -> Iterator[tuple[Conversation, float]]:
         """Yield the conversation, or one per reply, with the fraction left after clipping."""
-        if not is_outsized(whole):
+        if not is_oversized(whole):
             is_one = self.template.is_one_sequence(whole)
             yield from [(whole, 1.0)] if is_one else ((whole.only_reply(index), 1.0) for index in whole.trained_indices)
             return

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.core.chat.reasoning import THINK, ThinkingMode, split_reasoning, with_reasoning_apart
 from glmtune.core.chat.template import Template
-from glmtune.core.chat.usage import ToolForm, Usage
+from glmtune.core.chat.usage import PromptSettings, ToolForm
 from glmtune.core.errors import BadRecord
 
 _NO_REASONING = (
@@ -22,7 +22,7 @@ _HERMES = "The chat template has no format for tools, so they are written as tex
 
 class Adapted(NamedTuple):
     conversation: Conversation
-    usage: Usage
+    usage: PromptSettings
     warnings: list[str]
 
 
@@ -62,7 +62,7 @@ def adapt(conversation: Conversation, template: Template, mode: ThinkingMode | N
         for name, value in kwargs.items()
         if isinstance(value, str | int | float) and name not in unused and not _is_switch(name, value, template)
     }
-    usage = Usage(thinks=thinks, template_kwargs=simple, tools=_tool_form(conversation))
+    usage = PromptSettings(thinks=thinks, template_kwargs=simple, tools=_tool_form(conversation))
     if conversation.uses_tools:
         warnings += [_HERMES] * (not template.has_tool_format)
         conversation = template.with_tools(conversation)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glmtune.core.errors import InputError
-from glmtune.data.store.mapped_file import Mapped
+from glmtune.data.store.mapped_file import MappedFile
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _IDS_FOR_16_BITS = 65500
 
 
 class IndexedDataset:
-    def __init__(self, name: str, index: Mapped, tokens: Mapped) -> None:
+    def __init__(self, name: str, index: MappedFile, tokens: MappedFile) -> None:
         self.name, self.tokens = name, tokens
         header = index.read(0, _HEADER.size)
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
@@ -48,7 +48,7 @@ class IndexedDataset:
     @classmethod
     def open(cls, prefix: str) -> "IndexedDataset":
         try:
-            return cls(prefix, Mapped(Path(f"{prefix}.idx")), Mapped(Path(f"{prefix}.bin")))
+            return cls(prefix, MappedFile(Path(f"{prefix}.idx")), MappedFile(Path(f"{prefix}.bin")))
         except OSError as error:
             raise InputError(
                 f"{error.filename or prefix}: {error.strerror}.", "Megatron's data is a .bin and an .idx file together."

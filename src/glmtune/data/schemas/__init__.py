@@ -1,1 +1,1 @@
-"""Recognise layouts such as Alpaca and ShareGPT, and read them. Start at `conversations.py`."""
+"""Recognize layouts such as Alpaca and ShareGPT, and read them. Start at `conversations.py`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from glmtune.core.chat.conversation import Conversation
-from glmtune.core.errors import BadRecord, InputError, nearest, some
+from glmtune.core.errors import BadRecord, InputError, first_few, nearest
 from glmtune.data.formats.readers import read_records
 from glmtune.data.formats.records import AmbiguousCell, DataFile, Fields, Notes, ReadContext, Record
 from glmtune.data.formats.tables import DECOMPOSED
@@ -97,7 +97,7 @@ class ItemReader:
             raise unknown_layout(reading.name, waiting, self._settings)
         if first:
             self._check_reasoning_column(reading.name, found)
-            columns = f" Columns not used: {some(found.unused, 8)}." if found.unused else ""
+            columns = f" Columns not used: {first_few(found.unused, 8)}." if found.unused else ""
             self.notes.say(f"{reading.name}: {found.records} records ({' and '.join(found.layouts)}).{columns}")
 
     def _records(self, reading: ReadContext) -> Iterator[Record | Omission]:

@@ -1,4 +1,4 @@
-"""The layouts recognised by column names. The first that fits wins."""
+"""The layouts recognized by column names. The first that fits wins."""
 
 from dataclasses import replace
 from itertools import product

@@ -1,6 +1,6 @@
 """Errors for files and records that fit no layout."""
 
-from glmtune.core.errors import InputError, nearest, some
+from glmtune.core.errors import InputError, first_few, nearest
 from glmtune.data.formats.records import Record
 from glmtune.data.report import Omission
 from glmtune.data.schemas.columns import Match, spellings
@@ -21,7 +21,7 @@ def unknown_layout(name: str, records: list[Record], settings: ReadSettings) -> 
         elif records[0].bare is not None:
             remedy = f"Turn each into a record of a known layout with {_CONVERTER}."
         return InputError(f"{records[0].origin}: {records[0].problem or 'an empty object'}.", remedy)
-    listed = some((repr(column[:60]) for column in columns), 12)
+    listed = first_few((repr(column[:60]) for column in columns), 12)
     name = f"{name} (as converted)" if settings.converter else name
     for column in (*settings.prompt_column, settings.response_column, settings.history_column, settings.text_column):
         if column and not spellings(column, columns):
@@ -49,5 +49,5 @@ def unmatched(record: Record, like: Match) -> Omission:
     columns = list(record.fields)
     missing = next((name for name in like.layout.required if not spellings(name, columns)), None)
     lacks = f"has no {missing!r}" if missing else "has other columns than the rest"
-    cause = record.problem or f"{lacks} (it has {some((repr(name[:60]) for name in columns), 12) or 'no fields'})"
+    cause = record.problem or f"{lacks} (it has {first_few((repr(name[:60]) for name in columns), 12) or 'no fields'})"
     return Omission(record.origin, cause, is_bad=True)

@@ -94,7 +94,7 @@ def check_records(sources: Sequence[Source], settings: ReadSettings) -> int:
 
 
 def omission_line(record: int, omission: Omission) -> bytes:
-    """Serialise a skipped record. `record` is its index in the store, or -1."""
+    """Serialize a skipped record. `record` is its index in the store, or -1."""
     return json.dumps([record, *omission]).encode() + b"\n"
 
 

@@ -23,7 +23,7 @@ from platformdirs import user_cache_dir
 
 from glmtune.core.errors import InputError
 from glmtune.data.formats.text_files import open_bytes
-from glmtune.data.store.mapped_file import Mapped
+from glmtune.data.store.mapped_file import MappedFile
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ Info = dict[str, Any]
 @dataclass(frozen=True)
 class Entry:
     info: Info
-    files: dict[str, Mapped]
+    files: dict[str, MappedFile]
 
 
 def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Info]) -> Entry:
@@ -105,7 +105,7 @@ def _code_digests(package: Path) -> list[str]:
 
 def _write_checksums(folder: Path, info: Info) -> None:
     """Write checksums, which detect a power cut's damage without an fsync."""
-    sums = {path.name: _checksum(Mapped(path)) for path in sorted(folder.iterdir())}
+    sums = {path.name: _checksum(MappedFile(path)) for path in sorted(folder.iterdir())}
     contents = {"format_version": FORMAT_VERSION, "info": info, "files": sums}
     (folder / _CONTENTS).write_text(json.dumps([contents, zlib.crc32(json.dumps(contents).encode())]))
 
@@ -115,7 +115,7 @@ def _open(folder: Path) -> Entry | None:
         contents, own_sum = json.loads((folder / _CONTENTS).read_bytes())
         if own_sum != zlib.crc32(json.dumps(contents).encode()):
             return None
-        files = {name: Mapped(folder / name) for name in contents["files"]}
+        files = {name: MappedFile(folder / name) for name in contents["files"]}
     except (OSError, ValueError, TypeError):
         return None
     if {name: _checksum(file) for name, file in files.items()} != contents["files"]:
@@ -125,7 +125,7 @@ def _open(folder: Path) -> Entry | None:
     return Entry(contents["info"], files)
 
 
-def _checksum(file: Mapped) -> list[int]:
+def _checksum(file: MappedFile) -> list[int]:
     total = 0
     for block in file.blocks():
         total = zlib.crc32(block, total)

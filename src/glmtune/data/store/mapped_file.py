@@ -13,7 +13,7 @@ _KEPT_WHOLE = 2**24
 _READS_BETWEEN_RELEASES = 128
 
 
-class Mapped:
+class MappedFile:
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             self.size = file.seek(0, 2)

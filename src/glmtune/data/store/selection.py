@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from glmtune.core.chat.usage import Usage
+from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.errors import InputError
 from glmtune.core.example import Example
 from glmtune.data.batching.mixing import Mix
@@ -118,9 +118,9 @@ class Selection:
             plain.usage,
         )
 
-    def _usage(self) -> Usage | None:
+    def _usage(self) -> PromptSettings | None:
         usages = [store.usage for store in self._stores if store.usage]
-        return reduce(Usage.shared_with, usages) if usages else None
+        return reduce(PromptSettings.shared_with, usages) if usages else None
 
     def _each(self, values: Sequence[Item]) -> list[tuple[TokenStore, Item]]:
         return list(zip(self._stores, values, strict=True))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from glmtune.core.chat.conversation import Call, Conversation, Message
-from glmtune.core.chat.usage import Usage
+from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.errors import BadRecord
 from glmtune.core.example import Example
 from glmtune.data.formats.records import Notes
@@ -53,7 +53,7 @@ class TokenStore:
         self.fingerprint: str = self._entry.info["fingerprint"]
         self.notes: list[list[Any]] = self._entry.info["notes"]
         usage = self._entry.info["usage"]
-        self.usage = Usage(**usage) if usage else None
+        self.usage = PromptSettings(**usage) if usage else None
         """None if the store has only plain text."""
 
     def example(self, index: int) -> Example:
@@ -91,7 +91,7 @@ class _Chunk:
     omissions: list[tuple[int, Omission]] = field(default_factory=list)
     warnings: list[tuple[str, str]] = field(default_factory=list)
     controls: ControlTokenCount = field(default_factory=ControlTokenCount)
-    usage: Usage | None = None
+    usage: PromptSettings | None = None
 
     def add_example(self, encoded: Encoded) -> None:
         example, origin = encoded.example, encoded.example.origin.encode(errors="surrogatepass")

@@ -15,7 +15,7 @@ from glmtune.core.system.extras import bitsandbytes
 from glmtune.models.loading.placement import Placement
 from glmtune.weights.files import find_weight_files, read_tensors
 from glmtune.weights.mapped import copy_by_tiles
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,9 @@ class AdamW:
 
     def save(self, folder: Path) -> None:
         tensors = {
-            f"{name}/{key}": self._placement.pending(self._weights[name], own) if key in MOMENTS else Pending.of(own)
+            f"{name}/{key}": self._placement.deferred(self._weights[name], own)
+            if key in MOMENTS
+            else DeferredTensor.of(own)
             for name, state in self.states.items()
             for key, own in state.items()
         }

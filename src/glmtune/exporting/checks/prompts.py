@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from glmtune.core.chat.conversation import Call, Conversation, Message
 from glmtune.core.chat.template import Template
-from glmtune.core.chat.usage import Usage
+from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.errors import BadRecord, first_line
 from glmtune.exporting.chat_template import Framing
 from glmtune.tokenization.jinja.renderer import Entry
@@ -60,7 +60,7 @@ def compare_prompts(folder: Path, template: Template, framing: Framing) -> tuple
     return not found, found
 
 
-def _with_tools(messages: list[Message], usage: Usage) -> Conversation:
+def _with_tools(messages: list[Message], usage: PromptSettings) -> Conversation:
     system, *rest = messages if messages[0].role == "system" else [Message("system", ""), *messages]
     tools = json.dumps([_TOOL["function"] if usage.tools == "bare" else _TOOL], ensure_ascii=False)
     return Conversation((replace(system, tools=tools), *rest))

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glmtune.core.errors import InputError, some
+from glmtune.core.errors import InputError, first_few
 from glmtune.exporting.formats.base import ExportFormat, write_json
 from glmtune.methods.lora.merging import Update, lora_updates
 from glmtune.models.family import Family
 from glmtune.models.state_dict_adapter import StateDict
 from glmtune.weights.mapped import row_tiles
-from glmtune.weights.writing import Pending, write_tensors
+from glmtune.weights.writing import DeferredTensor, write_tensors
 
 _PLAIN_TENSORS = (".lora_A.", ".lora_B.", ".lora_magnitude_vector")
 _PTUNING_CODE = """\
@@ -63,7 +63,7 @@ class OriginalLora(ExportFormat):
             **{"target_modules": _targets(list(updates), self.family), "bias": "none", "fan_in_fan_out": False},
             **({"use_dora": True} if any(update.magnitude is not None for update in updates.values()) else {}),
         }
-        return {name: Pending.of(tensor) for name, tensor in tensors.items()}
+        return {name: DeferredTensor.of(tensor) for name, tensor in tensors.items()}
 
     def write(self, folder: Path) -> None:
         write_json(folder / "adapter_config.json", self._config)
@@ -78,7 +78,7 @@ class OriginalLora(ExportFormat):
         others = [name for name in self.trained.adapter.tensors if not any(part in name for part in _PLAIN_TENSORS)]
         if others := others or [path for path in updates if ".layers." not in path]:
             raise InputError(
-                f"The adapter reaches beyond the layers' linear weights ({some(others, 1)}), "
+                f"The adapter reaches beyond the layers' linear weights ({first_few(others, 1)}), "
                 "so it has no original layout.",
                 "Leave out --no-merge.",
             )
@@ -96,7 +96,7 @@ class _Prefix(ExportFormat):
         """Return the prefix after its projection, which is far smaller and which all releases read alike."""
         assert self.trained.adapter
         self._prefix = _projected(self.trained.adapter.tensors)
-        return {"embedding.weight": Pending.of(self._prefix)}
+        return {"embedding.weight": DeferredTensor.of(self._prefix)}
 
 
 class PTuningPrefix(_Prefix):
@@ -123,14 +123,14 @@ class PeftPrefix(_Prefix):
         shape |= {"token_dim": width, "encoder_hidden_size": width, "num_transformer_submodules": 1}
         settings = _peft_config(self.family, "PREFIX_TUNING") | shape | {"prefix_projection": False}
         write_json(folder / "adapter_config.json", settings)
-        write_tensors({"prompt_embeddings": Pending.of(self._prefix)}, folder, "adapter_model")
+        write_tensors({"prompt_embeddings": DeferredTensor.of(self._prefix)}, folder, "adapter_model")
         write_tensors(self.tensors, folder, "prefix")
 
     def caveats(self) -> list[str]:
         return ["The prompt's positions must start at 0, as under peft 0.12. Other versions may shift them."]
 
 
-def _no_update(weight: Pending, like: Update) -> Update:
+def _no_update(weight: DeferredTensor, like: Update) -> Update:
     """Return an update of rank 0, for a part of a fused layer that was not adapted."""
     lengths = None if like.magnitude is None else torch.cat([piece.float().norm(dim=1) for piece in weight.pieces()])
     return Update(like.down[:0], like.up.new_zeros(weight.shape[0], 0), like.scale, lengths)

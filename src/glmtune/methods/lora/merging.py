@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from glmtune.methods.lora.token_rows import Rows
 from glmtune.ops.precision import without_tf32
 from glmtune.weights.lazy import LazyTensor, rows_and_pieces
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 _ADAPTER = "default"
 
@@ -26,7 +26,7 @@ class Update:
     transposed: bool = False
     """Whether the weight is [inputs, outputs], as in an embedding or GPT-2."""
 
-    def added_to(self, weight: Pending) -> Pending:
+    def added_to(self, weight: DeferredTensor) -> DeferredTensor:
         left, right = (self.down.T, self.up.T) if self.transposed else (self.up, self.down)
 
         def sums() -> Iterator[tuple[slice, Tensor]]:
@@ -43,7 +43,7 @@ class Update:
                 return (tile.mul_(factors) for _, tile in sums())
             return (tile.mul_((self.magnitude[rows] / tile.norm(dim=1))[:, None]) for rows, tile in sums())
 
-        return Pending(weight.shape, torch.float32, pieces)
+        return DeferredTensor(weight.shape, torch.float32, pieces)
 
 
 def lora_updates(adapted: nn.Module) -> dict[str, Update]:
@@ -51,10 +51,10 @@ def lora_updates(adapted: nn.Module) -> dict[str, Update]:
     return {path: update for path, module in adapted.named_modules() if (update := _update_in(module))}
 
 
-def merged_weights(adapted: nn.Module, names: list[str]) -> dict[str, Pending]:
+def merged_weights(adapted: nn.Module, names: list[str]) -> dict[str, DeferredTensor]:
     """The base weights called `names`, with the adapter merged in. Weights that stay tied get the same object."""
     merged = {}
-    with_rows: dict[tuple[int, int], Pending] = {}
+    with_rows: dict[tuple[int, int], DeferredTensor] = {}
     for name in names:
         *path, attribute = name.split(".")
         module: Any = adapted
@@ -64,14 +64,14 @@ def merged_weights(adapted: nn.Module, names: list[str]) -> dict[str, Pending]:
                 module = module.modules_to_save[_ADAPTER]
         update = _update_in(module)
         tensor = getattr(module.get_base_layer() if update else module, attribute)
-        weight = tensor.source if isinstance(tensor, LazyTensor) else Pending.of(tensor)
+        weight = tensor.source if isinstance(tensor, LazyTensor) else DeferredTensor.of(tensor)
         if attribute == "weight" and (rows := getattr(module, "token_rows", None)):
             weight = with_rows.setdefault((id(tensor), id(rows.weight)), _with_rows(weight, rows))
         merged[name] = update.added_to(weight) if update and attribute == "weight" else weight
     return merged
 
 
-def _with_rows(weight: Pending, trained: Rows) -> Pending:
+def _with_rows(weight: DeferredTensor, trained: Rows) -> DeferredTensor:
     ids, values = trained.ids.cpu(), trained.weight.detach().cpu()
 
     def pieces() -> Iterator[Tensor]:
@@ -79,7 +79,7 @@ def _with_rows(weight: Pending, trained: Rows) -> Pending:
             inside = (ids >= rows.start) & (ids < rows.stop)
             yield piece.float().index_copy(0, ids[inside] - rows.start, values[inside])
 
-    return Pending(weight.shape, torch.float32, pieces)
+    return DeferredTensor(weight.shape, torch.float32, pieces)
 
 
 def _update_in(layer: Any) -> Update | None:

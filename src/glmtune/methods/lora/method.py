@@ -90,7 +90,7 @@ class Lora(Method):
             yield from _new_weights(network.module, placement)
             return
         for name, slot in self._copies.items():
-            base = placement.pending(slot.tensor).whole().float().cpu()
+            base = placement.deferred(slot.tensor).whole().float().cpu()
             if not torch.allclose(base, self._start.tensors[name].float(), rtol=1e-2, atol=1e-6):
                 raise self._start.mismatch(f"the model has no place for {name}")
         for name, slot in self._slots.items():
@@ -189,7 +189,7 @@ def _new_weights(module: nn.Module, placement: Placement) -> Iterator[tuple[Tens
         yield down, nn.init.kaiming_uniform_(torch.empty(*placement.whole_shape(down)), a=5**0.5)
         yield up, torch.zeros(*placement.whole_shape(up))
         if layer.use_dora["default"]:
-            base = placement.pending(layer.base_layer.weight).whole()
+            base = placement.deferred(layer.base_layer.weight).whole()
             yield (
                 layer.lora_magnitude_vector["default"].weight,
                 torch.linalg.norm(base, dim=int(not layer.fan_in_fan_out)),

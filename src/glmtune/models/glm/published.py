@@ -15,7 +15,7 @@ from glmtune.models.family import Family, Layout
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
 from glmtune.weights.files import NamedTensors, read_tensors
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 Config = TypeVar("Config", bound=BaseModel)
 
@@ -63,6 +63,6 @@ class PublishedFamily(Family):
                 shutil.copyfile(path, folder / name)
 
 
-def inv_freq(head_size: int, dtype: torch.dtype) -> Pending:
+def inv_freq(head_size: int, dtype: torch.dtype) -> DeferredTensor:
     """Return the rotary frequencies that ChatGLM's own code computes, yet reports as missing if not stored."""
-    return Pending.of((10000 ** -(torch.arange(0, head_size // 2, 2) / (head_size // 2))).to(dtype))
+    return DeferredTensor.of((10000 ** -(torch.arange(0, head_size // 2, 2) / (head_size // 2))).to(dtype))

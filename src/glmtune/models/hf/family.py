@@ -133,7 +133,7 @@ class TransformersFamily(Family):
                 "glmtune runs no code from a model folder. Upgrade transformers, or use a converted copy of the model.",
             )
         if self.folder.config.get("quantization_config"):
-            raise InputError(f"{path} describes a quantised model.", "Use its full-precision version, with --quantize.")
+            raise InputError(f"{path} describes a quantized model.", "Use its full-precision version, with --quantize.")
         return AutoConfig.from_pretrained(self.folder.path, trust_remote_code=False)
 
     def _read_tokenizer(self) -> Any:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from glmtune.compat.transformers import ignored_checkpoint_keys, mark_initialized
-from glmtune.core.errors import InputError, some
+from glmtune.core.errors import InputError, first_few
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
 from glmtune.models.state_dict_adapter import StateDict, StateDictAdapter
@@ -116,7 +116,7 @@ class StoredWeights:
         # transformers would fill these with random numbers.
         if wrong := sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])]):
             raise InputError(
-                f"{self._folder.path}: the weights lack {some(wrong)}, or have another shape for them.",
+                f"{self._folder.path}: the weights lack {first_few(wrong)}, or have another shape for them.",
                 "config.json and the weight files must come from the same model.",
             )
         self._warn_of_unused(found["unexpected_keys"])
@@ -127,7 +127,9 @@ class StoredWeights:
 
     def _warn_of_unused(self, names: Collection[str]) -> None:
         if names:
-            log.warning("%s has weights that its config.json does not use: %s.", self._folder.name, some(sorted(names)))
+            log.warning(
+                "%s has weights that its config.json does not use: %s.", self._folder.name, first_few(sorted(names))
+            )
 
 
 def _equal_rows(one: Tensor, other: Tensor, rows: slice) -> bool:

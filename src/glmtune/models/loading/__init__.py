@@ -1,1 +1,1 @@
-"""Private."""
+"""Find a model's folder and load its weights. Start at `folder`, then `weight_store` and `loader`."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from glmtune.core.errors import InputError, some
+from glmtune.core.errors import InputError, first_few
 from glmtune.core.plan import Plan
 from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
@@ -41,7 +41,7 @@ def set_dtypes(network: Network, trained: Collection[nn.Parameter], dtype: torch
 
 
 def pack_frozen_weights(network: Network, plan: Plan, quantization: str | None) -> None:
-    """Swap frozen layers for ones that hold their matrix quantised, or in the checkpoint's own half precision."""
+    """Swap frozen layers for ones that hold their matrix quantized, or in the checkpoint's own half precision."""
     module, quantized = network.module, set(network.linear_layers() if quantization else ())
     for paths in _sharing_a_matrix(network):
         codec: Codec | None = Narrow(plan.narrow_dtype) if plan.narrow_dtype else None
@@ -72,7 +72,7 @@ def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
                 _check_fits(tensor, placement.whole_shape(slot.tensor), slot.tensor.is_floating_point(), place)
                 placement.put(slot.tensor, tensor.detach())
     if waiting:
-        raise InputError(f"{family.folder.path}: the weights lack {some(waiting)}.", _REMEDY)
+        raise InputError(f"{family.folder.path}: the weights lack {first_few(waiting)}.", _REMEDY)
 
 
 def _sharing_a_matrix(network: Network) -> list[list[str]]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from glmtune.models.network import Network
 from glmtune.weights.mapped import copy_by_tiles
-from glmtune.weights.writing import Pending, write_tensors
+from glmtune.weights.writing import DeferredTensor, write_tensors
 
 Result = TypeVar("Result")
 
@@ -24,7 +24,7 @@ class Placement:
         allocate(network.module, device)
 
     def adopt_prefix(self, encoder: nn.Module, device: torch.device) -> None:
-        """Place a P-tuning encoder, which comes whole and initialised, on the CPU."""
+        """Place a P-tuning encoder, which comes whole and initialized, on the CPU."""
         allocate(encoder, device)
 
     def own_groups(self, keys_or_values: Tensor) -> Tensor:
@@ -42,9 +42,9 @@ class Placement:
         """Copy this rank's shard of `whole` into the weight, or into `local`, which is sharded as the weight is."""
         copy_by_tiles(weight.detach() if local is None else local, whole)
 
-    def pending(self, weight: Tensor, local: Tensor | None = None) -> Pending:
+    def deferred(self, weight: Tensor, local: Tensor | None = None) -> DeferredTensor:
         """The whole of a sharded weight, or of `local`, to be gathered when it is read."""
-        return Pending.of(weight if local is None else local)
+        return DeferredTensor.of(weight if local is None else local)
 
     def run(self, forward: Callable[[], Result]) -> Result:
         """Run a pass through the layers. The head can then be used until the backward pass or `release`."""
@@ -64,7 +64,7 @@ class Placement:
         """Whether this rank counts its shard in the gradient norm. Of ranks with equal copies, only one does."""
         return True
 
-    def write(self, tensors: Mapping[str, Pending], folder: Path, stem: str, read_back: bool = False) -> None:
+    def write(self, tensors: Mapping[str, DeferredTensor], folder: Path, stem: str, read_back: bool = False) -> None:
         write_tensors(tensors, folder, stem, read_back)
 
 

@@ -16,7 +16,7 @@ from glmtune.weights.files import read_tensors
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.codecs import Codec
 from glmtune.weights.quantization.layers import PackedMatrix
-from glmtune.weights.writing import Pending, write_tensors
+from glmtune.weights.writing import DeferredTensor, write_tensors
 
 _PLAN = Plan(torch.device("cpu"), torch.float32, 1, 1)
 
@@ -33,8 +33,8 @@ class _OnDisk(Placement):
         self.stored[weight] = _moved_to_disk(whole, self._scratch) if self._scratch else whole
 
 
-def unloaded_weights(family: Family, quantization: str | None, scratch: Path) -> dict[str, Pending]:
-    """A checked checkpoint's tensors by the network's names, read on demand. Quantised ones are dequantised."""
+def unloaded_weights(family: Family, quantization: str | None, scratch: Path) -> dict[str, DeferredTensor]:
+    """A checked checkpoint's tensors by the network's names, read on demand. Quantized ones are dequantized."""
     slots = _slots(family, family.architecture.stored_quantization)
     on_disk = _OnDisk(scratch if family.unstreamed_bytes(slots.keys()) else None)
     fill(family, slots, on_disk)
@@ -65,21 +65,21 @@ def _moved_to_disk(tensor: Tensor, scratch: Path) -> Tensor:
     return mapped
 
 
-def _as_stored(tensor: Tensor) -> Pending:
+def _as_stored(tensor: Tensor) -> DeferredTensor:
     if not tensor.ndim:
-        return Pending.of(tensor)
-    return Pending(tensor.shape, tensor.dtype, lambda: (tensor[rows] for rows in row_tiles(tensor)))
+        return DeferredTensor.of(tensor)
+    return DeferredTensor(tensor.shape, tensor.dtype, lambda: (tensor[rows] for rows in row_tiles(tensor)))
 
 
-def _unpacked(values: Tensor, scales: Tensor, matrix: PackedMatrix) -> Pending:
+def _unpacked(values: Tensor, scales: Tensor, matrix: PackedMatrix) -> DeferredTensor:
     def pieces() -> Iterator[Tensor]:
         for rows in row_tiles(values):
             yield matrix.codec.unpack(values[rows], scales[rows], torch.empty(len(values[rows]), matrix.shape[1]))
 
-    return Pending(matrix.shape, torch.float32, pieces)
+    return DeferredTensor(matrix.shape, torch.float32, pieces)
 
 
-def _rounded(weight: Tensor, codec: Codec, transposed: bool) -> Pending:
+def _rounded(weight: Tensor, codec: Codec, transposed: bool) -> DeferredTensor:
     def tiles(matrix: Tensor) -> Iterator[Tensor]:
         for rows in row_tiles(matrix):
             yield codec.unpack(*codec.pack(matrix[rows]), torch.empty(matrix[rows].shape))
@@ -88,4 +88,4 @@ def _rounded(weight: Tensor, codec: Codec, transposed: bool) -> Pending:
         # A scale belongs to an output, which GPT-2 stores as a column.
         return iter([torch.cat(list(tiles(weight.T))).T]) if transposed else tiles(weight)
 
-    return Pending(weight.shape, torch.float32, pieces)
+    return DeferredTensor(weight.shape, torch.float32, pieces)

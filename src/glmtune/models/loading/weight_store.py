@@ -13,7 +13,7 @@ from glmtune.models.loading.placement import Placement
 from glmtune.models.network import Network
 from glmtune.weights.lazy import LazyTensor
 from glmtune.weights.quantization.layers import PackedMatrix
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 
 class WeightStore(ABC):
@@ -29,7 +29,7 @@ class WeightStore(ABC):
 
 @dataclass(frozen=True)
 class ResidentWeights(WeightStore):
-    """Copied from the checkpoint into the model's own memory, and quantised on the way where the network asks."""
+    """Copied from the checkpoint into the model's own memory, and quantized on the way where the network asks."""
 
     family: Family
     needs_probe = True
@@ -84,7 +84,7 @@ class SharedWeights(_BorrowedWeights):
 class LazyWeights(_BorrowedWeights):
     """Read from the checkpoint each time that an operation needs them."""
 
-    weights: Mapping[str, Pending]
+    weights: Mapping[str, DeferredTensor]
 
     def tensor(self, name: str, attribute: str, device: torch.device) -> Tensor:
         return LazyTensor(self.weights[name], device)

@@ -35,10 +35,10 @@ class SegmentAttention:
         segments: Sequence[Segment],
         prefix: Sequence[KeysValues] = (),
         caches: Mapping[int, KVCache] | None = None,
-        as_on: torch.device | None = None,
+        target_device: torch.device | None = None,
     ) -> None:
-        """`as_on` is the device to choose kernels for, if the tensors are elsewhere, as in a dry run."""
-        self._as_on = as_on
+        """`target_device` is the device to choose kernels for, if the tensors are elsewhere, as in a dry run."""
+        self._target_device = target_device
         self._segments = segments
         self._prefix = prefix
         self._prefix_length = prefix[0][0].shape[1] if prefix else 0
@@ -103,7 +103,7 @@ class SegmentAttention:
             mask = None if window is None or not causal else self._causal_mask(own, total, window, query)
             return _sdpa(_by_group(query, key), key, value, mask, False, scale, dropout).reshape(len(query), 1, -1)
         # On CUDA, grouped keys with a mask, in float32 or on an older GPU fall back to the quadratic kernel.
-        if (self._as_on or query.device).type != "cpu":
+        if (self._target_device or query.device).type != "cpu":
             key, value = _repeat_kv(key, query), _repeat_kv(value, query)
         if not causal:
             return _sdpa(query, key, value, None, False, scale, dropout)

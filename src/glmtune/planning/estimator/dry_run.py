@@ -75,7 +75,7 @@ class DryRun:
         short = batch if every_layer else batch.with_targets(_CHUNKS_TRACED * plan.loss_chunk_tokens)
 
         def work() -> None:
-            for weight in self.trainable.values() if batch.follows_another or plan.lanes > 1 else ():
+            for weight in self.trainable.values() if batch.follows_another or plan.concurrency > 1 else ():
                 weight.grad = torch.empty_like(weight)
             accumulate_gradients(self.model, short.blank_examples(), smoothing=smoothing)
 
@@ -85,7 +85,7 @@ class DryRun:
         return timeline
 
     def scoring(self, plan: Plan, batch: MicroBatch) -> Timeline:
-        plan = replace(plan, micro_batch_tokens=batch.tokens, recomputed_layers=0, layout=ParallelLayout())
+        plan = replace(plan, micro_batch_tokens=batch.tokens, checkpointed_layers=0, layout=ParallelLayout())
         if (plan, batch) not in self._scorings:
             short = batch.with_targets(_CHUNKS_TRACED * plan.loss_chunk_tokens)
             timeline = self._traced(partial(summed_loss, self.model, [short.blank_examples()]), plan, False)

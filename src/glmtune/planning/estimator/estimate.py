@@ -7,7 +7,7 @@ import torch
 
 from glmtune.core.plan import Plan
 from glmtune.core.system.sizes import MIB
-from glmtune.data.batching.packing import in_lanes, shares
+from glmtune.data.batching.packing import split_concurrent, split_evenly
 from glmtune.devices import allocator, memory
 from glmtune.planning.estimator.dry_run import DryRun, Timeline
 from glmtune.planning.estimator.memory_tracker import PARTS
@@ -46,7 +46,7 @@ class Phase:
 
     def chunk(self, plan: Plan) -> int:
         """One micro-batch's chunk of logits. The rest of `loss` is a trained head's gradient."""
-        return min(self.loss // plan.lanes, _LARGEST_CHUNK)
+        return min(self.loss // plan.concurrency, _LARGEST_CHUNK)
 
     def as_json(self) -> dict[str, int]:
         return {"peak_bytes": self.total, **asdict(self)}
@@ -101,10 +101,10 @@ class MemoryEstimator:
     def generating(self, plan: Plan, generation: Generation) -> Phase:
         dry_run, vocabulary = self.dry_run(plan), self.job.family.architecture.vocab_size
         prompt = replace(generation.prompt, targets=1)
-        together = max(min(plan.replies_at_once, plan.micro_batch_tokens // prompt.tokens), 1)
+        together = max(min(plan.generation_batch_size, plan.micro_batch_tokens // prompt.tokens), 1)
         reading = self._at_peak(plan, dry_run.scoring(plan, MicroBatch((prompt,) * together, False)))
-        # A cache is replaced at each token, and beams keep their parents' until all have moved on.
-        sequences = generation.beams * plan.replies_at_once
+        # Beams keep their parents' caches until all have moved on, and a cache that grows is copied.
+        sequences = generation.beams * plan.generation_batch_size
         caches = 2 * sequences if generation.beams > 1 else sequences + 1
         tokens = dry_run.model.prefix_length + prompt.tokens + generation.new_tokens
         cached = caches * tokens * dry_run.key_value_width * plan.dtype.itemsize
@@ -148,21 +148,25 @@ class MemoryEstimator:
     @cached_property
     def steps_by_thread(self) -> list[Steps]:
         """Each thread's part of the steps, with two concurrent micro-batches."""
-        divided = [in_lanes(step, 2) for step in self.job.steps]
+        divided = [split_concurrent(step, 2) for step in self.job.steps]
         return [[step[0] for step in divided], [step[1] for step in divided if len(step) > 1]]
 
     def _training(self, plan: Plan) -> tuple[MicroBatch, Phase]:
         if plan.reuses_memory:
             worst, phase = self._training(replace(plan, reuses_memory=False))
-            holes = _HOLES_IN_ACTIVATIONS * phase.activations + _HOLES_FOR_A_CHUNK * plan.lanes * phase.chunk(plan)
+            holes = _HOLES_IN_ACTIVATIONS * phase.activations + _HOLES_FOR_A_CHUNK * plan.concurrency * phase.chunk(
+                plan
+            )
             return worst, replace(phase, process=phase.process + int(holes))
         if plan not in self._trainings:
-            self._trainings[plan] = self._concurrent(plan) if plan.lanes > 1 else self._at_worst(plan, self._own(plan))
+            self._trainings[plan] = (
+                self._concurrent(plan) if plan.concurrency > 1 else self._at_worst(plan, self._own(plan))
+            )
         return self._trainings[plan]
 
     def _own(self, plan: Plan) -> Steps:
         if (replicas := plan.layout.replicas) not in self._own_steps:
-            self._own_steps[replicas] = [own for step in self.job.steps for own in shares(step, replicas) if own]
+            self._own_steps[replicas] = [own for step in self.job.steps for own in split_evenly(step, replicas) if own]
         return self._own_steps[replicas]
 
     def _concurrent(self, plan: Plan) -> tuple[MicroBatch, Phase]:
@@ -176,7 +180,7 @@ class MemoryEstimator:
         fullest = heaviest(steps, budget, lambda batch: batch.load + batch.follows_another / 2)
         phase = self._at_peak(plan, share.gradients(dry_run.training(plan, fullest)))
         per_target = 8 * self.job.family.architecture.vocab_size
-        kept_share = 1 - plan.recomputed_layers / self.job.family.architecture.layers
+        kept_share = 1 - plan.checkpointed_layers / self.job.family.architecture.layers
         prefix = dry_run.model.prefix_length
         per_segment = prefix * dry_run.key_value_width * plan.dtype.itemsize * kept_share if prefix else 0
         per_token = max(phase.activations - per_segment * _segments(fullest.shapes), 0) / fullest.load

@@ -22,7 +22,7 @@ def layer_stubs(model: TunedModel, tracker: MemoryTracker) -> Iterator[None]:
     """Compute only the first two and the last of each run of like layers. The others hold what the second held."""
     layers = model.network.layers
     kinds = [
-        (index < model.plan.recomputed_layers, [(w.shape, w.requires_grad) for w in layer.parameters()])
+        (index < model.plan.checkpointed_layers, [(w.shape, w.requires_grad) for w in layer.parameters()])
         for index, layer in enumerate(layers)
     ]
     live_before: dict[int, int] = {}

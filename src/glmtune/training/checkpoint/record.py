@@ -62,7 +62,7 @@ def check_same_recipe(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
         )
 
 
-def check_all_agree(record: dict[str, Any], evaluation_fingerprint: str | None, world: DistributedContext) -> None:
+def check_ranks_match(record: dict[str, Any], evaluation_fingerprint: str | None, world: DistributedContext) -> None:
     """Refuse ranks whose options, model or data differ. Each node has its own copies."""
     own = {flag(name): record[name] for name in all_rank_names(record["method"])}
     own |= {"total_steps": record["total_steps"], **record["fingerprints"], "evaluation data": evaluation_fingerprint}

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from glmtune.core.config.recipe import checksum_comment, recipe_has_changed
 from glmtune.core.config.resolve import read_config
-from glmtune.core.errors import InputError, first_line, some
+from glmtune.core.errors import InputError, first_few, first_line
 from glmtune.core.storage.checksums import check_checkpoint, check_file, check_result
 from glmtune.core.storage.files import json_text, read_json_object, read_text, write_atomically
 from glmtune.core.storage.manifest import MANIFEST, Manifest
@@ -204,7 +204,7 @@ class RunFolder:
         ours += map(self._checkpoint, self._checkpoint_steps())
         if taken := [path.relative_to(self.path) for path in ours if path.exists()]:
             raise InputError(
-                f"{self.path} is not a glmtune run, and has {some(taken)}, which training would replace.",
+                f"{self.path} is not a glmtune run, and has {first_few(taken)}, which training would replace.",
                 "Move that away, or choose another --output.",
             )
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.storage.checksums import check_checkpoint
-from glmtune.core.system.launcher_environment import OWN_LAUNCHER, launched
+from glmtune.core.system.launcher_environment import OWN_LAUNCHER, rank_info
 from glmtune.distributed.context import DistributedContext
 from glmtune.training.checkpoint.run_folder import RunFolder
 
 
 @contextmanager
-def own_folder(folder: RunFolder, world: DistributedContext) -> Iterator[RunFolder]:
+def rank_folder(folder: RunFolder, world: DistributedContext) -> Iterator[RunFolder]:
     """Give rank 0 the locked folder, and each other rank a scratch copy of its log, so all decide alike."""
     with ExitStack() as stack:
 
@@ -39,7 +39,7 @@ def own_folder(folder: RunFolder, world: DistributedContext) -> Iterator[RunFold
 
 def check_all_can_read(checkpoint: Path, world: DistributedContext) -> None:
     """Check the checkpoint once on each node, which may have its own copy."""
-    place, problem = launched(), None
+    place, problem = rank_info(), None
     if place and not world.is_main and place.local_rank == 0:
         try:
             check_checkpoint(checkpoint)

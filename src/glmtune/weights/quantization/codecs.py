@@ -14,7 +14,7 @@ Packed = tuple[Tensor, Tensor]
 
 
 class Codec(ABC):
-    """A quantisation format."""
+    """A quantization format."""
 
     @abstractmethod
     def empty(self, rows: int, columns: int) -> Packed:
@@ -25,7 +25,7 @@ class Codec(ABC):
 
     @abstractmethod
     def unpack(self, values: Tensor, scales: Tensor, out: Tensor) -> Tensor:
-        """Dequantise rows. They may be written into `out`, which has their shape and dtype."""
+        """Dequantize rows. They may be written into `out`, which has their shape and dtype."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class RowScaled(Codec):
         return values, torch.empty(rows, device="meta")
 
     def pack(self, weight: Tensor) -> Packed:
-        """Quantise to the published checkpoints' bytes, whose scale and quotient are both rounded to fp16."""
+        """Quantize to the published checkpoints' bytes, whose scale and quotient are both rounded to fp16."""
         largest = 2 ** (self.bits - 1) - 1
         scale = (weight.abs().amax(dim=1).float() / largest).half()
         divisor = torch.where(scale > 0, scale, 1)[:, None]

@@ -40,7 +40,7 @@ class PackedMatrix(nn.Module):
         return self.codec.unpack(values, self.scales[rows], self._new_buffer(len(values)))
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:
-        """Yield (rows, dequantised tile). The tiles share a buffer, so each is valid only until the next."""
+        """Yield (rows, dequantized tile). The tiles share a buffer, so each is valid only until the next."""
         buffer = self._new_buffer(min(self._tile_rows, self.shape[0]))
         for start in range(0, self.shape[0], self._tile_rows):
             rows = slice(start, start + self._tile_rows)
@@ -75,7 +75,7 @@ class PackedLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """The whole matrix, dequantised. DoRA reads it."""
+        """The whole matrix, dequantized. DoRA reads it."""
         matrix = self.matrix
         return (
             torch.empty(matrix.shape, dtype=matrix.dtype, device="meta") if matrix.values.is_meta else matrix.unpacked()
@@ -103,7 +103,7 @@ class PackedEmbedding(nn.Module):
 
 
 class _PackedLinear(torch.autograd.Function):
-    """A linear layer that dequantises again in the backward pass. Autograd would keep every float weight."""
+    """A linear layer that dequantizes again in the backward pass. Autograd would keep every float weight."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, bias: Tensor | None, matrix: PackedMatrix) -> Tensor:

@@ -42,7 +42,7 @@ class TrainOptions(
         return self.share_starts and not self.model_dropout and not (self.method == "lora" and self.lora_dropout)
 
     @property
-    def allows_lanes(self) -> bool:
+    def allows_concurrent_micro_batches(self) -> bool:
         """Whether micro-batches may run concurrently, which needs small gradients and no random numbers."""
         is_small = self.method == "lora" or (self.method == "ptuning" and not self.prefix_projection)
         dropout = self.lora_dropout if self.method == "lora" else self.prefix_dropout

@@ -109,7 +109,7 @@ class TaskOptions(Options):
         RECIPE, None, "column of reasoning; '' for none (default: reasoning_content, reasoning or thinking)"
     )
     overflow: Literal["truncate", "skip", "error"] = option(RECIPE, "truncate", "what to do past --max-length")
-    data_workers: Count | None = option(PLAN, None, "tokeniser processes (default: one per core, for large data)")
+    data_workers: Count | None = option(PLAN, None, "tokenizer processes (default: one per core, for large data)")
     split: Annotated[str, AfterValidator(_split), BeforeValidator(_joined)] | None = option(
         RECIPE, None, "train, validation and test proportions of a corpus, such as 98,2,0"
     )
@@ -165,7 +165,7 @@ class HeldOutOptions(Options):
 
 
 class PrepareOptions(FileOptions, ModelOptions):
-    """Tokenise a corpus into Megatron's .bin and .idx files."""
+    """Tokenize a corpus into Megatron's .bin and .idx files."""
 
     output: PathText = option(OUTPUT, ..., "path of the files, without .bin and .idx")
     overwrite: bool = option(OUTPUT, False, "replace those files if they exist")

@@ -22,7 +22,7 @@ class ModelOptions(Options):
     adapter: PathText | None = option(RECIPE, None, "folder of a LoRA adapter or a P-tuning prefix", indirect=True)
     template: str = option(RECIPE, "auto", "chat template: tokenizer, plain, chatglm, chatglm2, chatglm3, glm4 or glm")
     mask_token: MaskToken | None = option(RECIPE, None, "GLM-10B's mask token (default: [sMASK])")
-    quantize: Literal["int8", "int4", "nf4"] | None = option(RECIPE, None, "quantise the frozen linear layers")
+    quantize: Literal["int8", "int4", "nf4"] | None = option(RECIPE, None, "quantize the frozen linear layers")
     tokenizer: PathText | None = option(RECIPE, None, "path or hub name, if --model has no tokenizer", indirect=True)
     num_attention_heads: Count | None = option(RECIPE, None, "heads of a model-parallel GLM of an unpublished size")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(

@@ -10,8 +10,8 @@ from itertools import islice
 from typing import NamedTuple
 from xml.parsers.expat import ExpatError
 
-from glmtune.core.errors import InputError, first_line, some
-from glmtune.core.system.messages import inert_line
+from glmtune.core.errors import InputError, first_few, first_line
+from glmtune.core.system.messages import escape_line
 from glmtune.data.formats.records import MAX_CHARACTERS, TOO_LARGE, AmbiguousCell, ReadContext, Record, Unusable
 from glmtune.data.formats.tables import ROWS_SEARCHED, Cell, Row, known_header, likely_header, read_table
 from glmtune.data.formats.text_files import open_bytes
@@ -50,7 +50,7 @@ def read_workbook(reading: ReadContext) -> Iterator[Record]:
             raise InputError(f"{reading.name} unpacks to more than the limit of 2 GiB.", "Save it as CSV.")
         book = _Workbook(Package(archive, reading.name))
         sheet, header = _choose_sheet(book, reading)
-        name = f"{reading.name}[{inert_line(sheet.title)}]" if len(book.sheets) > 1 else reading.name
+        name = f"{reading.name}[{escape_line(sheet.title)}]" if len(book.sheets) > 1 else reading.name
         if header:
             yield from read_table(book.rows(sheet, len(header.cells)), header, name, reading)
 
@@ -162,7 +162,7 @@ def _formats(package: Package, part: str) -> list[_Format]:
 
 
 def _choose_sheet(book: _Workbook, reading: ReadContext) -> tuple[_Sheet, Row | None]:
-    wanted, titles = reading.settings.sheet, some((repr(sheet.title) for sheet in book.sheets), 12)
+    wanted, titles = reading.settings.sheet, first_few((repr(sheet.title) for sheet in book.sheets), 12)
     offered = [sheet for sheet in book.sheets if (sheet.title == wanted if wanted else sheet.is_visible)]
     if not offered:
         raise InputError(f"{reading.name} has no sheet {wanted!r}. Its sheets are {titles}.", "Name one with --sheet.")
@@ -174,7 +174,7 @@ def _choose_sheet(book: _Workbook, reading: ReadContext) -> tuple[_Sheet, Row | 
         if header := known_header(top, reading):
             known[sheet] = header
     if len(known) > 1:
-        listed = some((repr(sheet.title) for sheet in known), 12)
+        listed = first_few((repr(sheet.title) for sheet in known), 12)
         raise InputError(f"{reading.name} has records in several sheets: {listed}.", "Choose one with --sheet.")
     sheet = next(iter(known), None) or max(likely, key=lambda sheet: likely[sheet][0])
     if len(book.sheets) > 1:

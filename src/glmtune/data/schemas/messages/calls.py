@@ -22,7 +22,7 @@ def tool_list(value: Any) -> str:
 
 
 def call_entries(value: Any) -> list[Any]:
-    """Normalise `tool_calls` or `function_call` to a list."""
+    """Normalize `tool_calls` or `function_call` to a list."""
     value = unpacked(value)
     return [unpacked(entry) for entry in value] if isinstance(value, list) else [value] if value else []
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from glmtune.core.chat.conversation import Message, Role
-from glmtune.core.errors import BadRecord, some
+from glmtune.core.errors import BadRecord, first_few
 from glmtune.data.formats.records import Fields
 from glmtune.data.schemas.messages.calls import call_entries, read_call, tool_list
 from glmtune.data.schemas.messages.loss_flags import LOSS_FIELDS, loss_flag
@@ -116,7 +116,7 @@ def _as_messages(entry: Any, number: int) -> list[tuple[Fields, str]]:
     keys = {key.lower(): key for key in entry}
     asking = [pair for pair in _PAIRS if pair[0] in keys]
     if not asking:
-        fields = some([repr(key[:30]) for key in entry], 6) or "no fields"
+        fields = first_few([repr(key[:30]) for key in entry], 6) or "no fields"
         raise BadRecord(f"message {number} has no 'role' (it has {fields}); --converter reads any other layout")
     pair = next((pair for pair in asking if pair[1] in keys), asking[0])
     rest = dict(entry)

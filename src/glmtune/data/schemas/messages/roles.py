@@ -1,4 +1,4 @@
-"""Normalise the role names in data files."""
+"""Normalize the role names in data files."""
 
 from typing import Any
 

@@ -26,7 +26,7 @@ from glmtune.models.network import Network
 from glmtune.models.state_dict_adapter import StateDict
 from glmtune.tokenization.jinja.template import JinjaTemplate
 from glmtune.weights.files import NamedTensors
-from glmtune.weights.writing import Pending
+from glmtune.weights.writing import DeferredTensor
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class ChatGLMStateDictAdapter(glm_names.GlmStateDictAdapter):
 
     def to_files(self, network: Network, tensors: StateDict) -> StateDict:
         layers = self.stored_layers(tensors).items()
-        return {name: Pending.stacked([tensors[part] for part in parts]) for name, parts in layers}
+        return {name: DeferredTensor.stacked([tensors[part] for part in parts]) for name, parts in layers}
 
     def extra_tensors(self, tensors: StateDict, dtype: torch.dtype) -> StateDict:
         return {"transformer.rotary_pos_emb.inv_freq": inv_freq(self._config.head_dim, dtype)}

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from glmtune.core.errors import InputError
 from glmtune.models.glm.chatglm.templates import ChatGLM2Template, ChatGLM3Template
-from glmtune.tokenization.sentence_piece import COPY_IT
+from glmtune.tokenization.sentence_piece import TOKENIZER_REMEDY
 
 # The original's `sop` and `eop` have no brackets, so a tokenizer would find them in "philosophy" and "people".
 _ADDED = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"]
@@ -85,7 +85,7 @@ def _converted(path: Path) -> Tokenizer:
 
     model = ModelProto.FromString(path.read_bytes())
     if model.trainer_spec.model_type != model.trainer_spec.BPE:
-        raise InputError(f"{path} is not ChatGLM's tokenizer, which is a BPE model.", COPY_IT)
+        raise InputError(f"{path} is not ChatGLM's tokenizer, which is a BPE model.", TOKENIZER_REMEDY)
     ids = {entry.piece: token for token, entry in enumerate(model.pieces)}
     scores = {entry.piece: entry.score for entry in model.pieces if entry.type == entry.NORMAL}
     # SentencePiece joins whichever neighbours make the piece with the best score.

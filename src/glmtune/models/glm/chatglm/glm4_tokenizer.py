@@ -11,7 +11,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from glmtune.core.errors import InputError
 from glmtune.core.storage.files import read_text
 from glmtune.models.loading.folder import ModelFolder
-from glmtune.tokenization.sentence_piece import COPY_IT, read_tokenizer_file
+from glmtune.tokenization.sentence_piece import TOKENIZER_REMEDY, read_tokenizer_file
 
 _SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -24,12 +24,12 @@ def load_glm4_tokenizer(path: Path, folder: ModelFolder, embedding_rows: int) ->
     settings, settings_path = folder.tokenizer_config, folder.tokenizer_file("tokenizer_config.json")
     added = {int(token): entry["content"] for token, entry in settings.get("added_tokens_decoder", {}).items()}
     if not added:
-        raise InputError(f"{settings_path} is missing, or lists none of GLM-4's special tokens.", COPY_IT)
+        raise InputError(f"{settings_path} is missing, or lists none of GLM-4's special tokens.", TOKENIZER_REMEDY)
     if sorted(added) != list(range(len(ranks), len(ranks) + len(added))) or max(added) >= embedding_rows:
         raise InputError(
             f"{path} is cut off or does not belong to these weights: it has {len(ranks)} ids, the special tokens "
             f"begin at {min(added)}, and the weights have {embedding_rows}.",
-            COPY_IT,
+            TOKENIZER_REMEDY,
         )
 
     class Converter(TikTokenConverter):
@@ -54,4 +54,4 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
         lines = (line.split() for line in read_tokenizer_file(path).splitlines() if line)
         return {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
     except ValueError as error:
-        raise InputError(f"{path} is cut off, or is not GLM-4's tokenizer.", COPY_IT) from error
+        raise InputError(f"{path} is cut off, or is not GLM-4's tokenizer.", TOKENIZER_REMEDY) from error

@@ -65,7 +65,7 @@ class Layer(nn.Module):
         self.mlp = FeedForward(config.hidden_size, config.inner_hidden_size, "tanh")
 
     def forward(self, hidden: Tensor, rotation: Rotation, attention: SegmentAttention) -> Tensor:
-        # Unlike most transformers, the residual carries the normalised value.
+        # Unlike most transformers, the residual carries the normalized value.
         normed = self.input_layernorm(hidden)
         normed = self.post_attention_layernorm(_RESIDUAL_SCALE * normed + self.attention(normed, rotation, attention))
         return _RESIDUAL_SCALE * normed + self.mlp(normed)

@@ -16,7 +16,7 @@ from glmtune.serving.requests import ChatRequest, CompletionRequest, GenerationR
 from glmtune.tokenization.plain_text import PlainText
 
 
-class Served:
+class ServedModel:
     def __init__(
         self,
         model: TunedModel,
