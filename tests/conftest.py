@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import os
+import runpy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -131,6 +132,20 @@ def llama(model_folder):
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "train.jsonl", tiny.records(10))
+
+
+@pytest.fixture(scope="session")
+def current_model(shared, tmp_path_factory):
+    """A function from a recent model type to a tiny checkpoint in its published layout. Copy it to change it."""
+    build = runpy.run_path(str(shared / "reference" / "current" / "tiny_models.py"))["build"]
+    tiny.byte_tokenizer().save_pretrained(tokenizer := tmp_path_factory.mktemp("tokenizer"))
+
+    @functools.cache
+    def make(model_type):
+        build(model_type, folder := tmp_path_factory.mktemp(model_type.replace("+", "_")), tokenizer)
+        return folder
+
+    return make
 
 
 class Outcome(NamedTuple):

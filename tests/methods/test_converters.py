@@ -9,7 +9,7 @@ from glmtune.core.example import causal_example
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.methods import compiling
 from glmtune.methods.lora import method as lora
-from glmtune.models.hf import fused_blocks
+from glmtune.models.hf.blocks import fused
 from glmtune.ops.pointwise import Rotation, gated_silu, rms_norm
 
 from support import build, many, plain, tiny
@@ -48,7 +48,7 @@ def test_rope_norm_and_swiglu_equal_autograds(dtype, device):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("family", fused_blocks._CLASS_PREFIXES)
+@pytest.mark.parametrize("family", fused._CLASS_PREFIXES)
 def test_fused_blocks_give_the_stock_gradients_and_keep_less(model_folder, family, method):
     model, example = build.tuned(model_folder(family), method), causal_example(range(10, 210), [True] * 200)
 
@@ -95,7 +95,7 @@ def test_a_new_adapters_tensors_are_named_as_peft_names_them(model_folder, famil
 
 
 def test_a_fused_block_that_is_wrong_does_not_pass_the_probe(llama, monkeypatch):
-    monkeypatch.setattr(fused_blocks, "_rotation_of_halves", fused_blocks._rotation_of_neighbours)
+    monkeypatch.setattr(fused, "_rotation_of_halves", fused._rotation_of_neighbours)
     with pytest.raises(glmtune.InputError, match="logits that differ"):
         build.tuned(llama, "lora")
 

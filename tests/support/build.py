@@ -19,6 +19,7 @@ from glmtune.models.registry import open_family
 
 METHODS = {
     "lora": {"method": "lora"},
+    "experts": {"method": "lora", "lora_experts": True},
     "dora": {"method": "lora", "dora": True},
     "rslora": {"method": "lora", "rslora": True},
     "ptuning": {"method": "ptuning", "prefix_length": 5},

@@ -37,6 +37,8 @@ def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
             f"--method {options.method} trains the model's weights, and these are quantized to {setup.quantization}.",
             "Use --method lora or ptuning, or a full-precision model without --quantize.",
         )
+    if options.method == "lora" and options.lora_experts:
+        _check_can_adapt_experts(options, setup)
     if setup.family.architecture.has_dropout and not options.model_dropout:
         log.info("The dropout in the model's config is off. --model-dropout turns it on.")
     settled: dict[str, Any] = {
@@ -75,6 +77,16 @@ def _from_adapter(options: TrainOptions, setup: ModelSetup, adapter: Adapter) ->
                 f"Leave {flag(name)} out to continue training it, or leave --adapter out to start a new one.",
             )
     return adapter.options
+
+
+def _check_can_adapt_experts(options: TrainOptions, setup: ModelSetup) -> None:
+    if not setup.family.architecture.experts:
+        raise InputError(f"--lora-experts: {setup.family.folder.name} has no routed experts.", "Leave it out.")
+    for name in ("dora", "lora_dropout"):
+        if getattr(options, name):
+            raise InputError(
+                f"{flag(name)} does not go with --lora-experts: peft could not load the adapter.", "Leave one out."
+            )
 
 
 def _frozen_layers(wanted: int | None, layers: int) -> int:

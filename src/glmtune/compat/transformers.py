@@ -1,5 +1,6 @@
 """transformers' private names."""
 
+from collections.abc import Callable
 from typing import Any
 
 FROM_MODEL_CONFIG_KEY = "_from_model_config"
@@ -18,3 +19,16 @@ def mark_initialized(weight: Any) -> None:
 
 def use_eager_attention(config: Any) -> None:
     config._attn_implementation = "eager"
+
+
+def float32_patterns(model: Any) -> list[str]:
+    """Parts of the names of the weights that transformers keeps in float32, whatever the model's dtype."""
+    return list(model._keep_in_fp32_modules_strict or ())
+
+
+def gated_activation(experts: Any, swiglu: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """What experts compute between their two projections: `swiglu` if it is just that, and otherwise their own."""
+    from transformers.integrations import moe
+
+    is_plain = type(experts)._apply_gate is moe._default_apply_gate
+    return swiglu if is_plain and type(experts.act_fn).__name__ in ("SiLU", "SiLUActivation") else experts._apply_gate

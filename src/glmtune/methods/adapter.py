@@ -79,6 +79,7 @@ class Adapter:
             "lora_rank": self.config["r"],
             "lora_alpha": self.config["lora_alpha"],
             "lora_targets": [targets] if isinstance(targets, str) else sorted(targets),
+            "lora_experts": bool(self.config.get("target_parameters")),
             "dora": bool(self.config.get("use_dora")),
             "rslora": bool(self.config.get("use_rslora")),
         }

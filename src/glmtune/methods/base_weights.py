@@ -11,7 +11,8 @@ class Full(Method):
     allows_narrow_weights = False
 
     def base_weights(self, network: Network) -> list[nn.Parameter]:
-        return list(network.module.parameters())
+        frozen = network.untrainable_weights()
+        return [weight for weight in network.module.parameters() if weight not in frozen]
 
 
 class Freeze(Method):
@@ -25,7 +26,7 @@ class Freeze(Method):
 
     def base_weights(self, network: Network) -> list[nn.Parameter]:
         embeddings = [module for module in network.module.modules() if isinstance(module, nn.Embedding)]
-        frozen = {
+        frozen = network.untrainable_weights() | {
             weight for part in (*embeddings, *network.layers[: self._frozen_layers]) for weight in part.parameters()
         }
         return [weight for weight in network.module.parameters() if weight not in frozen]

@@ -22,7 +22,7 @@ ModelConverter = Callable[[Network], None]
 def model_converters(method: Method, plan: Plan, quantization: str | None, compiled: bool) -> list[ModelConverter]:
     """In the order that they must run: each later one wraps what the earlier ones made."""
     return [
-        lambda network: network.use_fused_blocks(),
+        lambda network: network.use_fused_blocks(plan.device),
         lambda network: set_dtypes(network, set(method.base_weights(network)), plan.dtype),
         partial(pack_frozen_weights, plan=plan, quantization=quantization),
         method.adapt,

@@ -63,7 +63,7 @@ class TunedModel:
                 for weight, value in self._method.starting_weights(self.network, self.placement):
                     self.placement.put(weight, value)
         if store.needs_probe:
-            with torch.no_grad(), self._autocast():
+            with torch.no_grad(), self._autocast(), self.without_adapter():
                 self.placement.run(lambda: self._family.verify(self.network, self.plan.dtype))
             self.placement.release()
         self.attention_kernel = ATTENTION.choose(

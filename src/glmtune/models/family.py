@@ -48,6 +48,8 @@ class Architecture:
     stored_quantization: str | None = None
     has_bidirectional_prompt: bool = False
     has_dropout: bool = False
+    experts: int = 0
+    """How many routed experts a layer has."""
     release: str | None = None
     """The GLM release, if known. Some releases have identical shapes."""
 

@@ -29,12 +29,31 @@ class Slot:
         return getattr(self.owner, self.attribute)
 
 
+EXPERT_PROJECTIONS = ("gate_up_proj", "down_proj")
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """One layer's routed experts, with the router that chooses among them."""
+
+    path: str
+    experts: nn.Module
+    """It has a stacked weight for each of `EXPERT_PROJECTIONS`."""
+    router: nn.Module
+    count: int
+    shapes: Mapping[str, tuple[int, int]]
+    """One expert's (outputs, inputs), by projection."""
+    transposed: bool
+    """Whether the weights are [experts, inputs, outputs]."""
+
+
 class Network(ABC):
     """A model's modules, and how to run them on a packed micro-batch."""
 
     module: nn.Module
     layers: Sequence[nn.Module]
     device = torch.device("cpu")
+    mixtures: Sequence[Mixture] = ()
     checkpointed_layers = 0
     slots: dict[str, Slot]
     """By the network's name for it, the place of each tensor that the checkpoint must have."""
@@ -54,13 +73,26 @@ class Network(ABC):
         """How tensor parallelism splits each linear module, by its path within a layer. Empty if it cannot."""
         return {}
 
+    def gating_modules(self) -> list[nn.Module]:
+        """The modules that choose experts or keys. LoRA and quantization leave them as they are."""
+        return []
+
+    def untrainable_weights(self) -> set[Tensor]:
+        """The weights that the loss gives no gradient, so that no method trains them."""
+        return set()
+
+    def float32_weights(self) -> set[Tensor]:
+        """The weights that stay in float32 when the other frozen ones are in half precision."""
+        return set()
+
     def linear_layers(self) -> list[str]:
-        """The paths of the linear modules inside the layers, which leaves out the head."""
+        """The paths of the linear modules inside the layers, without the head and `gating_modules`."""
         inside = {module for layer in self.layers for module in layer.modules()}
+        inside -= {module for gating in self.gating_modules() for module in gating.modules()}
         return [name for name, module in self.module.named_modules() if module in inside and self.is_linear(module)]
 
-    def use_fused_blocks(self) -> None:  # noqa: B027
-        """Replace blocks' forward passes with faster ones that keep less, where the family has such."""
+    def use_fused_blocks(self, device: torch.device) -> None:  # noqa: B027
+        """Replace blocks' forward passes with faster ones that keep less, for `device`, where there are such."""
 
     def is_linear(self, module: nn.Module) -> bool:
         return isinstance(module, nn.Linear)

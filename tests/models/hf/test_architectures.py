@@ -71,8 +71,6 @@ def test_our_prefix_is_a_stock_key_value_cache_with_unmoved_positions(model_fold
         ("mamba", {}, "recurrent layers"),
         ("qwen3_next", {}, "recurrent layers"),
         ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "recurrent layers"),
-        ("mixtral", {}, "router loss"),
-        ("qwen3_moe", {}, "router loss"),
     ],
 )
 def test_refused_from_the_config_alone(model_type, settings, named, data, tmp_path):

@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import glmtune
 from glmtune.methods import compiling
-from glmtune.models.hf import fused_blocks, probe
+from glmtune.models.hf import probe
+from glmtune.models.hf.blocks import fused
 from glmtune.ops import matmul, precision
 
 from support import build, tiny
@@ -70,16 +71,14 @@ def test_a_model_that_really_overflows_is_refused(tmp_path, scaled):
 
 @pytest.mark.parametrize("dtype", HALF, ids=str)
 def test_a_path_that_really_differs_is_refused_in_half_precision(llama, monkeypatch, dtype):
-    monkeypatch.setattr(fused_blocks, "_rotation_of_halves", fused_blocks._rotation_of_neighbours)
+    monkeypatch.setattr(fused, "_rotation_of_halves", fused._rotation_of_neighbours)
     with pytest.raises(glmtune.InputError, match=r"cannot reproduce.*logits that differ"):
         build.tuned(llama, "lora", dtype=dtype)
 
 
 def test_a_difference_that_only_half_precision_has_names_the_dtype(llama, monkeypatch):
-    norm = fused_blocks.rms_norm
-    monkeypatch.setattr(
-        fused_blocks, "rms_norm", lambda x, *rest: norm(x, *rest) * (1 if x.dtype == torch.float32 else 1.5)
-    )
+    norm = fused.rms_norm
+    monkeypatch.setattr(fused, "rms_norm", lambda x, *rest: norm(x, *rest) * (1 if x.dtype == torch.float32 else 1.5))
     with pytest.raises(glmtune.InputError, match=r"(?s)right in float32, but in float16.*--dtype bfloat16"):
         build.tuned(llama, "lora", dtype=torch.float16)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -67,8 +68,23 @@ def merged_weights(adapted: nn.Module, names: list[str]) -> dict[str, DeferredTe
         weight = tensor.source if isinstance(tensor, LazyTensor) else DeferredTensor.of(tensor)
         if attribute == "weight" and (rows := getattr(module, "token_rows", None)):
             weight = with_rows.setdefault((id(tensor), id(rows.weight)), _with_rows(weight, rows))
+        if attribute in getattr(module, "lora_scales", ()):
+            weight = _with_expert_updates(weight, module, attribute)
         merged[name] = update.added_to(weight) if update and attribute == "weight" else weight
     return merged
+
+
+def _with_expert_updates(weight: DeferredTensor, experts: Any, name: str) -> DeferredTensor:
+    count, scale = weight.shape[0], experts.lora_scales[name]
+    downs = getattr(experts, f"{name}_lora_A").detach().cpu().unflatten(0, (count, -1))
+    ups = getattr(experts, f"{name}_lora_B").detach().cpu().unflatten(1, (-1, count))
+
+    def pieces() -> Iterator[Tensor]:
+        for index, matrix in enumerate(chain.from_iterable(weight.pieces())):
+            update = Update(downs[index], ups[..., index], scale, transposed=experts.is_transposed)
+            yield update.added_to(DeferredTensor.of(matrix)).whole()[None]
+
+    return DeferredTensor(weight.shape, torch.float32, pieces)
 
 
 def _with_rows(weight: DeferredTensor, trained: Rows) -> DeferredTensor:

@@ -17,6 +17,7 @@ from glmtune.core.errors import InputError, first_line, nearest
 from glmtune.core.system.extras import hidden
 from glmtune.methods.adapter import FILE_PREFIX, ROWS_SUFFIX, Adapter
 from glmtune.methods.base import Method
+from glmtune.methods.lora.experts import ExpertLora
 from glmtune.methods.lora.token_rows import TokenRows
 from glmtune.models.family import Family
 from glmtune.models.loading.loader import slots_of
@@ -56,6 +57,9 @@ class Lora(Method):
         settings["lora_dropout"] = self._options.lora_dropout
         tokens = [token for token in self._options.trainable_tokens if isinstance(token, int)]
         self._rows = TokenRows(self._family, network, tokens, self._start)
+        self._experts = ExpertLora(self._options, network, self._start)
+        if network.mixtures:
+            settings["target_modules"] = _apart_from_experts(network, settings["target_modules"])
         try:
             with warnings.catch_warnings(), _without_bitsandbytes(), torch.device("meta"):
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer.
@@ -76,16 +80,20 @@ class Lora(Method):
         # Now, because an engine replaces the weights, and peft would then hand out copies of them.
         own = _adapter_tensors(network.module) if self._start else _new_tensors(network.module)
         self._slots = slots_of(network.module, own)
+        copies = _copies_of_the_base(network.module, self._start) if self._start else {}
+        self._experts.attach()
         if self._start:
-            copies = _copies_of_the_base(network.module, self._start)
             self._copies = slots_of(network.module, copies)
             updates = {name: tensor for name, tensor in self._start.tensors.items() if name not in copies}
-            shapes = {name: tensor.shape for name, tensor in own.items()} | self._rows.stored_shapes
+            shapes = (
+                {name: tensor.shape for name, tensor in own.items()} | self._rows.stored_shapes | self._experts.shapes
+            )
             replace(self._start, tensors=updates).check_tensors(shapes)
         self._rows.attach(network)
 
     def starting_weights(self, network: Network, placement: Placement) -> Iterator[tuple[Tensor, Tensor]]:
         yield from self._rows.starting_weights()
+        yield from self._experts.starting_weights()
         if not self._start:
             yield from _new_weights(network.module, placement)
             return
@@ -97,13 +105,14 @@ class Lora(Method):
             yield slot.tensor, self._start.tensors[name]
 
     def adapter_tensors(self, network: Network) -> dict[str, Tensor]:
-        return {name: slot.tensor for name, slot in self._slots.items()} | self._rows.tensors
+        return {name: slot.tensor for name, slot in self._slots.items()} | self._rows.tensors | self._experts.tensors
 
     def save_settings(self, folder: Path) -> None:
         config = copy.copy(self._config)
         config.inference_mode, config.base_model_name_or_path = True, self._family.folder.name
         config.revision = self._family.folder.commit
         config.trainable_token_indices = self._rows.setting
+        config.target_parameters = self._experts.setting
         if isinstance(config.target_modules, set):
             config.target_modules = sorted(config.target_modules)
         config.save_pretrained(str(folder))
@@ -149,10 +158,25 @@ def _targets(network: Network, wanted: list[str]) -> list[str]:
     )
 
 
+def _apart_from_experts(network: Network, targets: list[str] | str) -> list[str]:
+    """Name each target with its parent, since peft takes a bare `up_proj` or `gate` to mean experts or router."""
+    linear = network.linear_layers()
+    if isinstance(targets, str):
+        return linear if targets == "all-linear" else [path for path in linear if re.fullmatch(targets, path)]
+    named = set()
+    for target in targets:
+        if target in ("gate_proj", "up_proj", "down_proj", "gate", "w1", "w2", "w3"):
+            paths = [path.split(".") for path in linear if path.endswith(f".{target}")]
+            named |= {".".join(path[-2:]) for path in paths}
+        else:
+            named.add(target)
+    return sorted(named)
+
+
 def _stored_settings(adapter: Adapter) -> dict[str, Any]:
     from peft import LoraConfig
 
-    defaults, known = asdict(LoraConfig()), _HONOURED | _DESCRIPTIVE | {"trainable_token_indices"}
+    defaults, known = asdict(LoraConfig()), _HONOURED | _DESCRIPTIVE | {"trainable_token_indices", "target_parameters"}
     if adapter.token_ids and all(".layers." in name or ".token_adapter." in name for name in adapter.tensors):
         known.add("ensure_weight_tying")  # All that it could tie is the token rows, which are tied anyway.
     for key, value in adapter.config.items():

@@ -17,7 +17,7 @@ from glmtune.models.hf.glm_names import GlmStateDictAdapter
 from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.hf.probe import probe
 from glmtune.models.hf.stored import StoredWeights, TransformersStateDictAdapter
-from glmtune.models.hf.support import Unsupported, check_config, has_dropout, length_limit
+from glmtune.models.hf.support import Unsupported, check_config, expert_count, has_dropout, length_limit
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
 from glmtune.tokenization.jinja.renderer import plain_template
@@ -50,6 +50,7 @@ class TransformersFamily(Family):
                 trained_length=getattr(text, "max_position_embeddings", None),
                 limit=length_limit(text),
                 has_dropout=has_dropout(text),
+                experts=expert_count(text),
             )
         is_glm = config.model_type == "glm"
         self.state_dict_adapter = GlmStateDictAdapter(text) if is_glm else TransformersStateDictAdapter()

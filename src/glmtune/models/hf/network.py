@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
+from glmtune.compat.transformers import float32_patterns
 from glmtune.core.batch import Batch, Segment
 from glmtune.core.example import causal_example
 from glmtune.models.forwards import original_forwards
-from glmtune.models.hf.fused_blocks import use_fused_blocks
+from glmtune.models.hf.blocks.experts import find_mixtures, use_routed_experts
+from glmtune.models.hf.blocks.fused import use_fused_blocks
 from glmtune.models.hf.support import Unsupported
 from glmtune.models.network import Network
 from glmtune.models.splits import Split, llama_splits
@@ -24,6 +26,7 @@ from glmtune.ops.attention.segments import SegmentAttention
 ATTENTION = "glmtune"
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "glm", "glm4", "gemma", "gemma2", "gemma3_text", "granite")
 """The model types that tensor parallelism can split: they infer the number of heads from the weights' shapes."""
+_GATING_NAMES = (".indexer", ".shared_expert_gate")
 _EXTRA_INPUTS = {"s_aux": "attention sinks", "sinks": "attention sinks", "position_bias": "an attention bias"}
 
 
@@ -45,6 +48,7 @@ class CausalNetwork(Network):
         module.set_attn_implementation(ATTENTION)
         self.config = config = module.config.get_text_config()
         self.layers = _find_layers(module.get_decoder(), config.num_hidden_layers)
+        self.mixtures = find_mixtures(module)
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._logit_cap = getattr(config, "final_logit_softcapping", None)
 
@@ -76,8 +80,21 @@ class CausalNetwork(Network):
     def is_linear(self, module: nn.Module) -> bool:
         return isinstance(module, nn.Linear | Conv1D)
 
-    def use_fused_blocks(self) -> None:
+    def gating_modules(self) -> list[nn.Module]:
+        named = (module for path, module in self.module.named_modules() if path.endswith(_GATING_NAMES))
+        return [*(mixture.router for mixture in self.mixtures), *named]
+
+    def untrainable_weights(self) -> set[Tensor]:
+        return {weight for name, weight in self.module.named_parameters() if ".indexer." in name}
+
+    def float32_weights(self) -> set[Tensor]:
+        parts = float32_patterns(self.module)
+        return {weight for name, weight in self.module.named_parameters() if any(part in name for part in parts)}
+
+    def use_fused_blocks(self, device: torch.device) -> None:
         use_fused_blocks(self.module)
+        for mixture in self.mixtures:
+            use_routed_experts(mixture, device)
 
     @contextmanager
     def as_stock(self) -> Iterator[None]:

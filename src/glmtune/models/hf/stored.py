@@ -74,7 +74,11 @@ class StoredWeights:
         with _weights_on_meta():
             # Never an attention kernel that the folder names.
             module: Any = AutoModelForCausalLM.from_config(
-                self._config, dtype=self._dtype, attn_implementation="eager", trust_remote_code=False
+                self._config,
+                dtype=self._dtype,
+                attn_implementation="eager",
+                experts_implementation="eager",
+                trust_remote_code=False,
             )
         first: dict[Tensor, str] = {}
         pairs = [(name, first.setdefault(w, name)) for name, w in module.named_parameters(remove_duplicate=False)]

@@ -21,9 +21,6 @@ def check_config(config: Any) -> None:
         raise Unsupported("recurrent layers, whose state would run from one example into the next")
     if other := layer_types - _ATTENTION_LAYERS:
         raise Unsupported(f"layers of type {', '.join(sorted(other))}")
-    routed = any(isinstance(count := getattr(config, key, None), int) and count > 1 for key in _EXPERT_KEYS)
-    if (routed and getattr(config, "is_moe", True)) or getattr(config, "output_router_logits", False):
-        raise Unsupported("a mixture of experts, whose router loss depends on how a step is split")
     if getattr(config, "is_encoder_decoder", False):
         raise Unsupported("an encoder, so it is not a causal language model")
 
@@ -31,6 +28,12 @@ def check_config(config: Any) -> None:
 def declared_window(config: Any) -> int | None:
     """Return the sliding window, ignoring stray keys that the config class does not define."""
     return next((getattr(config, key) for key in _WINDOW_KEYS if hasattr(type(config), key)), None) or None
+
+
+def expert_count(config: Any) -> int:
+    counts = (getattr(config, key, None) for key in _EXPERT_KEYS)
+    is_on = getattr(config, "is_moe", True) and getattr(config, "enable_moe_block", True)
+    return next((count for count in counts if is_on and isinstance(count, int) and count > 1), 0)
 
 
 def has_dropout(config: Any) -> bool:

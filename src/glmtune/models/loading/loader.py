@@ -12,7 +12,7 @@ from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
 from glmtune.models.network import Network, Slot
 from glmtune.weights.quantization.codecs import Codec, Narrow, codec_named
-from glmtune.weights.quantization.layers import PackedEmbedding, PackedLinear, PackedMatrix
+from glmtune.weights.quantization.layers import PackedEmbedding, PackedExperts, PackedLinear, PackedMatrix
 
 _REMEDY = "config.json and the weight files must come from the same model."
 
@@ -29,10 +29,10 @@ def slots_of(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Slot
 
 def set_dtypes(network: Network, trained: Collection[nn.Parameter], dtype: torch.dtype) -> None:
     """Make the trained weights float32, freeze the others in `dtype`, and note the network's slots."""
-    module = network.module
+    module, in_float32 = network.module, {*trained, *network.float32_weights()}
     for weight in module.parameters():
         weight.requires_grad_(weight in trained)
-        weight.data = weight.data.to(torch.float32 if weight in trained else dtype)
+        weight.data = weight.data.to(torch.float32 if weight in in_float32 else dtype)
     stored = module.state_dict(keep_vars=True)
     paths = (
         name.rpartition(".") for name, _ in (*module.named_parameters(), *module.named_buffers()) if name in stored
@@ -51,6 +51,16 @@ def pack_frozen_weights(network: Network, plan: Plan, quantization: str | None) 
             network.slots |= _pack(module, paths, codec, plan.dtype, plan.device.type == "cuda")
             if quantization == "int4" and paths[0] in quantized:
                 _check_even_width(paths[0], module.get_submodule(paths[0]))
+    codec = codec_named(quantization) if quantization else Narrow(plan.narrow_dtype) if plan.narrow_dtype else None
+    for mixture in network.mixtures if codec else ():
+        for name, shape in mixture.shapes.items():
+            if quantization == "int4" and shape[1] % 2:
+                raise InputError(f"--quantize int4: {mixture.path} has an odd width, {shape[1]}.", "Use int8.")
+            assert codec
+            packed = PackedExperts(mixture.count, *shape, mixture.transposed, codec, plan.dtype)
+            delattr(mixture.experts, name)
+            mixture.experts.add_module(name, packed)
+            network.slots[f"{mixture.path}.{name}"] = Slot(packed, "values")
 
 
 @torch.no_grad()
@@ -65,7 +75,11 @@ def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
             if name not in waiting:
                 raise InputError(f"{path} has {name}, which the model has no place for, or has already.", _REMEDY)
             slot, place = waiting.pop(name), f"{path}: {name}"
-            if isinstance(slot.owner, PackedMatrix) and not (stored_packed and _has_scales(slot)):
+            if isinstance(slot.owner, PackedExperts):
+                _check_fits(tensor, slot.owner.stored_shape, True, place)
+                for index, matrix in enumerate(tensor.detach()):
+                    slot.owner.fill_expert(index, matrix.T if slot.owner.transposed else matrix)
+            elif isinstance(slot.owner, PackedMatrix) and not (stored_packed and _has_scales(slot)):
                 _check_fits(tensor, slot.owner.shape[:: -1 if slot.transposed else 1], True, place)
                 slot.owner.fill(tensor.detach().T if slot.transposed else tensor.detach())
             else:

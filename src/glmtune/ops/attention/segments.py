@@ -39,10 +39,10 @@ class SegmentAttention:
     ) -> None:
         """`target_device` is the device to choose kernels for, if the tensors are elsewhere, as in a dry run."""
         self._target_device = target_device
-        self._segments = segments
+        self.segments = segments
         self._prefix = prefix
         self._prefix_length = prefix[0][0].shape[1] if prefix else 0
-        self._caches = caches or {}
+        self.caches = caches or {}
         # The backward pass keeps every mask it was given, so layers share them.
         self._masks: dict[tuple[int, int, int | None, torch.dtype], Tensor] = {}
 
@@ -60,15 +60,15 @@ class SegmentAttention:
     ) -> Tensor:
         """Take [heads or groups, tokens, head size] inputs, and return [tokens, heads, head size]."""
         dtype = value.dtype  # Under autocast, RoPE may have upcast the other two.
-        lengths = [segment.length for segment in self._segments]
+        lengths = [segment.length for segment in self.segments]
         # One split has one backward node; a slice for each segment would each allocate a full-size gradient.
         queries, keys, values = (tensor.to(dtype).split(lengths, dim=1) for tensor in (query, key, value))
         prefix = (self._prefix[layer][0].to(dtype), self._prefix[layer][1].to(dtype)) if self._prefix else None
 
         seen: list[KeysValues] = []
         outputs = []
-        for index, segment in enumerate(self._segments):
-            cache = self._caches.get(index)
+        for index, segment in enumerate(self.segments):
+            cache = self.caches.get(index)
             before = prefix if segment.parent is None else seen[segment.parent]
             visible = keys[index], values[index]
             if before is not None and not (cache and cache.length(layer)):

@@ -35,7 +35,7 @@ class VarlenAttention(SegmentAttention):
     _indices: tuple[list[Call], Tensor | None] | None = None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
-        calls, token_order = self._indices = self._indices or _index(self._segments, self._prefix_length, query.device)
+        calls, token_order = self._indices = self._indices or _index(self.segments, self._prefix_length, query.device)
         window = settings.get("window")
         if window and window >= max(call.most_keys for call in calls) - self._prefix_length:
             window = None

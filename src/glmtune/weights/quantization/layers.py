@@ -31,9 +31,10 @@ class PackedMatrix(nn.Module):
         """The memory that a matmul unpacks into."""
         return min(self._tile_rows, self.shape[0]) * self.shape[1] * self.dtype.itemsize
 
-    def fill(self, weight: Tensor) -> None:
+    def fill(self, weight: Tensor, first_row: int = 0) -> None:
+        values, scales = (each[first_row : first_row + len(weight)] for each in (self.values, self.scales))
         for rows in row_tiles(weight):
-            self.values[rows], self.scales[rows] = self.codec.pack(weight[rows].to(self.values.device))
+            values[rows], scales[rows] = self.codec.pack(weight[rows].to(self.values.device))
 
     def unpacked(self, rows: slice | Tensor = slice(None)) -> Tensor:
         values = self.values[rows]
@@ -62,6 +63,31 @@ class PackedMatrix(nn.Module):
 
     def _new_buffer(self, rows: int) -> Tensor:
         return self.values.new_empty(rows, self.shape[1], dtype=self.dtype)
+
+
+class PackedExperts(PackedMatrix):
+    """One projection of all of a layer's experts, packed as their [outputs, inputs] matrices one below another."""
+
+    def __init__(
+        self, count: int, outputs: int, inputs: int, transposed: bool, codec: Codec, dtype: torch.dtype
+    ) -> None:
+        super().__init__(count * outputs, inputs, codec, dtype, on_gpu=False)
+        self.outputs, self.transposed, self._tile_rows = outputs, transposed, outputs
+        self.stored_shape = torch.Size([count, inputs, outputs] if transposed else [count, outputs, inputs])
+        """The shape of the weight that it replaces."""
+
+    def fill_expert(self, index: int, weight: Tensor, first_row: int = 0) -> None:
+        """Pack [rows, inputs] of one expert's matrix."""
+        self.fill(weight, index * self.outputs + first_row)
+
+    def matrices(self, experts: slice) -> Tensor:
+        rows = slice(experts.start * self.outputs, experts.stop * self.outputs)
+        return self.unpacked(rows).unflatten(0, (-1, self.outputs))
+
+    def __getitem__(self, expert: int | Tensor) -> Tensor:
+        """One expert's weight, as transformers' own forward pass reads it."""
+        [matrix] = self.matrices(slice(int(expert), int(expert) + 1))
+        return matrix.T if self.transposed else matrix
 
 
 class PackedLinear(nn.Linear):

@@ -32,6 +32,7 @@ class MethodOptions(Options):
         method="lora",
         alias="target_modules",
     )
+    lora_experts: bool = option(RECIPE, False, "adapt the routed experts of a mixture of experts too", method="lora")
     dora: bool = option(RECIPE, False, "use weight-decomposed LoRA (DoRA)", method="lora")
     rslora: bool = option(RECIPE, False, "scale by alpha / sqrt(rank) (rsLoRA)", method="lora")
     trainable_tokens: Tokens = option(

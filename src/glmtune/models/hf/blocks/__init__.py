@@ -1,0 +1,1 @@
+"""Our forward passes for blocks of transformers' models, by feature. `network.CausalNetwork` applies them."""
