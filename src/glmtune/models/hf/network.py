@@ -18,6 +18,7 @@ from glmtune.models.forwards import original_forwards
 from glmtune.models.hf.blocks.experts import find_mixtures, use_routed_experts
 from glmtune.models.hf.blocks.fused import use_fused_blocks
 from glmtune.models.hf.support import Unsupported
+from glmtune.models.hf.towers import language_model
 from glmtune.models.network import Network
 from glmtune.models.splits import Split, llama_splits
 from glmtune.ops.attention.segments import SegmentAttention
@@ -43,8 +44,9 @@ class CausalNetwork(Network):
 
     def __init__(self, module: Any) -> None:
         self.module = module
+        self.decoder = language_model(module)
         # Nothing is padded, and looking for padding would wait for the device.
-        module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+        self.decoder.warn_if_padding_and_no_attention_mask = lambda *_: None
         module.set_attn_implementation(ATTENTION)
         self.config = config = module.config.get_text_config()
         self.layers = _find_layers(module.get_decoder(), config.num_hidden_layers)
@@ -53,7 +55,7 @@ class CausalNetwork(Network):
         self._logit_cap = getattr(config, "final_logit_softcapping", None)
 
     def hidden_states(self, batch: Batch, attention: SegmentAttention) -> Tensor:
-        output = self.module.base_model(
+        output = self.decoder(
             input_ids=batch.input_ids[None], position_ids=batch.positions, use_cache=False, segment_attention=attention
         )
         return output.last_hidden_state.squeeze(0)
