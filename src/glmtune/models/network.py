@@ -54,6 +54,8 @@ class Network(ABC):
     layers: Sequence[nn.Module]
     device = torch.device("cpu")
     mixtures: Sequence[Mixture] = ()
+    recurrent: Mapping[int, nn.Module] = {}
+    """By the number of each layer that does not attend, the recurrent block that it has instead."""
     checkpointed_layers = 0
     slots: dict[str, Slot]
     """By the network's name for it, the place of each tensor that the checkpoint must have."""

@@ -69,7 +69,6 @@ def test_our_prefix_is_a_stock_key_value_cache_with_unmoved_positions(model_fold
     ("model_type", "settings", "named"),
     [
         ("mamba", {}, "recurrent layers"),
-        ("qwen3_next", {}, "recurrent layers"),
         ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "recurrent layers"),
     ],
 )

@@ -17,6 +17,7 @@ from glmtune.core.example import causal_example
 from glmtune.models.forwards import original_forwards
 from glmtune.models.hf.blocks.experts import find_mixtures, use_routed_experts
 from glmtune.models.hf.blocks.fused import use_fused_blocks
+from glmtune.models.hf.blocks.recurrent import find_recurrent, use_delta_rule
 from glmtune.models.hf.support import Unsupported
 from glmtune.models.hf.towers import language_model
 from glmtune.models.network import Network
@@ -51,6 +52,7 @@ class CausalNetwork(Network):
         self.config = config = module.config.get_text_config()
         self.layers = _find_layers(module.get_decoder(), config.num_hidden_layers)
         self.mixtures = find_mixtures(module)
+        self.recurrent = find_recurrent(self.layers, config)
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._logit_cap = getattr(config, "final_logit_softcapping", None)
 
@@ -97,6 +99,8 @@ class CausalNetwork(Network):
         use_fused_blocks(self.module)
         for mixture in self.mixtures:
             use_routed_experts(mixture, device)
+        for block in self.recurrent.values():
+            use_delta_rule(block, device)
 
     @contextmanager
     def as_stock(self) -> Iterator[None]:

@@ -27,7 +27,9 @@ _ODD_HEAD = "logits that differ from ours, from a head that is more than its out
 @without_tf32()
 def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> None:
     """Raise if the logits differ, or FloatingPointError if they are not finite. `longest` is the context length."""
-    if any(isinstance(module, nn.Conv1d) for layer in network.layers for module in layer.modules()):
+    others = {module for layer in network.layers for module in layer.modules()}
+    others -= {block.conv1d for block in network.recurrent.values()}
+    if any(isinstance(module, nn.Conv1d) for module in others):
         raise Unsupported("convolutions along the sequence, which would run from one example into the next")
     example, other = _examples(network, longest)
     is_half = dtype != torch.float32
@@ -100,14 +102,15 @@ def _examples(network: CausalNetwork, longest: int | None) -> list[Example]:
 
 def _check_attention_calls(network: CausalNetwork) -> None:
     calls = network.attention_calls
-    if not calls:
+    attending = [layer for layer in range(len(network.layers)) if layer not in network.recurrent]
+    if attending and not calls:
         raise Unsupported("attention that transformers does not let us replace")
-    if [call.layer for call in calls] != list(range(len(network.layers))):
+    if [call.layer for call in calls] != attending:
         raise Unsupported("layers that do not each attend exactly once")
     # A real window is too long for the logits to show, so check that the right layers ask for it.
     window, asked = declared_window(network.config), [call.window for call in calls]
     if layer_types := getattr(network.config, "layer_types", None):
-        agrees = [bool(window) and kind == "sliding_attention" for kind in layer_types] == list(map(bool, asked))
+        agrees = [bool(window) and layer_types[n] == "sliding_attention" for n in attending] == list(map(bool, asked))
     else:
         agrees = bool(window) == any(asked)
     if not agrees:

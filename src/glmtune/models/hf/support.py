@@ -8,6 +8,7 @@ _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num
 _WINDOW_KEYS = ("sliding_window", "window_size", "sliding_window_size", "attention_window_size")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba"}
+RECURRENT = "recurrent layers of a kind whose state would run from one example into the next"
 
 
 class Unsupported(Exception):
@@ -17,8 +18,10 @@ class Unsupported(Exception):
 def check_config(config: Any) -> None:
     """Refuse the unsupported features that a config shows. The probe catches the rest."""
     layer_types = set(getattr(config, "layer_types", None) or ())
+    if hasattr(config, "linear_conv_kernel_dim"):  # A delta rule, if `blocks.recurrent` recognizes the modules.
+        layer_types.discard("linear_attention")
     if config.model_type in ("rwkv", "xlstm") or layer_types & _RECURRENT_LAYERS:
-        raise Unsupported("recurrent layers, whose state would run from one example into the next")
+        raise Unsupported(RECURRENT)
     if other := layer_types - _ATTENTION_LAYERS:
         raise Unsupported(f"layers of type {', '.join(sorted(other))}")
     if getattr(config, "is_encoder_decoder", False):
