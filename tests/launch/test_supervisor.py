@@ -1,7 +1,6 @@
 """A dead or stalled rank ends the whole job, and the same command resumes it, under every launcher."""
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -10,7 +9,8 @@ import pytest
 
 import glmtune
 
-from support import build, forks, many, runs, tiny
+from support import build, many, runs, tiny
+from support.processes import forks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and loopback interface")
 
@@ -42,7 +42,6 @@ def start(job, tmp_path_factory):
 
     def run(launcher, output, *more, job=job, fault="", spawn=False, **settings):
         environment = many.environment(FAULT=fault, **settings)
-        environment["PYTHONPATH"] += os.pathsep + str(forks.FAULTS)
         command = [*launcher, "train", *runs.flags(job), "--output", output, "--json", *more]
         return forks.Command(command, tmp_path_factory.mktemp("logs"), environment, spawn)
 
@@ -63,12 +62,14 @@ def start(job, tmp_path_factory):
 def test_a_fault_in_one_rank_ends_them_all(start, job, uninterrupted, launcher, fault, engine, message, tmp_path):
     command, more = (GLMTUNE, ["--nproc", 2]) if launcher == "own" else ([*many.torchrun(2), "-m", "glmtune"], [])
     more += ["--engine", engine, "--stall-timeout", TIMEOUT]
-    status, _, err = start(command, tmp_path, *more, fault=fault, spawn=fault == "raise").finish()
+    status, _, err = start(command, tmp_path, *more, fault=fault).finish()
     assert time.time() - (tmp_path / "metrics.jsonl").stat().st_mtime < TIMEOUT + 15
     assert (status, err.count("\nError: "), message in err) == (1, 1, True), err
     assert "at step 3, while training" in err
     assert all(f"Rank {rank} on" in (tmp_path / "stacks.txt").read_text() for rank in (0, 1))
-    glmtune.train(**job, output=tmp_path, **({"nproc": 2, "engine": engine} if fault == "raise" else {}))
+    # These ranks are new interpreters, whose slow imports must not be taken for a stall.
+    on_two = {"nproc": 2, "engine": engine, "stall_timeout": TIMEOUT}
+    glmtune.train(**job, output=tmp_path, **(on_two if fault == "raise" else {}))
     many.assert_close_run(tmp_path, uninterrupted)
 
 

@@ -1,5 +1,6 @@
 """The prediction, the choice of a plan, and the refusal when there is none. `benchmarks/` measures real memory."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ from glmtune.core.config.options import TrainOptions
 from glmtune.core.system.sizes import GIB, MIB, parse_size, show_size
 from glmtune.devices import memory
 from glmtune.engines.gradients import accumulate_gradients
-from glmtune.methods.tuned import TunedModel
+from glmtune.models.loading.weight_store import ResidentWeights
 from glmtune.models.registry import open_family
 from glmtune.planning import disk
 from glmtune.planning.estimator.dry_run import DryRun
@@ -59,6 +60,12 @@ def config_only(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def plan_with_no_room(deep, long_record):
+    """A function that returns the long record's plan under a limit that nothing fits."""
+    return functools.cache(lambda: glmtune.plan(model=deep, data=long_record, max_length=4096, memory_limit="1MiB"))
+
+
 def real_peak(work):
     """The peak of torch's allocations, including the kernels' scratch space."""
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -96,9 +103,9 @@ def test_the_first_tile_of_a_packed_matrix_shows_what_all_need(deep, monkeypatch
     assert dry_run.training(plan, batch).sum(axis=1).max() == pytest.approx(real, rel=0.05)
 
 
-def test_a_limit_changes_the_plan_and_not_the_result(deep, long_record, tmp_path):
+def test_a_limit_changes_the_plan_and_not_the_result(deep, long_record, plan_with_no_room, tmp_path):
     job = {"model": deep, "data": long_record, "max_steps": 2, "max_length": 4096}
-    free, leanest = glmtune.plan(**job), glmtune.plan(**job, memory_limit="1MiB")
+    free, leanest = glmtune.plan(**job), plan_with_no_room()
     assert (free["fits"], leanest["fits"], free["plan"]["recomputed_layers"]) == (True, False, 0)
     limit = int((free["peak_bytes"] + leanest["peak_bytes"]) / 2 / 0.97)
     held = glmtune.plan(**job, memory_limit=limit)
@@ -113,10 +120,12 @@ def test_a_limit_changes_the_plan_and_not_the_result(deep, long_record, tmp_path
     assert runs.losses(tmp_path / "held") == pytest.approx(runs.losses(tmp_path / "free"), abs=1e-5)
 
 
-def test_what_cannot_fit_is_refused_before_loading_with_its_record(cli, deep, long_record, tmp_path, monkeypatch):
+def test_what_cannot_fit_is_refused_before_loading_with_its_record(
+    cli, deep, long_record, plan_with_no_room, tmp_path, monkeypatch
+):
     job = {"model": deep, "data": long_record, "max_length": 4096}
-    limit = int((glmtune.plan(**job, memory_limit="1MiB")["peak_bytes"] - 2 * MIB) / 0.97)
-    monkeypatch.setattr(TunedModel, "load", None)
+    limit = int((plan_with_no_room()["peak_bytes"] - 2 * MIB) / 0.97)
+    monkeypatch.setattr(ResidentWeights, "load_into", None)
     outcome = cli("train", *runs.flags(job), "--memory-limit", limit, "--output", tmp_path / "run")
     assert outcome.status == 2 and f"{long_record}:6" in outcome.err and "--max-length" in outcome.err
     assert not (tmp_path / "run").exists()

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +12,14 @@ import torch
 import glmtune
 from glmtune.commands import train
 
-from support import forks, onednn, runs, unplanned
+from support import onednn, runs, unplanned
+from support.processes import forks
+
+TESTS = Path(__file__).resolve().parents[1]
 
 
 def environment(**more):
-    paths = os.pathsep.join(filter(None, [str(forks.TESTS), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"} | more
 
 

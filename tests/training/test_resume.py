@@ -14,7 +14,8 @@ import pytest
 import glmtune
 from glmtune.engines.native import NativeEngine
 
-from support import build, forks, runs, tiny
+from support import build, runs, tiny
+from support.processes import forks
 
 
 @pytest.fixture
@@ -43,18 +44,27 @@ def interrupt(monkeypatch):
     return run
 
 
+def snapshot(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
 @pytest.mark.parametrize(
-    ("options", "stride"),
-    [({"lora_dropout": 0.1, "keep_checkpoints": 1}, 1), ({"method": "full"}, 7)],
+    ("options", "stride", "resumes_copies"),
+    [({"lora_dropout": 0.1, "keep_checkpoints": 1}, 23, True), ({"method": "full"}, 7, False)],
     ids=["lora", "full"],
 )
-def test_kill_9_at_every_change_to_the_disk(job, options, stride, tmp_path):
+def test_kill_9_at_every_change_to_the_disk(job, options, stride, resumes_copies, tmp_path):
     job |= options | {"max_steps": 4, "sample_tokens": 2}
-    command = [sys.executable, forks.FAULTS / "crash.py", tmp_path, json.dumps(job), stride]
+    command = [sys.executable, "-m", "support.processes.crash", tmp_path, json.dumps(job), stride]
     status, _, err = forks.Command(command, tmp_path).finish(timeout=900)
     assert status == 0, err
-    victims = list(tmp_path.glob("killed-*"))
-    assert len(victims) > 60 / stride
+    copies, victims = list(tmp_path.glob("copy-*")), list(tmp_path.glob("killed-*"))
+    assert len(copies) > 60 and len(victims) > 60 / stride
+    for victim in victims:  # A copy stands for a kill at the same change.
+        if (copy := tmp_path / victim.name.replace("killed", "copy")).exists():
+            assert snapshot(copy).keys() == snapshot(victim).keys()
+    if resumes_copies:
+        victims += {frozenset(snapshot(copy).items()): copy for copy in copies}.values()
     assert any(list(folder.glob("checkpoints/.glmtune-scratch-new/*")) for folder in victims)
     for folder in victims:
         glmtune.train(**job, output=folder)
@@ -94,10 +104,8 @@ def test_an_interrupted_evaluation_is_made_up(job, interrupt, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops_and_a_second_process_is_refused(cli, job, number, tmp_path):
     job |= {"max_steps": 10**6, "save_steps": 10**6, "output": (run := tmp_path / "run")}
-    first, metrics = (
-        forks.Command([sys.executable, "-m", "glmtune", "train", *runs.flags(job)], tmp_path),
-        run / "metrics.jsonl",
-    )
+    metrics = run / "metrics.jsonl"
+    first = forks.Command([sys.executable, "-m", "glmtune", "train", *runs.flags(job)], tmp_path)
     try:
         while first.is_running() and not (metrics.exists() and metrics.stat().st_size):
             time.sleep(0.05)
@@ -177,10 +185,6 @@ def test_a_finished_run_is_left_alone_or_made_longer(job, tmp_path):
     runs.assert_same_run(tmp_path / "run", tmp_path / "whole")
     with pytest.raises(glmtune.InputError, match="can only be made longer"):
         glmtune.train(**job | {"max_steps": 5})
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_another_recipe_is_refused_by_name_and_nothing_is_lost(job, tmp_path):

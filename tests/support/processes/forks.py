@@ -8,12 +8,11 @@ import subprocess
 import sys
 import traceback
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
-TESTS = Path(__file__).resolve().parents[1]
-FAULTS = TESTS / "support" / "faults"
+from support.processes import faults
+
 _SLOW_IMPORTS = [
     *("joblib", "peft", "pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.run"),
     *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
@@ -49,6 +48,7 @@ class Command:
     """A running `python -m module ...` or `python script ...`, with its output in files under `logs`.
 
     It is a fork, as are the Python processes that it starts, unless `spawn` asks for new interpreters.
+    In a fork, rank 1 suffers the fault that $FAULT names.
     """
 
     def __init__(self, command, logs, environment=None, spawn=False):
@@ -103,8 +103,8 @@ def _instead_of_exec(command, environment):
 
 def _run(command):
     try:
-        if "FAULT" in os.environ:
-            runpy.run_path(FAULTS / "sitecustomize.py")
+        if os.environ.get("RANK") == "1" and os.environ.get("FAULT"):
+            faults.inject(os.environ["FAULT"])
         if "-m" in command[:3]:
             sys.argv = command[command.index("-m") + 1 :]
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -1,0 +1,1 @@
+"""Start, break and kill the processes of a job. Start at `forks`."""
