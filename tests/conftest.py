@@ -80,22 +80,22 @@ def shared():
     folder = (Path(__file__).resolve().parents[2] / "shared").resolve()
     if not (folder / "reference").is_dir():
         _unavailable("needs the reference data in ../shared")
-    _keep_glm4_tokenizers_of(folder)
+    _cache_glm4_tokenizers()
     return folder
 
 
-def _keep_glm4_tokenizers_of(unchanging):
-    """Cache the GLM-4 tokenizers under a folder. Converting one takes longer than training its tiny model."""
+def _cache_glm4_tokenizers():
+    """Convert each once, by the content of its files: it takes longer than training its tiny model."""
     from glmtune.models.glm.chatglm import family
 
     load, kept = family.load_glm4_tokenizer, {}
 
-    def load_once(path, *rest):
-        if not path.is_relative_to(unchanging):
-            return load(path, *rest)
-        if path not in kept:
-            kept[path] = load(path, *rest)
-        return copy.copy(kept[path])  # `--template plain` sets its chat template.
+    def load_once(path, folder, embedding_rows):
+        files = path, *map(folder.tokenizer_file, ("tokenizer_config.json", "chat_template.jinja"))
+        key = embedding_rows, *(file.is_file() and file.read_bytes() for file in files)
+        if key not in kept:
+            kept[key] = load(path, folder, embedding_rows)
+        return copy.copy(kept[key])  # `--template plain` sets its chat template.
 
     family.load_glm4_tokenizer = load_once
 
