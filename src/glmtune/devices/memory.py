@@ -112,7 +112,7 @@ def warning_past(limit: int | None) -> Iterator[None]:
             if (used := peak if peak > earlier else resident_bytes()) > limit:
                 log.log(
                     logging.ERROR if place and place.rank else logging.WARNING,  # Other ranks show only errors.
-                    "%s has used %s, which is past the --memory-limit of %s. A lower limit gives a leaner plan.",
+                    "%s has used %s, which is past the --memory-limit of %s. A lower limit gives a smaller plan.",
                     f"Rank {place.rank}" if place else "The job",
                     show_size(used),
                     show_size(limit),
