@@ -17,7 +17,8 @@ from hypothesis import HealthCheck, settings
 from glmtune.cli.main import main
 from glmtune.core.system.garbage_collection import collect_less_often
 
-from support import real_templates, tiny, unplanned
+from support import tiny, unplanned
+from support.data import real_templates
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -37,7 +37,7 @@ from glmtune.core.system.sizes import parse_size
 from glmtune.data.formats.xlsx.number_formats import NotReproducible, shown_number, shown_text
 from glmtune.data.pretraining.indexed import IndexedDataset, Writer
 
-from support.reading import Reader
+from support.data.reading import Reader
 
 CASES = Path(__file__).parent / "cases"
 SECONDS_OF_A_HANG = 10

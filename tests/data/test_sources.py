@@ -6,7 +6,7 @@ import glmtune
 from glmtune import InputError
 
 from support import tiny
-from support.reading import EXPECTED, HEADER, RECORDS, ROWS, Reader, table
+from support.data.reading import EXPECTED, HEADER, RECORDS, ROWS, Reader, table
 
 
 @pytest.fixture

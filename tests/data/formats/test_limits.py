@@ -12,8 +12,8 @@ from glmtune.cli.compat.translate import translate
 from glmtune.core.system.sizes import MIB
 from glmtune.data.formats.records import MAX_CHARACTERS
 
-from support.reading import Reader
-from support.workbooks import SHEET, edited, with_cell
+from support.data.reading import Reader
+from support.data.workbooks import SHEET, edited, with_cell
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ from glmtune.data.formats import json_files, readers
 from glmtune.data.formats.records import MAX_CHARACTERS, Record
 
 from support import tiny
-from support.reading import EXPECTED, HEADER, RECORDS, ROWS, Reader, table
-from support.workbooks import workbook
+from support.data.reading import EXPECTED, HEADER, RECORDS, ROWS, Reader, table
+from support.data.workbooks import workbook
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from glmtune.core.config.resolve import read_config
 
-from support.reading import EXPECTED, HEADER, ROWS, Reader, table
+from support.data.reading import EXPECTED, HEADER, ROWS, Reader, table
 
 CASES = Path(__file__).parents[2] / "cases" / "files"
 

@@ -14,7 +14,7 @@ from glmtune.core.example import Example, joined
 from glmtune.data.preprocessing.blank_infilling import continuation, infilling, room_for_text, with_blanks
 
 from support import build, runs, tiny
-from support.corpora import counting, documents_of, write_corpus
+from support.data.corpora import counting, documents_of, write_corpus
 
 BLANKS = Blanks(start=1, end=2, document_mask=3, token_mask=4, sentence_mask=5)
 

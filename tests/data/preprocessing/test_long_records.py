@@ -16,7 +16,7 @@ from glmtune.serving.served_model import ServedModel
 from glmtune.tokenization.jinja.encoder import ChatEncoder
 
 from support import build, tiny
-from support.real_templates import call, reply, result, user
+from support.data.real_templates import call, reply, result, user
 
 LIMIT = 200
 

@@ -21,7 +21,7 @@ from glmtune.planning.workload import Shape, steps_of
 from glmtune.training.schedule import Schedule
 
 from support import plain, runs, tiny
-from support.corpora import counting, documents_of, write_corpus, write_index
+from support.data.corpora import counting, documents_of, write_corpus, write_index
 
 pytestmark = pytest.mark.planned
 

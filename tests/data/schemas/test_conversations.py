@@ -7,7 +7,7 @@ import pytest
 from glmtune import InputError
 
 from support import tiny
-from support.reading import Reader
+from support.data.reading import Reader
 
 ROWS = [{"prompt": "你好\u2028a", "response": "b\nc"}, {"prompt": "d", "response": "e"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

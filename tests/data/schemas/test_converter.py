@@ -10,7 +10,7 @@ import glmtune
 from glmtune import InputError
 
 from support import runs, tiny
-from support.reading import Reader
+from support.data.reading import Reader
 
 NESTED = Path(__file__).parents[2] / "cases" / "nested_layout.jsonl"
 MOSS = """

@@ -16,7 +16,7 @@ from glmtune.data.formats.json_files import parse
 from glmtune.data.schemas.values import as_written
 
 from support import tiny
-from support.reading import Reader
+from support.data.reading import Reader
 
 CASES = Path(__file__).parents[2] / "cases"
 OVEN = {"name": "set_oven", "arguments": {"degrees": 90}}

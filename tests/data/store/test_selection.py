@@ -10,7 +10,7 @@ from glmtune.data.store import selection
 from glmtune.training.schedule import Schedule
 
 from support import runs, tiny
-from support.reading import load
+from support.data.reading import load
 
 
 def test_held_out_records_span_the_files_and_keep_their_own_report(llama, data, tmp_path):

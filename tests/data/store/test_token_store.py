@@ -18,7 +18,7 @@ from glmtune.data.store import building, token_store
 from glmtune.data.store import cache as cache_module
 
 from support import build, tiny
-from support.reading import load
+from support.data.reading import load
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from glmtune.core.system import cores
 from glmtune.data.store import building, workers
 
 from support import tiny
-from support.reading import load
+from support.data.reading import load
 
 
 def test_workers_give_the_same_store_and_small_data_starts_none(llama, tmp_path, monkeypatch):

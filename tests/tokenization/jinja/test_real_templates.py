@@ -16,7 +16,7 @@ from glmtune.exporting.checks.prompts import compare_prompts
 from glmtune.generation.detokenizer import IncrementalDetokenizer
 
 from support import build, tiny
-from support.real_templates import FERRY, OVEN, TOOLS, reply, result, user
+from support.data.real_templates import FERRY, OVEN, TOOLS, reply, result, user
 
 ASK = user("When is the boat?")
 CHATS = {

@@ -10,8 +10,8 @@ import transformers
 import glmtune
 
 from support import build, tiny
+from support.data.real_templates import FERRY, OVEN, TOOLS, call, reply, result, user
 from support.exports import write_adapter
-from support.real_templates import FERRY, OVEN, TOOLS, call, reply, result, user
 
 CASES = Path(__file__).parents[2] / "cases"
 OVEN_CALL = '<tool_call>\n{"name": "set_oven", "arguments": {"degrees": 220}}\n</tool_call>'

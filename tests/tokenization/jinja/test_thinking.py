@@ -12,7 +12,7 @@ from glmtune.core.config.options import ChatOptions, ServeOptions
 from glmtune.generation.continuation import Reply
 
 from support import build, tiny
-from support.real_templates import FERRY, OVEN, TOOLS, reply, result, user
+from support.data.real_templates import FERRY, OVEN, TOOLS, reply, result, user
 
 PLAIN = {"messages": [user("q"), reply("So.")]}
 REASONED = {"messages": [user("q"), reply("So.", reasoning="Hmm.")]}

@@ -9,8 +9,8 @@ import pytest
 from glmtune import InputError
 from glmtune.data.formats.xlsx.number_formats import shown_number
 
-from support.reading import Reader
-from support.workbooks import SHEET, edited, with_cell, workbook
+from support.data.reading import Reader
+from support.data.workbooks import SHEET, edited, with_cell, workbook
 
 CASES = Path(__file__).parents[3] / "cases" / "files"
 HEADER = ["prompt", "response"]

@@ -1,0 +1,1 @@
+"""Write and read the data files and chat templates that tests use."""
