@@ -20,13 +20,16 @@ class Contender:
     """In rivals/, with its flags."""
     packages: tuple[str, ...] = ()
     """Without any, it runs in this environment."""
+    is_stock: bool = False
+    """Whether it loads the model and the starting adapter itself, as those with packages do."""
 
 
 _TRL = ("trl==1.20.0", "peft==0.22.0", "transformers==5.27.1")
 GLMTUNE = Contender("glmtune")
 PADDED = Contender("a plain padded loop", ("padded_loop.py",))
+UNPADDED = Contender("transformers and peft, one example at a time", ("unpadded_loop.py",), is_stock=True)
 TRL_ONE_BY_ONE = Contender("TRL, batch 1, accumulated", ("with_trl.py",), _TRL)
-TRL_WHOLE_BATCH = Contender("TRL, whole batch, recomputed", ("with_trl.py", "--whole-batch"), _TRL)
+TRL_WHOLE_BATCH = Contender("TRL, whole batch, gradient checkpointing", ("with_trl.py", "--whole-batch"), _TRL)
 LLAMA_FACTORY = Contender("LLaMA-Factory, batch 1, accumulated", ("with_llamafactory.py",), ("llamafactory==0.9.5",))
 
 
@@ -38,6 +41,7 @@ class Run:
     """Seconds from the start of the process to the start of the first step."""
     peak_bytes: int
     shared_tokens: int
+    predicted_bytes: int | None
 
 
 def run(contender, job):
@@ -69,7 +73,14 @@ def run(contender, job):
     on_gpu = json.loads(options.read_text())["device"] == "cuda"
     first_step = logged[0] - started - steps[0]["seconds"]
     peak = summary["peak_bytes"] if on_gpu else resident
-    return Run(steps, summary["train_seconds"], first_step, peak, summary.get("shared_tokens", 0))
+    return Run(
+        steps,
+        summary["train_seconds"],
+        first_step,
+        peak,
+        summary.get("shared_tokens", 0),
+        summary.get("predicted_peak_bytes"),
+    )
 
 
 def _interpreter(packages):

@@ -10,7 +10,10 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 WORK = Path(os.environ.get("GLMTUNE_BENCHMARKS", HERE.parent / "build" / "benchmarks"))
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PUBLISHED = {
+    "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 MIB, GIB = 2**20, 2**30
 
 
@@ -53,7 +56,7 @@ def logged_losses():
 
 
 def model(name):
-    return SMOLLM if name == "smollm" else _made(name, name)
+    return PUBLISHED.get(name) or _made(name, name)
 
 
 def records(count, words, prompt_share=0.5):

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import contenders
-from contenders import GLMTUNE, LLAMA_FACTORY, PADDED, TRL_ONE_BY_ONE, TRL_WHOLE_BATCH, Contender
+from contenders import GLMTUNE, LLAMA_FACTORY, PADDED, TRL_ONE_BY_ONE, TRL_WHOLE_BATCH, UNPADDED, Contender
 from harness import GIB, HERE, WORK, model, python, uneven_records
 
 RECIPE = {"epochs": 1, "learning_rate": 2e-4, "schedule": "constant", "warmup_steps": 0}
@@ -28,10 +28,14 @@ class Job:
     rivals: list[Contender]
     times_the_fastest: float = 1.0
     times: dict[Contender, float] = field(default_factory=dict)
+    alpaca_records: int = 32
+    memory_error: float | None = None
+    """How far the predicted peak may be from the measured one."""
 
 
 PREFIX = {"method": "ptuning", "prefix_length": 128}
 ON_A_GPU = {"batch_size": 32, "device": "cuda", "dtype": "bfloat16"}
+ATTENTION = {"batch_size": 8, "lora_targets": "q_proj,k_proj,v_proj,o_proj"}
 JOBS = {
     "chat": Job(
         "smollm",
@@ -42,6 +46,10 @@ JOBS = {
         {TRL_WHOLE_BATCH: 4},
     ),
     "sql": Job("smollm", "spider", {"batch_size": 32}, [LLAMA_FACTORY, TRL_ONE_BY_ONE], 4),
+    "moe": Job("granite", "alpaca", ATTENTION, [UNPADDED], 1.5, alpaca_records=8, memory_error=0.05),
+    "moe-experts": Job(
+        "granite", "alpaca", ATTENTION | {"lora_experts": True}, [UNPADDED], 3, alpaca_records=8, memory_error=0.05
+    ),
     "chatglm-lora": Job("chatglm", 8, {"batch_size": 4}, [PADDED]),
     "chatglm-ptuning": Job("chatglm", 8, {"batch_size": 4} | PREFIX, [PADDED]),
     "gpu-chatglm-lora": Job("chatglm-wide", 640, ON_A_GPU, [PADDED]),
@@ -56,7 +64,7 @@ def records_of(job, files):
         return uneven_records(job.records)
     text = getattr(files, job.records).read_text(encoding="utf-8")
     if job.records == "alpaca":
-        rows = json.loads(text)[:32]
+        rows = json.loads(text)[: job.alpaca_records]
     else:
         rows = [json.loads(line) for line in text.split("\n") if line]
         random.Random(0).shuffle(rows)
@@ -74,7 +82,9 @@ def compare(name, job, files, rounds):
     options = {"model": str(model(job.model)), "data": str(records_of(job, files)), "device": "cpu"}
     options |= RECIPE | job.options
     (folder / "options.json").write_text(json.dumps(options))
-    work = python(HERE / "workload.py", folder, *["--for-peers"] * any(rival.packages for rival in job.rivals)).result
+    work = python(
+        HERE / "workload.py", folder, *["--for-peers"] * any(rival.packages or rival.is_stock for rival in job.rivals)
+    ).result
 
     runs, peaks = {contender: [] for contender in (GLMTUNE, *job.rivals)}, []
     for _ in range(rounds):  # In turn, so that a slow spell of the machine falls on all.
@@ -125,6 +135,11 @@ def disagreements(runs, tolerances):
 
 
 def misses(runs, job):
+    if job.memory_error:
+        error = max((run.predicted_bytes / run.peak_bytes - 1 for run in runs[GLMTUNE]), key=abs)
+        print(f"The largest error in glmtune's predicted memory is {error:+.1%}.")
+        if abs(error) > job.memory_error:
+            yield f"the predicted memory is off by {error:+.1%}"
     for rival in job.rivals:
         wanted = job.times.get(rival, job.times_the_fastest)
         if (ratio := middle(runs[rival], "seconds") / middle(runs[GLMTUNE], "seconds")) < wanted:
@@ -137,7 +152,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)} (default: those for a CPU)")
     parser.add_argument("--gpu", action="store_true", help="the jobs for a GPU, which download nothing")
-    parser.add_argument("--alpaca", type=Path, help="LLaMA-Factory's alpaca_en_demo.json, for `chat`")
+    parser.add_argument("--alpaca", type=Path, help="LLaMA-Factory's alpaca_en_demo.json, for `chat` and `moe*`")
     parser.add_argument("--spider", type=Path, help="Spider as JSONL with context, question and answer, for `sql`")
     parser.add_argument("--rounds", type=int, default=3)
     chosen = parser.parse_args()

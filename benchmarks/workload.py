@@ -1,6 +1,7 @@
 """Write down what glmtune will train on, so that the rivals do the same work. Run as a script: JOB [--for-peers]."""
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def opened(job):
 def starting_model(options, setup):
     dtype = torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype)
     plan = Plan(torch.device(options.device), dtype, 1, 1)
-    return TunedModel(setup.family, make_method(options, setup.family, None), plan).load(options.seed)
+    return TunedModel(setup.family, make_method(options, setup.family, None), plan).load(seed=options.seed)
 
 
 def write_for_peers(job, options, setup):
@@ -47,7 +48,7 @@ def main(job, for_peers):
     examples = [stored[index] for step in range(1, schedule.total + 1) for index in schedule.indices(step)]
     rows = [
         {name: getattr(example, name).tolist() for name in ("input_ids", "target_ids", "positions")}
-        | {"two_way": example.bidirectional}
+        | {"bidirectional": example.bidirectional}
         for example in examples
     ]
     (job / "examples.json").write_text(json.dumps(rows))
@@ -56,6 +57,8 @@ def main(job, for_peers):
     # A frozen weight takes a multiplication and an addition going forward, and again going back.
     network, architecture = setup.family.build(torch.float32), setup.family.architecture
     in_layers = sum(network.module.get_submodule(path).weight.numel() for path in network.linear_layers())
+    for mixture in network.mixtures:
+        in_layers += network.config.num_experts_per_tok * sum(map(math.prod, mixture.shapes.values()))
     targets = sum(example.target_count for example in examples)
     in_head = architecture.hidden_size * architecture.vocab_size
     flops = {"flops_of_a_token": 4 * in_layers, "flops_of_the_head": 4 * in_head * targets}

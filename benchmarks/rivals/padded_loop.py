@@ -40,7 +40,7 @@ def logits_of(model, examples):
     if isinstance(network, CausalNetwork):  # Padding on the right is hidden by the causal edge.
         return network.module(input_ids=ids, use_cache=False).logits.flatten(0, 1)
     positions = padded([torch.tensor(example["positions"]).T for example in examples])
-    bidirectional = torch.tensor([example["two_way"] for example in examples], device=ids.device)
+    bidirectional = torch.tensor([example["bidirectional"] for example in examples], device=ids.device)
     columns = torch.arange(-model.prefix_length, ids.shape[1], device=ids.device)
     mask = (columns <= columns[model.prefix_length :, None]) | (columns < bidirectional[:, None, None, None])
     batch = SimpleNamespace(input_ids=ids.flatten(), positions=positions.flatten(0, 1).T)

@@ -30,6 +30,8 @@ def compile_layers(network: Network) -> None:
         return (compiled if torch.is_grad_enabled() else eager)(*arguments, **named)
 
     share_graphs_between_layers()
+    for mixture in network.mixtures:  # Their shapes depend on the routing.
+        wrap_forward(mixture.experts, torch.compiler.disable(lambda forward, *arguments: forward(*arguments)))
     for layer in network.layers:
         wrap_forward(layer, partial(in_training, _compiled(layer.forward)))
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from glmtune.compat.torch import is_fake
 from glmtune.core.batch import send
 from glmtune.ops import matmul
 from glmtune.ops.kernels import Draw, Kernel, Operation, Sizes
@@ -47,6 +48,8 @@ GroupedMatmul = Callable[[Tensor, Tensor, Block], Tensor]
 
 def grouped_matmul(left: Tensor, right: Tensor, block: Block) -> Tensor:
     """[rows, a] x [experts, a, b] gives [rows, b]; [a, rows] x [rows, b] gives [experts, a, b]. No gradients."""
+    if len(block.bounds) > 2 and is_fake(left):  # A dry run for a GPU, which would take long to trace each expert.
+        return left.new_empty(*[len(block.runs)] * (right.ndim == 2), len(left), right.shape[-1])
     widths = (*right.shape[1:], len(left)) if right.ndim == 2 else right.shape[1:]
     if len(block.bounds) == 2 or any(width % 8 for width in widths):  # The kernel needs rows of whole 16 bytes.
         return _by_expert(left, right, block)

@@ -1,5 +1,6 @@
-"""Trace only the ends of each run of like layers: memory changes evenly between them, so its peak is at an end."""
+"""Trace only the first and last layers of each kind: memory changes evenly between them, so its peak is at one."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,33 +20,40 @@ from glmtune.weights.quantization.layers import PackedMatrix
 
 @contextmanager
 def layer_stubs(model: TunedModel, tracker: MemoryTracker) -> Iterator[None]:
-    """Compute only the first two and the last of each run of like layers. The others hold what the second held."""
+    """Compute the first two and the last layer of each kind. The others only hold as much as the second held."""
     layers = model.network.layers
-    kinds = [
-        (index < model.plan.checkpointed_layers, [(w.shape, w.requires_grad) for w in layer.parameters()])
-        for index, layer in enumerate(layers)
-    ]
+    kinds = [(index < model.plan.checkpointed_layers, _kind(layer)) for index, layer in enumerate(layers)]
+    alike: defaultdict[object, list[int]] = defaultdict(list)
+    for index, kind in enumerate(kinds):
+        alike[kind].append(index)
     live_before: dict[int, int] = {}
-    returns_tuple: dict[int, int | None] = {}
+    other_outputs: dict[object, tuple[Any, ...] | None] = {}
 
     def forward(index: int, real: Callable[..., Any], hidden: Tensor, *arguments: Any, **named: Any) -> Any:
-        live_before[index] = tracker.live
+        live_before[index], kind = tracker.live, kinds[index]
         for argument in (*arguments, *named.values()):
             if isinstance(argument, BlockedAttention):
                 _keep_widest_block(argument)
-        if index < 2 or kinds[index - 2 : index + 2] != [kinds[index]] * 4:
+        if index not in alike[kind][2:-1]:
             result = real(hidden, *arguments, **named)
-            returns_tuple[index] = len(result) if isinstance(result, tuple) else None
+            other_outputs[kind] = result[1:] if isinstance(result, tuple) else None
             return result
-        held = max(live_before[index] - live_before[index - 1], 0)
+        second = alike[kind][1]
+        held = max(live_before[second + 1] - live_before[second], 0)
         result = _LayerStub.apply(hidden, held, *(w for w in layers[index].parameters() if w.requires_grad))
-        length = returns_tuple[index] = returns_tuple[index - 1]
-        return result if length is None else (result, *[None] * (length - 1))
+        return result if (others := other_outputs[kind]) is None else (result, *others)
 
     with restoring_forwards(layers):
         for index, layer in enumerate(layers):
             wrap_forward(layer, partial(forward, index))
         yield
+
+
+def _kind(layer: nn.Module) -> tuple[object, ...]:
+    """What two layers have in common if they need the same memory: their shapes, their switches and their window."""
+    attributes = (item for module in layer.modules() for item in vars(module).items())
+    switches = (value for name, value in attributes if isinstance(value, bool | str) or name == "sliding_window")
+    return *((weight.shape, weight.requires_grad) for weight in layer.parameters()), *switches
 
 
 def _keep_widest_block(attention: BlockedAttention) -> None:
