@@ -40,7 +40,7 @@ def steps(draw, bidirectional):
 
 
 def arranged(examples, fewest):
-    with mock.patch.object(shared_prefix, "_FEWEST_WORTH_A_SEGMENT", fewest):
+    with mock.patch.object(shared_prefix, "_MIN_SEGMENT", fewest):
         return shared_prefix.with_shared_prefixes(examples)
 
 

@@ -315,7 +315,9 @@ def test_the_rows_reach_neither_the_base_nor_an_adapter_that_shares_it(base, tra
     stock(base("qwen3")).bfloat16().save_pretrained(folder)
     plain, alone = loaded(folder, narrow=narrow), loaded(folder, adapter, narrow=narrow)
     before = logits_of(plain)
-    assert_close(logits_of(serve._on_base(plain, Setup(ModelOptions(model=folder, adapter=adapter)))), logits_of(alone))
+    assert_close(
+        logits_of(serve._load_adapter(plain, Setup(ModelOptions(model=folder, adapter=adapter)))), logits_of(alone)
+    )
     assert torch.equal(logits_of(plain), before)
     with alone.without_adapter():
         assert_close(logits_of(alone), before)

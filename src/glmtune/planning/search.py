@@ -139,17 +139,16 @@ def _fastest_that_fits(
     for fastest in plans:
         if fits(fastest):
             return estimate(fastest)
-        if fits(leanest := leanest_plan(estimate.job, options, fastest)):
-            break
+        leanest = leanest_plan(estimate.job, options, fastest)
+        savings = list(dict.fromkeys([fastest, *_savings(options, fastest, leanest)]))
+        if fits(savings[-1]):
+            return estimate(savings[bisect_left(savings, True, lo=1, hi=len(savings) - 1, key=fits)])
+        if fits(checkpointed := replace(savings[-1], checkpointed_layers=leanest.checkpointed_layers)):
+            return _fewest_checkpointed(estimate, estimate(savings[-1]), estimate(checkpointed), room)
+        if fits(leanest):
+            return estimate(leanest)
         misses.append(estimate(leanest))
-    else:
-        return min(misses, key=lambda miss: (miss.host_bytes > (room.host or miss.host_bytes), miss.peak_bytes))
-    savings = list(dict.fromkeys([fastest, *_savings(options, fastest, leanest)]))
-    if fits(savings[-1]):
-        return estimate(savings[bisect_left(savings, True, lo=1, hi=len(savings) - 1, key=fits)])
-    if not fits(recomputed := replace(savings[-1], checkpointed_layers=leanest.checkpointed_layers)):
-        return estimate(leanest)
-    return _fewest_checkpointed(estimate, estimate(savings[-1]), estimate(recomputed), room)
+    return min(misses, key=lambda miss: (miss.host_bytes > (room.host or miss.host_bytes), miss.peak_bytes))
 
 
 def _fewest_checkpointed(

@@ -20,7 +20,7 @@ from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.placement import Placement
 from glmtune.models.loading.weight_store import FakeWeights
 from glmtune.models.network import Network
-from glmtune.planning.estimator.layer_stubs import layer_stubs, use_first_tiles_only
+from glmtune.planning.estimator.layer_stubs import layer_stubs, stub_packed_matmuls
 from glmtune.planning.estimator.memory_tracker import PARTS, MemoryTracker
 from glmtune.planning.job import Job
 from glmtune.planning.workload import MicroBatch
@@ -45,6 +45,7 @@ class DryRun:
             self.model = model = TunedModel(job.family, job.method(), plan, job.quantization, dropout, _placement(plan))
         self.unstreamed_bytes = job.family.unstreamed_bytes(model.network.slots.keys())
         whole, embeddings = model.tensors, model.embeddings  # Before tensor parallelism splits them.
+        stub_packed_matmuls(model)
         with self._mode, MemoryTracker(0, []):
             model.load(FakeWeights())
         self.trainable = model.trainable if job.training else {}
@@ -59,7 +60,6 @@ class DryRun:
         )
         packed = (module for module in model.modules.modules() if isinstance(module, PackedMatrix))
         self.unpacked_bytes = max((matrix.tile_bytes for matrix in packed), default=0)
-        use_first_tiles_only(model)
         if self._on_gpu and plan.dtype != torch.float32:
             _widen_layer_norms(model.network.module)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -62,15 +61,23 @@ def _keep_widest_block(attention: BlockedAttention) -> None:
     attention.spans = [replace(widest, queries=widest.queries[-QUERIES_IN_A_BLOCK:], entering=[], leaving=[])]
 
 
-def use_first_tiles_only(model: TunedModel) -> None:
-    """Trace one tile of each packed matrix: all its tiles are unpacked into the same buffer."""
+def stub_packed_matmuls(model: TunedModel) -> None:
+    """Replace each packed matrix's matmuls with two allocations: the result, and what dequantizing a tile takes."""
+    scratch_bytes: dict[object, int] = {}
 
-    def first(tiles: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-        return islice(tiles(), 1)
+    def matmul(matrix: PackedMatrix, width: int, rows: Tensor, bias: Tensor | None = None) -> Tensor:
+        if (kind := (matrix.shape, type(matrix.codec))) not in scratch_bytes:
+            with MemoryTracker(0, matrix.buffers()) as tracker:
+                next(matrix.tiles())
+            scratch_bytes[kind] = int(tracker.timeline().sum(axis=1).max())
+        result = rows.new_empty(len(rows), width)
+        rows.new_empty(scratch_bytes[kind], dtype=torch.uint8)
+        return result
 
     for matrix in model.network.module.modules():
         if isinstance(matrix, PackedMatrix):
-            matrix.tiles = partial(first, matrix.tiles)  # type: ignore[method-assign]
+            outputs, inputs = matrix.shape
+            vars(matrix).update(linear=partial(matmul, matrix, outputs), input_gradient=partial(matmul, matrix, inputs))
 
 
 class _LayerStub(torch.autograd.Function):
