@@ -208,6 +208,9 @@ def _peft(folder: Path, manifest: Manifest | None) -> Adapter:
         )
     for key, kind in {"r": int, "lora_alpha": int | float, "target_modules": list | str}.items():
         value = config.get(key)
+        if key == "target_modules" and not value and config.get("target_parameters"):
+            config[key] = []  # It adapts only experts.
+            continue
         odd_names = isinstance(value, list) and not all(isinstance(name, str) for name in value)
         if not value or not isinstance(value, kind) or odd_names:
             raise InputError(f"{path}: {key} is missing or wrong.", "Copy the adapter again.")

@@ -22,7 +22,7 @@ from glmtune.methods.lora.token_rows import TokenRows
 from glmtune.models.family import Family
 from glmtune.models.loading.loader import slots_of
 from glmtune.models.loading.placement import Placement
-from glmtune.models.network import Network
+from glmtune.models.network import EXPERT_PROJECTIONS, Network
 
 # Settings of a stored adapter that are passed on. Others can import code, or change what the adapter means.
 _HONOURED = {
@@ -64,7 +64,8 @@ class Lora(Method):
             with warnings.catch_warnings(), _without_bitsandbytes(), torch.device("meta"):
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer.
                 self._config = LoraConfig(task_type="CAUSAL_LM", **settings)
-                inject_adapter_in_model(self._config, network.module)
+                if self._config.target_modules or not self._experts.setting:
+                    inject_adapter_in_model(self._config, network.module)
         except (ValueError, TypeError, AttributeError, NotImplementedError, re.error) as error:
             if self._start is None:
                 raise
@@ -78,9 +79,10 @@ class Lora(Method):
                 for magnitude in layer.lora_magnitude_vector.values():
                     magnitude.get_lora_weight = _update_of  # type: ignore[assignment]
         # Now, because an engine replaces the weights, and peft would then hand out copies of them.
-        own = _adapter_tensors(network.module) if self._start else _new_tensors(network.module)
+        is_stored = self._start and self._config.target_modules
+        own = _adapter_tensors(network.module) if is_stored else _new_tensors(network.module)
         self._slots = slots_of(network.module, own)
-        copies = _copies_of_the_base(network.module, self._start) if self._start else {}
+        copies = _copies_of_the_base(network.module, self._start) if self._start and is_stored else {}
         self._experts.attach()
         if self._start:
             self._copies = slots_of(network.module, copies)
@@ -145,6 +147,10 @@ def _targets(network: Network, wanted: list[str]) -> list[str]:
 
     for name in wanted:
         if not any(f".{path}".endswith(f".{name}") for path in linear):
+            if network.mixtures and name.rpartition(".")[2] in ("experts", *EXPERT_PROJECTIONS):
+                raise InputError(
+                    f"--lora-targets {name}: only the routed experts have that name.", "Use --lora-experts."
+                )
             match = nearest(name, short)
             raise InputError(
                 f"--lora-targets {name}: the model's layers have no such linear layer. They have {', '.join(short)}.",
