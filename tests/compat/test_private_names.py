@@ -52,6 +52,17 @@ def test_transformers():
     assert generation[transformers_names.FROM_MODEL_CONFIG_KEY]
 
 
+def test_the_conversion_mapping_of_transformers():
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "vocab_size": 8}
+    with torch.device("meta"):
+        rename = transformers_names.checkpoint_renamer(transformers.MixtralModel(transformers.MixtralConfig(**sizes)))
+    name, converter, pattern = rename("layers.0.block_sparse_moe.experts.3.w3.weight")
+    assert name == "layers.0.mlp.experts.gate_up_proj" and converter.source_patterns.index(pattern) == 1
+    assert transformers_names.conversion_steps(converter) == [("MergeModulelist", 0), ("Concatenate", 1)]
+    transposing, *_ = transformers.conversion_mapping.get_checkpoint_conversion_mapping("qwen3_vl_moe")
+    assert transformers_names.transposes_only_misfits(transposing)
+
+
 def test_deepspeed():
     """Read from its source, since importing it takes seconds. The engine tests run these names."""
     if not (spec := importlib.util.find_spec("deepspeed")):

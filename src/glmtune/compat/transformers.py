@@ -32,3 +32,36 @@ def gated_activation(experts: Any, swiglu: Callable[[Any], Any]) -> Callable[[An
 
     is_plain = type(experts)._apply_gate is moe._default_apply_gate
     return swiglu if is_plain and type(experts.act_fn).__name__ in ("SiLU", "SiLUActivation") else experts._apply_gate
+
+
+def checkpoint_renamer(model: Any) -> Callable[[str], tuple[str, Any, str | None]]:
+    """Map a stored name to the model's, as `from_pretrained` does, with the converter and its pattern that matched."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, rename_source_key
+
+    transforms = get_model_conversion_mapping(model)
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings: list[Any] = [each for each in transforms if not isinstance(each, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    names, prefix = dict.fromkeys(model.state_dict(), True), model.base_model_prefix
+
+    def rename(stored: str) -> tuple[str, Any, str | None]:
+        name, pattern = rename_source_key(stored, renamings, converters, prefix, names)
+        if name not in names and stored in names:
+            return stored, None, None
+        return name, by_pattern[pattern] if pattern else None, pattern
+
+    return rename
+
+
+def conversion_steps(converter: Any) -> list[tuple[str, *tuple[int, ...]]]:
+    """A converter's operations, each as its class's name and the dimensions that it acts on."""
+    return [
+        (type(step).__name__, *(getattr(step, key) for key in ("dim", "dim0", "dim1") if hasattr(step, key)))
+        for step in converter.operations
+    ]
+
+
+def transposes_only_misfits(converter: Any) -> bool:
+    """Whether a transposing converter leaves alone a tensor that has the model's shape already."""
+    return bool(converter.operations[0].check_dims)

@@ -72,6 +72,10 @@ class DdpPlacement(Placement):
                 copy_by_tiles(local[first:last], section[first - row : last - row])
             row += len(section)
 
+    def shard_start(self, weight: Tensor) -> int | None:
+        self._world.tick()
+        return None if self._spec(weight).parts > 1 else self._first_row(weight) * weight.shape[1:].numel()
+
     def deferred(self, weight: Tensor, local: Tensor | None = None) -> DeferredTensor:
         own, spec = self.local(weight) if local is None else local, self._spec(weight)
 

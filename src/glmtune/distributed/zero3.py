@@ -55,6 +55,10 @@ class Zero3Placement(DdpPlacement):
         copy_by_tiles(local[: len(own)], own)
         local[len(own) :] = 0
 
+    def shard_start(self, weight: Any) -> int | None:
+        start = super().shard_start(weight)
+        return self._replica * len(self.local(weight)) if hasattr(weight, "ds_tensor") else start
+
     def _run(self, forward: Callable[[], Result]) -> Result:
         if self._is_hooked:
             return forward()

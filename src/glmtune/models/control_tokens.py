@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +9,9 @@ from torch import Tensor, nn
 from glmtune.core.chat.template import Template
 from glmtune.core.errors import InputError
 from glmtune.models.family import Family
-from glmtune.models.glm.published import PublishedFamily
 from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.network import Network
 from glmtune.tokenization.sentence_piece import PieceTemplate
-from glmtune.weights.files import read_tensors
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.layers import PackedEmbedding, PackedLinear
 
@@ -122,20 +119,10 @@ def _evenly(ids: Sequence[int]) -> Sequence[int]:
 def _stored_matrices(family: Family, layers: TokenLayers) -> Iterator[tuple[str, Tensor]]:
     """Yield the embedding's and the head's weights by layer path, memory-mapped if possible."""
     waiting = [layers.embedding] if layers.is_tied else [layers.embedding, layers.head]
-    if isinstance(family, PublishedFamily):
-        for _, tensors in family.stored_tensors([f"{path}.weight" for path in waiting]):
-            for name, tensor in tensors:
-                if (path := name.removesuffix(".weight")) in waiting and tensor.shape == layers.shapes[path]:
-                    yield path, tensor
-                    waiting.remove(path)
-                    if not waiting:
-                        return
-        return
-    # transformers renames some models' tensors, and only while loading them all. Few others have this shape.
-    shapes = set(layers.shapes.values())
-    stored = {name: tensor for name, tensor in read_tensors(family.folder.weight_files) if tensor.shape in shapes}
-    pairs = [(path, name) for path in waiting for name in stored if stored[name].shape == layers.shapes[path]]
-    for path, name in sorted(pairs, key=lambda pair: -SequenceMatcher(None, f"{pair[0]}.weight", pair[1]).ratio()):
-        if path in waiting and name in stored:
-            waiting.remove(path)
-            yield path, stored.pop(name)
+    for _, tensors in family.stored_tensors([f"{path}.weight" for path in waiting]):
+        for name, tensor in tensors:
+            if (path := name.removesuffix(".weight")) in waiting and tensor.shape == layers.shapes[path]:
+                yield path, tensor if isinstance(tensor, Tensor) else tensor.deferred().whole()
+                waiting.remove(path)
+                if not waiting:
+                    return

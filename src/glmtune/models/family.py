@@ -14,8 +14,9 @@ from glmtune.core.chat.template import Template
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
 from glmtune.models.state_dict_adapter import StateDictAdapter
-from glmtune.weights.files import NamedTensors
+from glmtune.weights.joined import StoredTensor
 
+StoredTensors = Iterable[tuple[str, StoredTensor]]
 PrefixFormat = Literal["ptuning", "peft"]
 Layout = Literal["transformers", "original"]
 """Whose code reads the files: that of transformers, or that which the model was published with."""
@@ -92,7 +93,7 @@ class Family(ABC):
 
     @property
     def matrix_dtype(self) -> torch.dtype | None:
-        """The one dtype of all the float matrices in the files, if they have one."""
+        """The dtype of the float matrices in the files, but for the network's `in_other_dtypes`, if they have one."""
         return self.folder.matrix_dtype
 
     @abstractmethod
@@ -100,7 +101,7 @@ class Family(ABC):
         """Return the network, with its weights on the meta device."""
 
     @abstractmethod
-    def stored_tensors(self, wanted: Collection[str]) -> Iterable[tuple[Path, NamedTensors]]:
+    def stored_tensors(self, wanted: Collection[str]) -> Iterable[tuple[Path, StoredTensors]]:
         """Return each weight file with its tensors, under the network's names."""
 
     def unstreamed_bytes(self, wanted: Collection[str]) -> int:

@@ -57,6 +57,8 @@ class Network(ABC):
     recurrent: Mapping[int, nn.Module] = {}
     """By the number of each layer that does not attend, the recurrent block that it has instead."""
     checkpointed_layers = 0
+    in_other_dtypes: frozenset[str] = frozenset()
+    """The names of the few matrices that are not stored in the family's `matrix_dtype`."""
     slots: dict[str, Slot]
     """By the network's name for it, the place of each tensor that the checkpoint must have."""
 

@@ -1,6 +1,6 @@
 """The mapping between the tensors of a network and those of its family's files."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -38,6 +38,10 @@ class StateDictAdapter:
     def lora_from_files(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> PeftLora:
         """Translate a stored LoRA adapter to the network's names."""
         return config, tensors
+
+    def lora_exclusions(self, excluded: Collection[str] | None) -> Collection[str] | None:
+        """Extend peft's `exclude_modules` by the published model's modules that the network is without."""
+        return excluded
 
     def stored_layers(self, paths: Iterable[str]) -> dict[str, list[str]]:
         """Map the stored path of each of these linear layers to all the network's layers that it fuses."""

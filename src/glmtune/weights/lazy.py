@@ -12,7 +12,7 @@ from glmtune.weights.writing import DeferredTensor
 
 
 class LazyTensor(Tensor):
-    """A read-only tensor that is read as float32 on each use: by tiles for a matmul or a look-up, else whole."""
+    """A read-only tensor that is read as float32 on each use: by tiles or by experts where it can be, else whole."""
 
     source: DeferredTensor
 
@@ -29,6 +29,8 @@ class LazyTensor(Tensor):
             return args[1]._times(args[0], args[2])
         if func is functional.embedding and (kwargs or {}).get("max_norm") is None:
             return args[1]._rows(args[0])
+        if func is Tensor.__getitem__ and isinstance(args[1], slice) and args[0].source.matrix:
+            return args[0]._matrices(args[1])
         with DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -49,6 +51,14 @@ class LazyTensor(Tensor):
         for rows, tile in self._tiles():
             whole[rows] = tile
         return whole
+
+    def _matrices(self, experts: slice) -> Tensor:
+        assert self.source.matrix
+        indices = range(len(self))[experts]
+        found = torch.empty(len(indices), *self.shape[1:], dtype=self.dtype, device=self.device)
+        for place, index in zip(found, indices, strict=True):
+            place.copy_(self.source.matrix(index))
+        return found
 
     def _times(self, input: Tensor, bias: Tensor | None) -> Tensor:
         output = input.new_empty(*input.shape[:-1], len(self))

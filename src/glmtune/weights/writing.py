@@ -11,13 +11,14 @@ from torch import Tensor
 
 from glmtune.core.storage.files import json_text
 from glmtune.weights.files import read_tensors
-from glmtune.weights.mapped import row_tiles
+from glmtune.weights.mapped import release_pages, row_tiles
 
 _SHARD_BYTES = 2 * 2**30
 _PIECE_BYTES = 16 * 2**20
 _DTYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
 }
 
 
@@ -29,10 +30,33 @@ class DeferredTensor:
     dtype: torch.dtype
     pieces: Callable[[], Iterator[Tensor]]
     """Yields the tensor's values in consecutive pieces, on any device."""
+    matrix: Callable[[int], Tensor] | None = None
+    """Reads one expert's matrix of a stack, without the others."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "DeferredTensor":
         return cls(tensor.shape, tensor.dtype, lambda: iter([tensor.detach()]))
+
+    @classmethod
+    def of_mapped(cls, tensor: Tensor) -> "DeferredTensor":
+        """A memory-mapped tensor, read by tiles."""
+        if not tensor.ndim:
+            return cls.of(tensor)
+
+        def matrix(index: int) -> Tensor:
+            values = tensor[index].clone()
+            release_pages(tensor)
+            return values
+
+        def pieces() -> Iterator[Tensor]:
+            return (tensor[rows] for rows in row_tiles(tensor))
+
+        return cls(tensor.shape, tensor.dtype, pieces, matrix if tensor.ndim == 3 else None)
+
+    @classmethod
+    def of_matrices(cls, shape: Sequence[int], dtype: torch.dtype, matrix: Callable[[int], Tensor]) -> "DeferredTensor":
+        """A stack of matrices that are made one at a time."""
+        return cls(shape, dtype, lambda: (matrix(index)[None] for index in range(shape[0])), matrix)
 
     @classmethod
     def stacked(cls, parts: Sequence["DeferredTensor"]) -> "DeferredTensor":

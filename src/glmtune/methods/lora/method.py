@@ -114,6 +114,7 @@ class Lora(Method):
         config.inference_mode, config.base_model_name_or_path = True, self._family.folder.name
         config.revision = self._family.folder.commit
         config.trainable_token_indices = self._rows.setting
+        config.exclude_modules = self._family.state_dict_adapter.lora_exclusions(config.exclude_modules)  # type: ignore[assignment]
         config.target_parameters = self._experts.setting
         if isinstance(config.target_modules, set):
             config.target_modules = sorted(config.target_modules)

@@ -6,25 +6,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import logging as library_logging
 
 from glmtune.core.chat.template import Template
 from glmtune.core.errors import BadRecord, GlmtuneError, InputError, first_line
 from glmtune.core.storage.files import check_not_lfs_pointer, json_text, read_json_object
-from glmtune.models.family import Architecture, Family, Layout, TemplateChoice
+from glmtune.models.family import Architecture, Family, Layout, StoredTensors, TemplateChoice
 from glmtune.models.hf.glm_names import GlmStateDictAdapter
 from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.hf.probe import probe
 from glmtune.models.hf.stored import StoredWeights, TransformersStateDictAdapter
 from glmtune.models.hf.support import Unsupported, check_config, expert_count, has_dropout, length_limit
+from glmtune.models.hf.towers import model_class
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
 from glmtune.tokenization.jinja.renderer import plain_template
 from glmtune.tokenization.jinja.template import JinjaTemplate
-from glmtune.weights.files import NamedTensors
 
 _GENERATION_FILE = "generation_config.json"
+_PROCESSOR_FILES = "*processor_config.json"
 
 
 class TransformersFamily(Family):
@@ -37,6 +38,7 @@ class TransformersFamily(Family):
         self._type = str(folder.config.get("model_type"))
         generation = folder.path / _GENERATION_FILE
         self._generation = read_json_object(generation) if generation.is_file() else {}
+        self._processor_files = {path.name: path.read_bytes() for path in folder.path.glob(_PROCESSOR_FILES)}
         with self._reading("config.json"):
             config = self._read_config()
             self._text = text = config.get_text_config()
@@ -53,7 +55,8 @@ class TransformersFamily(Family):
                 experts=expert_count(text),
             )
         is_glm = config.model_type == "glm"
-        self.state_dict_adapter = GlmStateDictAdapter(text) if is_glm else TransformersStateDictAdapter()
+        self._files = files = StoredWeights(folder, config)
+        self.state_dict_adapter = GlmStateDictAdapter(text, files) if is_glm else TransformersStateDictAdapter(files)
         if config.model_type.startswith("glm"):
             self.template_names += ("glm4",)  # Another name for the tokenizer's.
 
@@ -80,12 +83,17 @@ class TransformersFamily(Family):
         names = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
         return any(self.folder.tokenizer_file(name).is_file() for name in names)
 
+    @property
+    def matrix_dtype(self) -> torch.dtype | None:
+        return self._files.matrix_dtype
+
     def build(self, dtype: torch.dtype) -> Network:
         with self._reading("config.json"):
-            self._files = StoredWeights(self.folder, self._read_config(), dtype, self.state_dict_adapter)
-            return CausalNetwork(self._files.empty_module())
+            network = CausalNetwork(self._files.empty_module(dtype))
+            network.in_other_dtypes = frozenset(self._files.in_other_dtypes())
+            return network
 
-    def stored_tensors(self, wanted: Collection[str]) -> Iterable[tuple[Path, NamedTensors]]:
+    def stored_tensors(self, wanted: Collection[str]) -> Iterable[tuple[Path, StoredTensors]]:
         with self._reading("weights"):
             return self._files.tensors(wanted)
 
@@ -111,9 +119,14 @@ class TransformersFamily(Family):
             template.tokenizer.save_pretrained(folder)
         # After `freeze`, transformers would name the frozen weights' dtype, and round the trained ones to it.
         saved = {"dtype": "float32", "architectures": [type(network.module).__name__]}
-        (folder / "config.json").write_text(
-            json_text(read_json_object(folder / "config.json") | saved), encoding="utf-8"
-        )
+        config: dict[str, Any] = read_json_object(folder / "config.json") | saved
+        if isinstance(config.get("text_config"), dict):
+            config["text_config"]["dtype"] = "float32"
+            towers = type(network.module.config).sub_configs.keys() - {"text_config"}
+            config |= {key: value for key, value in self.folder.config.items() if key in towers}
+        (folder / "config.json").write_text(json_text(config), encoding="utf-8")
+        for name, content in self._processor_files.items():
+            (folder / name).write_bytes(content)
         # Other tools must stop where training taught the model to.
         generation = self._generation | {"eos_token_id": sorted(template.stop_ids)}
         (folder / _GENERATION_FILE).write_text(json_text(generation), encoding="utf-8")
@@ -121,17 +134,22 @@ class TransformersFamily(Family):
     def save_for_transformers(self, network: Network, template: Template, folder: Path) -> dict[str, Any]:
         self.save_settings(network, template, folder)
         config = read_json_object(folder / "config.json")
-        if config.get("model_type") != self._type or "text_config" in config:
+        if config.get("model_type") != self._type:
             return config
         # The base's own keys, so that any version of transformers that reads the base reads this alike.
         return self.folder.config | {"architectures": config["architectures"]}
 
     def _read_config(self) -> Any:
         path = self.folder.config_path
-        if self._type not in CONFIG_MAPPING or CONFIG_MAPPING[self._type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if self._type not in CONFIG_MAPPING:
             raise InputError(
                 f"{path}: model_type {self._type} is not a causal model that transformers implements.",
                 "glmtune runs no code from a model folder. Upgrade transformers, or use a converted copy of the model.",
+            )
+        if model_class(CONFIG_MAPPING[self._type]) is None:
+            raise InputError(
+                f"{path}: model_type {self._type} is not a causal model: it does not continue a text.",
+                "Choose a decoder-only language model, with or without a vision tower.",
             )
         if self.folder.config.get("quantization_config"):
             raise InputError(f"{path} describes a quantized model.", "Use its full-precision version, with --quantize.")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from glmtune.core.errors import InputError
-from glmtune.models.hf.stored import TransformersStateDictAdapter
+from glmtune.models.hf.stored import StoredWeights, TransformersStateDictAdapter
 from glmtune.models.state_dict_adapter import PeftLora
 from glmtune.weights.files import NamedTensors
 
@@ -35,7 +35,8 @@ class GlmStateDictAdapter(TransformersStateDictAdapter):
         "dense_4h_to_h": ("down_proj",),
     }
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, files: StoredWeights | None = None) -> None:
+        super().__init__(files)
         self._config = config
 
     def from_published(self, tensors: Mapping[str, Tensor]) -> NamedTensors:

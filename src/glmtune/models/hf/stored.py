@@ -1,116 +1,180 @@
-"""Build a transformers model without its weights, and find each of them in the files."""
+"""Build a transformers model without its weights, find each of them in the files, and save them in the same form."""
 
+import copy
 import logging
 import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from glmtune.compat.transformers import ignored_checkpoint_keys, mark_initialized
+from glmtune.compat.transformers import checkpoint_renamer, ignored_checkpoint_keys, mark_initialized
 from glmtune.core.errors import InputError, first_few
+from glmtune.models.family import StoredTensors
+from glmtune.models.hf.layout import SAME_MODEL, Blueprint, FileLayout
+from glmtune.models.hf.towers import is_inside, model_class, remove_towers
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
-from glmtune.models.state_dict_adapter import StateDict, StateDictAdapter
-from glmtune.weights.files import NamedTensors, read_tensors
+from glmtune.models.state_dict_adapter import PeftLora, StateDict, StateDictAdapter
+from glmtune.weights.files import can_be_mapped, read_tensors
 from glmtune.weights.mapped import release_pages, row_tiles
+from glmtune.weights.writing import DeferredTensor
 
 log = logging.getLogger(__name__)
 
-# Old checkpoints hold these, and every model now computes them.
-_COMPUTED = (r"inv_freq$", r"position_ids$", r"\.attn\.(masked_)?bias$")
-
-
-class TransformersStateDictAdapter(StateDictAdapter):
-    def to_files(self, network: Network, tensors: StateDict) -> StateDict:
-        """Use the names that transformers would save, if that takes only a renaming."""
-        blanks = {name: torch.empty(tuple(tensor.shape), device="meta") for name, tensor in tensors.items()}
-        by_blank = {id(blank): tensors[name] for name, blank in blanks.items()}
-        stored = revert_weight_conversion(network.module, blanks)  # type: ignore[arg-type]
-        if {id(blank) for blank in stored.values()} != by_blank.keys():
-            return tensors
-        return {name: by_blank[id(blank)] for name, blank in stored.items()}
+_PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 
 
 class StoredWeights:
-    """A model's weight files. They are streamed if their names are known, and otherwise loaded by transformers."""
+    """A model's weight files, which are streamed. Only a conversion that `FileLayout` lacks is left to transformers."""
 
-    def __init__(self, folder: ModelFolder, config: Any, dtype: torch.dtype, adapter: StateDictAdapter) -> None:
-        self._folder, self._config, self._dtype, self._adapter = folder, config, dtype, adapter
+    def __init__(self, folder: ModelFolder, config: Any) -> None:
+        self._folder, self._config = folder, config
+        self._blueprint: Blueprint | None = None
+        self._passed: dict[str, Tensor] | None = None
 
-    def empty_module(self) -> Any:
-        module = self._build()
+    def empty_module(self, dtype: torch.dtype) -> Any:
+        """The model without its towers, and with its weights on the meta device."""
+        module = self._build(dtype)
         if self._tied_weights_differ():  # transformers then unties them too.
             self._config.tie_word_embeddings = self._config.get_text_config().tie_word_embeddings = False
-            module = self._build()
+            module = self._build(dtype)
         return module
 
-    def tensors(self, wanted: Collection[str]) -> list[tuple[Path, NamedTensors]]:
-        paths = self._folder.weight_files
-        names = self._network_names(wanted)
-        if names is None:
-            return [(self._folder.path, self._through_transformers(paths))]
-        known = (*self._aliases, *wanted)
-        unused = [name for name in names.values() if name not in known]
-        self._warn_of_unused([name for name in unused if not any(re.search(each, name) for each in self._ignored)])
+    @property
+    def blueprint(self) -> Blueprint:
+        if self._blueprint is None:
+            self.empty_module(torch.float32)
+        assert self._blueprint
+        return self._blueprint
 
-        def stream(path: Path) -> NamedTensors:
-            tensors = self._adapter.from_files(dict(read_tensors([path])))
-            yield from ((names[name], tensor) for name, tensor in tensors if names[name] in wanted)
+    @property
+    def towers(self) -> Collection[str]:
+        """The paths of the modules for images or sound, which the network is without."""
+        return () if self._config.get_text_config() is self._config else self.blueprint.towers
 
-        return [(path, stream(path)) for path in paths]
+    @cached_property
+    def layout(self) -> FileLayout:
+        return FileLayout(self.blueprint, self._folder.outline or self._read()[0], self._folder.path)
+
+    @property
+    def matrix_dtype(self) -> torch.dtype | None:
+        """The dtype of most of the stored matrices' values, or config.json's until they are downloaded."""
+        if not self._folder.has_weights_here:
+            return self._folder.stored_dtype
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in self._matrices.values():
+            sizes[tensor.dtype] += tensor.shape.numel()
+        return max(sizes, key=sizes.__getitem__, default=None)
+
+    def in_other_dtypes(self) -> set[str]:
+        """The network's names for the matrices that are not stored in `matrix_dtype`, such as float32 routers."""
+        usual = self.matrix_dtype
+        if not (others := {name for name, tensor in self._matrices.items() if tensor.dtype != usual}):
+            return set()
+        return {own for own, source in self.layout.sources.items() if not others.isdisjoint(source.parts)}
+
+    def tensors(self, wanted: Collection[str]) -> list[tuple[Path, StoredTensors]]:
+        stored, paths = self._read()
+        layout = self.layout
+        if self._passed is None:
+            self._keep_passed(stored)
+            if layout.unused:
+                unused = first_few(layout.unused)
+                log.warning("%s has weights that its config.json does not use: %s.", self._folder.name, unused)
+        if not self._can_stream(wanted):
+            return [(self._folder.path, self._through_transformers(wanted))]
+        by_file = defaultdict(list)
+        for name, source in layout.sources.items():
+            if name in wanted:
+                by_file[paths[next(iter(source.parts))]].append((name, source.read(stored)))
+        return [(path, by_file[path]) for path in sorted(by_file)]
 
     def unstreamed_bytes(self, wanted: Collection[str]) -> int:
-        if not self._folder.has_weights_here or self._network_names(wanted) is not None:
+        if not self._folder.has_weights_here:
             return 0
-        return self._weights * (self._folder.matrix_dtype or torch.float32).itemsize + self._folder.unmapped_bytes
+        if self._folder.outline is None:
+            return sum(path.stat().st_size for path in self._folder.weight_files if not can_be_mapped(path))
+        return 0 if self._can_stream(wanted) else self._weights * (self.matrix_dtype or torch.float32).itemsize
 
-    def _build(self) -> Any:
+    def passed_through(self) -> StateDict:
+        """The stored tensors that are not the network's, but that a saved model must have too."""
+        passed = self._keep_passed(self._read()[0]) if self._passed is None else self._passed
+        return {name: DeferredTensor.of_mapped(tensor) for name, tensor in passed.items()}
+
+    def _keep_passed(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        # They stay mapped, so they can still be saved if their file has been removed, as an old checkpoint's is.
+        self._passed = {name: stored[name] for name in self.layout.passed}
+        return self._passed
+
+    @property
+    def _matrices(self) -> dict[str, Tensor]:
+        outline = self._folder.outline or {}
+        return {name: each for name, each in outline.items() if each.ndim >= 2 and each.dtype.is_floating_point}
+
+    def _read(self) -> tuple[dict[str, Tensor], dict[str, Path]]:
+        """Memory-map every stored tensor, and say which file has each."""
+        stored: dict[str, Tensor] = {}
+        paths: dict[str, Path] = {}
+        for path in self._folder.weight_files:
+            for name, tensor in read_tensors([path]):
+                if name in stored:
+                    raise InputError(f"{path} has {name}, which {paths[name].name} has too.", SAME_MODEL)
+                stored[name], paths[name] = tensor.detach() if tensor.requires_grad else tensor, path
+        return stored, paths
+
+    def _can_stream(self, wanted: Collection[str]) -> bool:
+        return not self.layout.needs_transformers or all(name in self.layout.sources for name in wanted)
+
+    def _build(self, dtype: torch.dtype) -> Any:
         with _weights_on_meta():
             # Never an attention kernel that the folder names.
-            module: Any = AutoModelForCausalLM.from_config(
-                self._config,
-                dtype=self._dtype,
+            module: Any = model_class(type(self._config)).from_config(
+                copy.deepcopy(self._config),
+                dtype=dtype,
                 attn_implementation="eager",
                 experts_implementation="eager",
                 trust_remote_code=False,
             )
+        rename, text = checkpoint_renamer(module), self._config.get_text_config()
+        towers = remove_towers(module)
         first: dict[Tensor, str] = {}
         pairs = [(name, first.setdefault(w, name)) for name, w in module.named_parameters(remove_duplicate=False)]
-        self._aliases = {name: original for name, original in pairs if name != original}
-        self._prefix = f"{module.base_model_prefix}."
-        self._ignored = (*_COMPUTED, *ignored_checkpoint_keys(module))
         self._weights = sum(weight.numel() for weight in first)
+        self._blueprint = Blueprint(
+            shapes={name: tensor.shape for name, tensor in module.state_dict(keep_vars=True).items()},
+            aliases={name: original for name, original in pairs if name != original},
+            towers=towers,
+            ignored=ignored_checkpoint_keys(module),
+            layers=text.num_hidden_layers,
+            prediction_layers=max(getattr(text, key, None) or 0 for key in _PREDICTION_LAYER_KEYS),
+            rename=rename,
+        )
         return module
 
-    def _network_names(self, wanted: Collection[str]) -> dict[str, str] | None:
-        """Map stored names to the network's, adding the prefix that a base model's checkpoint lacks."""
-        for prefix in ("", self._prefix):
-            names = {name: prefix + name for name, _ in self._adapter.from_files(self._folder.outline or {})}
-            if set(wanted) <= set(names.values()):
-                return names
-        return None
-
     def _tied_weights_differ(self) -> bool:
-        outline = self._folder.outline or {}
-        for pair in self._aliases.items():
-            if set(pair) <= outline.keys():
-                one, other = (tensor for name, tensor in read_tensors(self._folder.weight_files) if name in pair)
-                if one.shape != other.shape or not all(_equal_rows(one, other, rows) for rows in row_tiles(one)):
+        blueprint, outline = self.blueprint, self._folder.outline or {}
+        for pair in blueprint.aliases.items():
+            like = (name for name, tensor in outline.items() if tensor.shape == blueprint.shapes[pair[0]])
+            names = {name for name in like if blueprint.rename(name)[0] in pair}
+            if len(names) == 2:
+                one, other, *_ = (tensor for name, tensor in read_tensors(self._folder.weight_files) if name in names)
+                if not all(_equal_rows(one, other, rows) for rows in row_tiles(one)):
                     return True
         return False
 
-    def _through_transformers(self, paths: list[Path]) -> Iterator[tuple[str, Tensor]]:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+    def _through_transformers(self, wanted: Collection[str]) -> StoredTensors:
+        loaded: Any = model_class(type(self._config)).from_pretrained(
             self._folder.path,
-            dtype=self._folder.matrix_dtype or torch.float32,
+            dtype=torch.float32 if self.in_other_dtypes() else self.matrix_dtype or torch.float32,
             attn_implementation="eager",
-            use_safetensors=paths[0].suffix == ".safetensors",
+            use_safetensors=self._folder.weight_files[0].suffix == ".safetensors",
             weights_only=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -118,22 +182,67 @@ class StoredWeights:
         )
         module, found = loaded
         # transformers would fill these with random numbers.
-        if wrong := sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])]):
+        faulty = (*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"]))
+        if wrong := sorted(name for name in faulty if name in wanted):
             raise InputError(
-                f"{self._folder.path}: the weights lack {first_few(wrong)}, or have another shape for them.",
-                "config.json and the weight files must come from the same model.",
+                f"{self._folder.path}: the weights lack {first_few(wrong)}, or have another shape for them.", SAME_MODEL
             )
-        self._warn_of_unused(found["unexpected_keys"])
-        stored = module.state_dict()
-        return (
-            (name, stored[name]) for name, _ in (*module.named_parameters(), *module.named_buffers()) if name in stored
-        )
+        return ((name, tensor) for name, tensor in module.state_dict().items() if name in wanted)
 
-    def _warn_of_unused(self, names: Collection[str]) -> None:
-        if names:
+
+class TransformersStateDictAdapter(StateDictAdapter):
+    """Saves a model as its base is stored, with the base's towers and multi-token-prediction layers."""
+
+    def __init__(self, files: StoredWeights | None = None) -> None:
+        """`files` is None for a model that was published for other code than transformers'."""
+        self._files = files
+
+    def to_files(self, network: Network, tensors: StateDict) -> StateDict:
+        if self._files is None:
+            return tensors
+        sources = self._files.layout.sources
+        stored: dict[str, DeferredTensor] = {}
+        for name, tensor in tensors.items():
+            if name in sources:
+                stored |= sources[name].to_files(tensor)
+        others = {name: tensor for name, tensor in tensors.items() if name not in sources}
+        return {**stored, **_as_transformers_saves(network, others), **self._files.passed_through()}
+
+    def lora_from_files(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> PeftLora:
+        """Leave out what another tool's adapter has for a tower, which no text reaches."""
+        towers = [self.lora_prefix + path for path in self._towers]
+        outside = {name for name in tensors if is_inside(name, towers)}
+        if trained := sorted(name for name in outside if ".lora_A." not in name and tensors[name].any()):
             log.warning(
-                "%s has weights that its config.json does not use: %s.", self._folder.name, first_few(sorted(names))
+                "The adapter also changes the vision or audio tower (%s). glmtune leaves that part out: "
+                "it has no effect on text, and what glmtune saves or exports will not have it.",
+                first_few(trained, 1),
             )
+        return config, {name: tensor for name, tensor in tensors.items() if name not in outside}
+
+    def lora_exclusions(self, excluded: Collection[str] | None) -> Collection[str] | None:
+        if not self._towers:
+            return excluded
+        towers = rf"({'|'.join(map(re.escape, self._towers))})\..*"
+        if isinstance(excluded, str):
+            return excluded if towers in excluded else f"{towers}|{excluded}"
+        return "|".join([towers, *(rf"(.*\.)?{re.escape(name)}" for name in sorted(excluded or ()))])
+
+    @property
+    def _towers(self) -> Collection[str]:
+        return self._files.towers if self._files else ()
+
+
+def _as_transformers_saves(network: Network, tensors: StateDict) -> StateDict:
+    """Name tensors that the base does not store, such as a head that is no longer tied, if a renaming does it."""
+    if not tensors:
+        return {}
+    blanks = {name: torch.empty(tuple(tensor.shape), device="meta") for name, tensor in tensors.items()}
+    by_blank = {id(blank): tensors[name] for name, blank in blanks.items()}
+    stored = revert_weight_conversion(network.module, blanks)  # type: ignore[arg-type]
+    if {id(blank) for blank in stored.values()} != by_blank.keys():
+        return tensors
+    return {name: by_blank[id(blank)] for name, blank in stored.items()}
 
 
 def _equal_rows(one: Tensor, other: Tensor, rows: slice) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,10 @@ from glmtune.core.plan import Plan
 from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
 from glmtune.models.network import Network, Slot
+from glmtune.weights.joined import JoinedTensor, StoredTensor
 from glmtune.weights.quantization.codecs import Codec, Narrow, codec_named
 from glmtune.weights.quantization.layers import PackedEmbedding, PackedExperts, PackedLinear, PackedMatrix
+from glmtune.weights.writing import DeferredTensor
 
 _REMEDY = "config.json and the weight files must come from the same model."
 
@@ -43,20 +46,27 @@ def set_dtypes(network: Network, trained: Collection[nn.Parameter], dtype: torch
 def pack_frozen_weights(network: Network, plan: Plan, quantization: str | None) -> None:
     """Swap frozen layers for ones that hold their matrix quantized, or in the checkpoint's own half precision."""
     module, quantized = network.module, set(network.linear_layers() if quantization else ())
+    # Publishers often store routers in float32, which a plan that is made before the download cannot see.
+    wide = network.float32_weights() | {weight for each in network.gating_modules() for weight in each.parameters()}
+    unnarrowed = {name for name, weight in module.named_parameters() if weight in wide} | network.in_other_dtypes
+
+    def narrow(name: str) -> Codec | None:
+        return Narrow(plan.narrow_dtype) if plan.narrow_dtype and name not in unnarrowed else None
+
     for paths in _sharing_a_matrix(network):
-        codec: Codec | None = Narrow(plan.narrow_dtype) if plan.narrow_dtype else None
+        codec = narrow(f"{paths[0]}.weight")
         if quantization and paths[0] in quantized:
             codec = codec_named(quantization)
         if codec:
             network.slots |= _pack(module, paths, codec, plan.dtype, plan.device.type == "cuda")
             if quantization == "int4" and paths[0] in quantized:
                 _check_even_width(paths[0], module.get_submodule(paths[0]))
-    codec = codec_named(quantization) if quantization else Narrow(plan.narrow_dtype) if plan.narrow_dtype else None
-    for mixture in network.mixtures if codec else ():
+    for mixture in network.mixtures:
         for name, shape in mixture.shapes.items():
+            if not (codec := codec_named(quantization) if quantization else narrow(f"{mixture.path}.{name}")):
+                continue
             if quantization == "int4" and shape[1] % 2:
                 raise InputError(f"--quantize int4: {mixture.path} has an odd width, {shape[1]}.", "Use int8.")
-            assert codec
             packed = PackedExperts(mixture.count, *shape, mixture.transposed, codec, plan.dtype)
             delattr(mixture.experts, name)
             mixture.experts.add_module(name, packed)
@@ -77,16 +87,36 @@ def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
             slot, place = waiting.pop(name), f"{path}: {name}"
             if isinstance(slot.owner, PackedExperts):
                 _check_fits(tensor, slot.owner.stored_shape, True, place)
-                for index, matrix in enumerate(tensor.detach()):
-                    slot.owner.fill_expert(index, matrix.T if slot.owner.transposed else matrix)
+                _fill_experts(slot.owner, tensor)
             elif isinstance(slot.owner, PackedMatrix) and not (stored_packed and _has_scales(slot)):
                 _check_fits(tensor, slot.owner.shape[:: -1 if slot.transposed else 1], True, place)
-                slot.owner.fill(tensor.detach().T if slot.transposed else tensor.detach())
+                _fill_matrix(slot.owner, tensor, slot.transposed)
             else:
                 _check_fits(tensor, placement.whole_shape(slot.tensor), slot.tensor.is_floating_point(), place)
-                placement.put(slot.tensor, tensor.detach())
+                if isinstance(tensor, JoinedTensor):
+                    placement.put_joined(slot.tensor, tensor)
+                else:
+                    placement.put(slot.tensor, tensor.detach())
     if waiting:
         raise InputError(f"{family.folder.path}: the weights lack {first_few(waiting)}.", _REMEDY)
+
+
+def _fill_experts(packed: PackedExperts, tensor: StoredTensor) -> None:
+    if isinstance(tensor, JoinedTensor) and tensor.is_stack and not packed.transposed:
+        _fill_matrix(packed, tensor, False)
+        return
+    stack = tensor.deferred() if isinstance(tensor, JoinedTensor) else DeferredTensor.of_mapped(tensor.detach())
+    for index, matrix in enumerate(chain.from_iterable(stack.pieces())):
+        packed.fill_expert(index, matrix.T if packed.transposed else matrix)
+
+
+def _fill_matrix(packed: PackedMatrix, tensor: StoredTensor, transposed: bool) -> None:
+    if isinstance(tensor, JoinedTensor) and not transposed:
+        for start, part in tensor.runs():
+            packed.fill(part, start // packed.shape[1])
+        return
+    matrix = tensor.deferred().whole() if isinstance(tensor, JoinedTensor) else tensor.detach()
+    packed.fill(matrix.T if transposed else matrix)
 
 
 def _sharing_a_matrix(network: Network) -> list[list[str]]:
@@ -131,7 +161,7 @@ def _check_even_width(path: str, layer: nn.Module) -> None:
         raise InputError(f"--quantize int4: {path} has an odd width, {layer.in_features}.", "Use int8.")
 
 
-def _check_fits(tensor: Tensor, shape: Sequence[int], floats: bool, place: str) -> None:
+def _check_fits(tensor: StoredTensor, shape: Sequence[int], floats: bool, place: str) -> None:
     if tensor.shape != tuple(shape) or tensor.is_floating_point() != floats:
         raise InputError(
             f"{place} is {tensor.dtype} {list(tensor.shape)}, but config.json implies "

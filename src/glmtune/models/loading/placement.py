@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from glmtune.models.network import Network
+from glmtune.weights.joined import JoinedTensor
 from glmtune.weights.mapped import copy_by_tiles
 from glmtune.weights.writing import DeferredTensor, write_tensors
 
@@ -41,6 +42,23 @@ class Placement:
     def put(self, weight: Tensor, whole: Tensor, local: Tensor | None = None) -> None:
         """Copy this rank's shard of `whole` into the weight, or into `local`, which is sharded as the weight is."""
         copy_by_tiles(weight.detach() if local is None else local, whole)
+
+    def put_joined(self, weight: Tensor, whole: JoinedTensor) -> None:
+        """Like `put`, a part at a time. The parts that this rank has nothing of are not read."""
+        first = self.shard_start(weight)
+        if first is None:
+            self.put(weight, whole.deferred().whole())
+            return
+        local = self.local(weight).view(-1)
+        for start, part in whole.runs():
+            begin, end = max(start, first), min(start + part.numel(), first + len(local))
+            if begin < end:
+                copy_by_tiles(local[begin - first : end - first], part.reshape(-1)[begin - start : end - start])
+        local[max(whole.shape.numel() - first, 0) :] = 0  # A shard may be padded.
+
+    def shard_start(self, weight: Tensor) -> int | None:
+        """Where this rank's shard begins in the flattened weight, or None if it is not one run of that."""
+        return 0
 
     def deferred(self, weight: Tensor, local: Tensor | None = None) -> DeferredTensor:
         """The whole of a sharded weight, or of `local`, to be gathered when it is read."""

@@ -13,9 +13,10 @@ from glmtune.models.loading.loader import fill, pack_frozen_weights, set_dtypes
 from glmtune.models.loading.placement import Placement
 from glmtune.models.network import Slot
 from glmtune.weights.files import read_tensors
+from glmtune.weights.joined import JoinedTensor
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.codecs import Codec
-from glmtune.weights.quantization.layers import PackedMatrix
+from glmtune.weights.quantization.layers import PackedExperts, PackedMatrix
 from glmtune.weights.writing import DeferredTensor, write_tensors
 
 _PLAN = Plan(torch.device("cpu"), torch.float32, 1, 1)
@@ -28,9 +29,16 @@ class _OnDisk(Placement):
         """`scratch` is a folder for the tensors of files that cannot be memory-mapped."""
         self._scratch = scratch
         self.stored: dict[Tensor, Tensor] = {}
+        self.joined: dict[Tensor, DeferredTensor] = {}
 
     def put(self, weight: Tensor, whole: Tensor, local: Tensor | None = None) -> None:
-        self.stored[weight] = _moved_to_disk(whole, self._scratch) if self._scratch else whole
+        self.stored[weight] = _moved_to_disk(DeferredTensor.of_mapped(whole), self._scratch) if self._scratch else whole
+
+    def put_joined(self, weight: Tensor, whole: JoinedTensor) -> None:
+        if self._scratch:
+            self.stored[weight] = _moved_to_disk(whole.deferred(), self._scratch)
+        else:
+            self.joined[weight] = whole.deferred()
 
 
 def unloaded_weights(family: Family, quantization: str | None, scratch: Path) -> dict[str, DeferredTensor]:
@@ -40,13 +48,15 @@ def unloaded_weights(family: Family, quantization: str | None, scratch: Path) ->
     fill(family, slots, on_disk)
     stored, weights = on_disk.stored, {}
     for name, slot in _slots(family, quantization).items():
-        tensor, owner = stored[slots[name].tensor], slots[name].owner
+        place, owner = slots[name].tensor, slots[name].owner
+        weight = on_disk.joined.get(place) or DeferredTensor.of_mapped(stored[place])
         if isinstance(owner, PackedMatrix):
-            weights[name] = _unpacked(tensor, stored[owner.scales], owner)
+            weight = _unpacked(stored[place], stored[owner.scales], owner)
+        elif isinstance(slot.owner, PackedExperts):
+            weight = _rounded_experts(weight, slot.owner.codec, slot.owner.transposed)
         elif isinstance(slot.owner, PackedMatrix):
-            weights[name] = _rounded(tensor, slot.owner.codec, slot.transposed)
-        else:
-            weights[name] = _as_stored(tensor)
+            weight = _rounded(weight, slot.owner.codec, slot.transposed)
+        weights[name] = weight
     return weights
 
 
@@ -57,18 +67,12 @@ def _slots(family: Family, quantization: str | None) -> dict[str, Slot]:
     return network.slots
 
 
-def _moved_to_disk(tensor: Tensor, scratch: Path) -> Tensor:
+def _moved_to_disk(tensor: DeferredTensor, scratch: Path) -> Tensor:
     """Write a tensor out and map it. Joined shards and old pickles would otherwise add up to the whole model."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    write_tensors({"tensor": _as_stored(tensor)}, folder, "tensor")
+    write_tensors({"tensor": tensor}, folder, "tensor")
     [(_, mapped)] = read_tensors([folder / "tensor.safetensors"])
     return mapped
-
-
-def _as_stored(tensor: Tensor) -> DeferredTensor:
-    if not tensor.ndim:
-        return DeferredTensor.of(tensor)
-    return DeferredTensor(tensor.shape, tensor.dtype, lambda: (tensor[rows] for rows in row_tiles(tensor)))
 
 
 def _unpacked(values: Tensor, scales: Tensor, matrix: PackedMatrix) -> DeferredTensor:
@@ -79,13 +83,25 @@ def _unpacked(values: Tensor, scales: Tensor, matrix: PackedMatrix) -> DeferredT
     return DeferredTensor(matrix.shape, torch.float32, pieces)
 
 
-def _rounded(weight: Tensor, codec: Codec, transposed: bool) -> DeferredTensor:
-    def tiles(matrix: Tensor) -> Iterator[Tensor]:
-        for rows in row_tiles(matrix):
-            yield codec.unpack(*codec.pack(matrix[rows]), torch.empty(matrix[rows].shape))
-
+def _rounded(weight: DeferredTensor, codec: Codec, transposed: bool) -> DeferredTensor:
     def pieces() -> Iterator[Tensor]:
         # A scale belongs to an output, which GPT-2 stores as a column.
-        return iter([torch.cat(list(tiles(weight.T))).T]) if transposed else tiles(weight)
+        return (_round(each, codec, transposed) for each in ([weight.whole()] if transposed else weight.pieces()))
 
     return DeferredTensor(weight.shape, torch.float32, pieces)
+
+
+def _rounded_experts(weight: DeferredTensor, codec: Codec, transposed: bool) -> DeferredTensor:
+    read = weight.matrix
+    assert read
+    return DeferredTensor.of_matrices(weight.shape, torch.float32, lambda index: _round(read(index), codec, transposed))
+
+
+def _round(matrix: Tensor, codec: Codec, transposed: bool) -> Tensor:
+    """Quantize and dequantize a matrix, or some of its outputs."""
+    if transposed:
+        return _round(matrix.T, codec, False).T
+    rounded = torch.empty(matrix.shape)
+    for rows in row_tiles(matrix):
+        rounded[rows] = codec.unpack(*codec.pack(matrix[rows]), rounded[rows])
+    return rounded
