@@ -1,5 +1,6 @@
 """Resolve every training option that was left to a default, the model or the adapter."""
 
+import json
 import logging
 from typing import Any
 
@@ -13,6 +14,8 @@ from glmtune.methods.registry import default_learning_rate
 from glmtune.training.schedule import DEFAULT_WARMUP_RATIO, default_epochs
 
 log = logging.getLogger(__name__)
+
+_ROUTER_SETTINGS = ("router_aux_loss_coef", "output_router_logits")
 
 
 def resolve_recipe(options: TrainOptions, setup: Setup) -> TrainOptions:
@@ -39,6 +42,7 @@ def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
         )
     if options.method == "lora" and options.lora_experts:
         _check_can_adapt_experts(options, setup)
+    _check_router_loss(options, setup)
     if setup.family.architecture.has_dropout and not options.model_dropout:
         log.info("The dropout in the model's config is off. --model-dropout turns it on.")
     settled: dict[str, Any] = {
@@ -87,6 +91,22 @@ def _check_can_adapt_experts(options: TrainOptions, setup: ModelSetup) -> None:
             raise InputError(
                 f"{flag(name)} does not go with --lora-experts: peft could not load the adapter.", "Leave one out."
             )
+
+
+def _check_router_loss(options: TrainOptions, setup: ModelSetup) -> None:
+    folder = setup.family.folder
+    if not setup.family.architecture.experts:
+        if options.router_loss:
+            raise InputError(f"--router-loss: {folder.name} has no routed experts.", "Leave it out.")
+        return
+    nested = folder.config.get("text_config")
+    config = folder.config | (nested if isinstance(nested, dict) else {})
+    if found := [f"{name} {json.dumps(config[name])}" for name in _ROUTER_SETTINGS if config.get(name)]:
+        log.info(
+            "The model's config has %s, which training does not apply. The balancing loss follows --router-loss, "
+            "which is %g.",
+            *(" and ".join(found), options.router_loss),
+        )
 
 
 def _frozen_layers(wanted: int | None, layers: int) -> int:

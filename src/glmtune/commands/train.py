@@ -21,6 +21,7 @@ from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.errors import InputError, RunError, first_line
+from glmtune.core.expert_load import ExpertLoad
 from glmtune.core.plan import Plan
 from glmtune.devices import allocator, memory
 from glmtune.distributed.context import DistributedContext
@@ -148,6 +149,7 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
         state,
         estimate.peak_bytes if estimate else None,
         make_callback(setup, model, schedule, data, held_out, folder, estimate, is_main=world.is_main),
+        ExpertLoad.read(checkpoint),
     )
     weights = sum(math.prod(model.placement.whole_shape(weight)) for weight in model.trainable.values())
     log.info("Training %s weights (%s) on %s in %s.", f"{weights:,}", options.method, plan.device, record["dtype"])

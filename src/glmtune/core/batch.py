@@ -33,13 +33,15 @@ class Batch:
     target_ids: torch.Tensor  # [targets]
     last_segments: tuple[int, ...]
     """For each example, the segment that it ends in."""
+    example_tokens: tuple[NDArray[np.int64], ...] = ()
+    """For each example, where its tokens are, those of a shared prefix included."""
 
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device) -> "Batch":
         """Pack examples end to end. A prefix that an example shares with the one before it is stored once."""
         starts = [0, *(example.shared for example in examples[1:])]
         segments: list[Segment] = []
-        last_segments, target_index = [], []
+        last_segments, target_index, example_tokens = [], [], []
         path: list[tuple[int, int]] = []  # The latest example's segments: where each ends in it, and its number.
         places, tokens = np.zeros(0, dtype=np.int64), 0  # Where that example's tokens are in the batch.
         for number, (example, start) in enumerate(zip(examples, starts, strict=True)):
@@ -50,6 +52,7 @@ class Batch:
             last_segments.append(path[-1][1])
             places = np.concatenate([places[:start], np.arange(tokens, tokens := tokens + len(example) - start)])
             target_index.append(places[example.target_ids != NO_TARGET])
+            example_tokens.append(places)
 
         def tensor(values: list[NDArray[Any]]) -> torch.Tensor:
             return send(np.concatenate(values, axis=-1).astype(np.int64), device)
@@ -62,6 +65,7 @@ class Batch:
             target_index=tensor(target_index),
             target_ids=tensor([example.target_ids[example.target_ids != NO_TARGET] for example in examples]),
             last_segments=tuple(last_segments),
+            example_tokens=tuple(example_tokens),
         )
 
 

@@ -59,6 +59,10 @@ class DistributedContext:
     def gather(self, what: str, own: Value) -> list[Value]:
         return [own]
 
+    def summed(self, what: str, own: torch.Tensor) -> torch.Tensor:
+        """All-reduce a CPU tensor, in place."""
+        return own
+
     def from_main(self, what: str, work: Callable[[], Value]) -> Value:
         """Run `work` on rank 0 and broadcast its result. If it raises an InputError, every rank does."""
         own: Any = None
@@ -108,6 +112,11 @@ class ProcessGroupContext(DistributedContext):
         gathered: list[Any] = [None] * self.size
         distributed.all_gather_object(gathered, own)
         return gathered
+
+    def summed(self, what: str, own: torch.Tensor) -> torch.Tensor:
+        self.numbers(what, 0)
+        distributed.all_reduce(own)
+        return own
 
 
 def start_process_group(store: distributed.Store, rank: int, size: int, device: torch.device) -> None:

@@ -12,6 +12,7 @@ import torch
 from glmtune.compat.torch import foreach_mul_
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example, Group
+from glmtune.core.expert_load import Counts
 from glmtune.core.storage.files import json_text, read_json_object
 from glmtune.data.batching.packing import computed_tokens, micro_batches, split_concurrent, split_evenly
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
@@ -23,6 +24,7 @@ from glmtune.engines.eval_loss import distributed_mean_loss, sum_over_replicas
 from glmtune.engines.gradients import MicroBatches, dummy_example, scheduled_micro_batches
 from glmtune.engines.optim.loss_scale import LossScale
 from glmtune.engines.protocol import NotFinite, Poll, StepResult
+from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective
 
@@ -46,9 +48,10 @@ class BaseEngine(ABC):
 
         def work() -> None:
             self._drop_gradients()
+            routing = StepRouting(self._model, self._recipe.router_loss)
             if follows_another:  # A later micro-batch finds the gradients allocated.
-                self._add_gradients(self._micro_batches([], lambda: None, examples[0]), 0.0)
-            self._add_gradients(self._micro_batches(examples, lambda: None, examples[0]), 0.0)
+                self._add_gradients(self._micro_batches([], lambda: None, examples[0]), 0.0, routing)
+            self._add_gradients(self._micro_batches(examples, lambda: None, examples[0]), 0.0, routing)
 
         retry_step_on_oom(work, "the trial of the largest micro-batch", self._model, examples, training=True)
         self._drop_gradients()
@@ -66,7 +69,7 @@ class BaseEngine(ABC):
         )
         try:
             while True:
-                metrics = self._gradients(parts, seed, poll)
+                metrics, expert_counts = self._gradients(parts, seed, poll)
                 if math.isfinite(norm := self._update(learning_rate)):
                     break
                 if self._scale is None or not self._scale.lower():
@@ -76,7 +79,7 @@ class BaseEngine(ABC):
         if self._scale:
             self._scale.step_succeeded()
         packs = (pack for own in parts for pack in micro_batches(own, self._model.plan.micro_batch_tokens))
-        return StepResult(metrics, norm, sum(map(len, examples)) - sum(map(computed_tokens, packs)))
+        return StepResult(metrics, norm, sum(map(len, examples)) - sum(map(computed_tokens, packs)), expert_counts)
 
     def evaluate(self, examples: Sequence[Example], poll: Poll) -> float:
         return distributed_mean_loss(self._model, self._world, examples, poll)
@@ -101,7 +104,7 @@ class BaseEngine(ABC):
         return int(max(self._world.numbers("the peak", memory.peak_bytes(self._model.plan.device))))
 
     @abstractmethod
-    def _add_gradients(self, packs: MicroBatches, scale: float) -> torch.Tensor:
+    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting) -> torch.Tensor:
         """Add the gradient of `scale` times the summed loss, times the loss scale. Returns each target's logprob."""
 
     @abstractmethod
@@ -130,7 +133,7 @@ class BaseEngine(ABC):
     def _micro_batches(self, own: Sequence[Example], poll: Poll, like: Example) -> MicroBatches:
         return scheduled_micro_batches(own or [dummy_example(like)], self._model, self._world, poll, like)
 
-    def _gradients(self, parts: list[list[Example]], seed: int, poll: Poll) -> dict[str, float]:
+    def _gradients(self, parts: list[list[Example]], seed: int, poll: Poll) -> tuple[dict[str, float], Counts | None]:
         """Compute a step's gradients and metrics. `parts` has one share for each replica or concurrent thread."""
         world, examples = self._world, [example for part in parts for example in part]
         replica = world.rank // self._model.plan.layout.tensor_parallel
@@ -138,18 +141,24 @@ class BaseEngine(ABC):
         # Counted over the whole step first: a mean of micro-batch means would depend on the split.
         normalizer = self._objective.normalizer(examples)
 
-        def work() -> torch.Tensor:
+        def work(routing: StepRouting) -> torch.Tensor:
             self._drop_gradients()
             torch.manual_seed(seed + replica)  # So a checkpoint needs no generator state.
             if world.size > 1 or len(parts) == 1:
-                return self._add_gradients(self._micro_batches(own, poll, examples[0]), 1 / normalizer)
+                return self._add_gradients(self._micro_batches(own, poll, examples[0]), 1 / normalizer, routing)
             first = self._micro_batches(parts[0], poll, examples[0])
             second = micro_batches(parts[1], self._model.plan.micro_batch_tokens)
             if self._model.plan.concurrency == 1:  # Memory has run out since the step was divided.
-                return self._add_gradients(chain(first, second), 1 / normalizer)
-            return self._concurrent.set_gradients(first, second, self._scale_value / normalizer)
+                return self._add_gradients(chain(first, second), 1 / normalizer, routing)
+            return self._concurrent.set_gradients(first, second, self._scale_value / normalizer, routing)
 
-        by_target = self._objective.metrics(retry_step_on_oom(work, "a step", self._model, own, training=True))
+        def attempt() -> tuple[torch.Tensor, StepRouting]:
+            # The router loss is a mean over examples, whatever the objective's is over.
+            routing = StepRouting(self._model, self._recipe.router_loss * normalizer / len(examples))
+            return work(routing), routing
+
+        logprobs, routing = retry_step_on_oom(attempt, "a step", self._model, own, training=True)
+        by_target = self._objective.metrics(logprobs)
         metrics = {
             name: sum_over_replicas(world, self._model, f"the {name}", float(each.sum(dtype=torch.float64)))
             / normalizer
@@ -161,4 +170,5 @@ class BaseEngine(ABC):
             places = [examples.index(example) for example, each in by_example if not each.isfinite().all()]
             blamed = {place for each in world.gather("the records at fault", places) for place in each}
             raise NotFinite("loss", [examples[place] for place in sorted(blamed)])
-        return metrics
+        routing_metrics, expert_counts = routing.summed(world, len(examples))
+        return metrics | routing_metrics, expert_counts

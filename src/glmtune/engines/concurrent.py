@@ -12,6 +12,7 @@ from torch import Tensor
 
 from glmtune.devices import allocator
 from glmtune.engines.gradients import MicroBatches, add_gradients
+from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective
 
@@ -23,13 +24,13 @@ class ConcurrentMicroBatches:
         self._model, self._objective, self._weights = model, objective, list(model.trainable.values())
         self._worker = ThreadPoolExecutor(1, "micro-batches", initializer=allocator.ask_for_huge_pages)
 
-    def set_gradients(self, first: MicroBatches, second: MicroBatches, scale: float) -> Tensor:
+    def set_gradients(self, first: MicroBatches, second: MicroBatches, scale: float, routing: StepRouting) -> Tensor:
         """Like `add_gradients`. Each thread keeps its own sums, so the result does not depend on which is faster."""
         threads, has_failed = torch.get_num_threads(), Event()
         until_failure = takewhile(lambda _: not has_failed.is_set(), second)
-        other = self._worker.submit(self._run_half, until_failure, threads // 2, scale)
+        other = self._worker.submit(self._run_half, until_failure, threads // 2, scale, routing)
         try:
-            logprobs, sums = self._run_half(first, threads - threads // 2, scale)
+            logprobs, sums = self._run_half(first, threads - threads // 2, scale, routing)
         except BaseException:
             has_failed.set()
             raise
@@ -41,7 +42,9 @@ class ConcurrentMicroBatches:
             parameter.grad = own.add_(others)
         return torch.cat([logprobs, other_logprobs])
 
-    def _run_half(self, packs: MicroBatches, threads: int, scale: float) -> tuple[Tensor, list[Tensor]]:
+    def _run_half(
+        self, packs: MicroBatches, threads: int, scale: float, routing: StepRouting
+    ) -> tuple[Tensor, list[Tensor]]:
         torch.get_num_threads()  # A thread's first call takes the process's number, which would undo the next line.
         torch.set_num_threads(max(threads, 1))
         sums = [torch.zeros_like(parameter) for parameter in self._weights]
@@ -54,4 +57,4 @@ class ConcurrentMicroBatches:
             for leaf, each in zip(leaves, found[len(sums) :], strict=True):
                 leaf.grad = each
 
-        return add_gradients(self._model, packs, self._objective, scale, backward), sums
+        return add_gradients(self._model, packs, self._objective, scale, routing, backward), sums

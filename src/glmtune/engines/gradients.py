@@ -1,6 +1,7 @@
 """Run micro-batches through a model, for their log-probabilities or for an objective's gradient."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from glmtune.core.batch import Batch
 from glmtune.core.example import NO_TARGET, Example
 from glmtune.data.batching.packing import micro_batches
 from glmtune.distributed.context import DistributedContext, Poll
+from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective
 from glmtune.objectives.cross_entropy import CrossEntropy
@@ -55,14 +57,22 @@ def summed_loss(model: TunedModel, packs: MicroBatches) -> torch.Tensor:
 
 
 def add_gradients(
-    model: TunedModel, packs: MicroBatches, objective: Objective, scale: float, backward: Backward = plain_backward
+    model: TunedModel,
+    packs: MicroBatches,
+    objective: Objective,
+    scale: float,
+    routing: StepRouting | None = None,
+    backward: Backward = plain_backward,
 ) -> torch.Tensor:
     """Add the gradient of `scale` times the objective's summed loss, and return each target's log-probability."""
     logprobs = []
     for pack in packs:
         batch = Batch.of(pack, model.device)
         head, weights = model.head(batch, objective.label_smoothing), objective.target_weights(batch) * scale
-        logprobs.append(head.backward(model.target_states(batch), batch.target_ids, weights, backward))
+        with routing.observing(batch, scale) if routing else nullcontext():
+            states = model.target_states(batch)
+        logprobs.append(head.backward(states, batch.target_ids, weights, backward))
+        del states  # Or it would last through the next forward pass.
     return torch.cat(logprobs)
 
 

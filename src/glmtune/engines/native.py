@@ -10,6 +10,7 @@ from glmtune.distributed.context import DistributedContext
 from glmtune.engines.base import BaseEngine
 from glmtune.engines.gradients import MicroBatches, add_gradients
 from glmtune.engines.optim.adamw import AdamW
+from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective
 
@@ -22,9 +23,9 @@ class NativeEngine(BaseEngine):
         self._placement = model.placement
         self._optimizer = AdamW(self._weights, recipe, model.placement, model.embeddings)
 
-    def _add_gradients(self, packs: MicroBatches, scale: float) -> torch.Tensor:
+    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting) -> torch.Tensor:
         scale *= self._scale_value * self._placement.gradient_factor
-        return add_gradients(self._model, packs, self._objective, scale)
+        return add_gradients(self._model, packs, self._objective, scale, routing)
 
     def _update(self, learning_rate: float) -> float:
         placement = self._placement

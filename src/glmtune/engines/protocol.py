@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from glmtune.core.example import Example, Group
+from glmtune.core.expert_load import Counts
 from glmtune.distributed.context import Poll
 
 
@@ -16,6 +17,8 @@ class StepResult:
     grad_norm: float
     shared_tokens: int
     """Tokens that were not computed, because they are a prefix shared with another example."""
+    expert_counts: Counts | None = None
+    """The tokens that each expert got, if the model is a mixture."""
 
 
 class NotFinite(Exception):

@@ -19,6 +19,7 @@ from glmtune.distributed.zero3 import Zero3Placement, deepspeed
 from glmtune.engines.base import BaseEngine
 from glmtune.engines.gradients import MicroBatches
 from glmtune.engines.optim.adamw import MOMENTS, stored_states
+from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective
 from glmtune.weights.writing import DeferredTensor
@@ -47,7 +48,7 @@ class ZeroEngine(BaseEngine):
         )[0]
         if isinstance(self._placement, Zero3Placement):
             self._placement.hand_over(model.modules)
-        self._add_gradients(self._micro_batches([], lambda: None, like), 0.0)
+        self._add_gradients(self._micro_batches([], lambda: None, like), 0.0, StepRouting(model))
         self._blank_update()  # It allocates the optimizer's state.
         if self._stage in (1, 2):
             link_optimizer_states(self._engine.optimizer)
@@ -56,17 +57,20 @@ class ZeroEngine(BaseEngine):
         super().trial_step(examples, follows_another)
         self._blank_update()
 
-    def _add_gradients(self, packs: MicroBatches, scale: float) -> Tensor:
+    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting) -> Tensor:
         model, objective, logprobs = self._model, self._objective, []
         scale *= model.plan.layout.replicas  # DeepSpeed averages over them.
-        if self._stage:
+        whole_scale = scale * self._scale_value
+        if self._stage:  # DeepSpeed scales the loss that it is given, of which the router loss is no part.
             self._engine.optimizer.override_loss_scale(self._scale_value)
         else:
-            scale *= self._scale_value
+            scale = whole_scale
 
         def forward(batch: Batch) -> Tensor:
             head = model.head(batch, objective.label_smoothing)
-            return head.checkpointed_logprobs(model.target_states(batch), batch.target_ids)
+            with routing.observing(batch, whole_scale):
+                states = model.target_states(batch)
+            return head.checkpointed_logprobs(states, batch.target_ids)
 
         for pack in packs:
             batch = Batch.of(pack, model.device)

@@ -12,7 +12,7 @@ from glmtune.compat.torch import compile_error, share_graphs_between_layers
 from glmtune.core.batch import Batch
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.example import Example
-from glmtune.models.forwards import wrap_forward
+from glmtune.models.forwards import replace_forward, wrap_forward
 from glmtune.models.network import ROUNDING, Network
 from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.precision import without_tf32
@@ -32,6 +32,10 @@ def compile_layers(network: Network) -> None:
     share_graphs_between_layers()
     for mixture in network.mixtures:  # Their shapes depend on the routing.
         wrap_forward(mixture.experts, torch.compiler.disable(lambda forward, *arguments: forward(*arguments)))
+    for mixture in network.mixtures:
+        for module in (mixture.router, mixture.experts):
+            vars(module)["untraced_forward"] = module.forward
+            replace_forward(module, _untraced_forward)
     for layer in network.layers:
         wrap_forward(layer, partial(in_training, _compiled(layer.forward)))
 
@@ -67,6 +71,12 @@ def _compiled(forward: Any) -> Any:
     return lambda *arguments, **named: compiled(
         *map(outside_the_graph, arguments), **{name: outside_the_graph(each) for name, each in named.items()}
     )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _untraced_forward(module: Any, *arguments: Any, **named: Any) -> Any:
+    """Keeps a router and its experts out of the graph: their shapes and observer differ with every micro-batch."""
+    return module.untraced_forward(*arguments, **named)
 
 
 class _Untraced:

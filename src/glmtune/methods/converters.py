@@ -14,6 +14,7 @@ from glmtune.methods.lora.fused import fuse_lora_layers
 from glmtune.models.forwards import replace_forward, wrap_forward
 from glmtune.models.loading.loader import pack_frozen_weights, set_dtypes
 from glmtune.models.network import Network
+from glmtune.models.routing import make_routing_observable
 from glmtune.ops import matmul
 
 ModelConverter = Callable[[Network], None]
@@ -28,6 +29,7 @@ def model_converters(method: Method, plan: Plan, quantization: str | None, compi
         method.adapt,
         fuse_lora_layers,
         _use_fast_matmul,
+        make_routing_observable,
         *[_compile_layers] * compiled,
         _checkpoint_layers,
     ]

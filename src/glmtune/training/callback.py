@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from glmtune.core.expert_load import ExpertLoad
+
 
 class Callback:
     """Observes a run. A callback must not change the run or make it fail; this base class does nothing."""
@@ -12,6 +14,9 @@ class Callback:
     def train_context(self, step: int, rows: Sequence[dict[str, Any]]) -> Iterator[None]:
         """Wrap a run that starts after `step`, with `rows` already in its metrics log."""
         yield
+
+    def on_expert_load(self, load: ExpertLoad) -> None:
+        """Called with a mixture's totals: on resuming, and after each step, before its row."""
 
     def on_log(self, row: dict[str, Any], peak_bytes: int) -> None:
         """Called with each new row of the metrics log."""

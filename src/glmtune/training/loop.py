@@ -11,6 +11,7 @@ from typing import Any
 
 from glmtune.core.errors import RunError, Stopped, first_few
 from glmtune.core.example import Example
+from glmtune.core.expert_load import ExpertLoad
 from glmtune.core.storage.files import json_text, read_json_object
 from glmtune.core.storage.manifest import Manifest
 from glmtune.core.system.progress import Progress
@@ -55,6 +56,7 @@ class TrainingLoop:
     state: TrainerState
     predicted_peak_bytes: int | None = None
     callback: Callback = field(default_factory=Callback)
+    expert_load: ExpertLoad = field(default_factory=ExpertLoad)
     _saved_step: int = field(init=False)
     _best: BestTracker = field(init=False)
 
@@ -65,6 +67,8 @@ class TrainingLoop:
         self._best = BestTracker(self.schedule.options, self.held_out, rows)
         with StopSignal() as stop, self.callback.train_context(self.state.step, rows):
             del rows  # A long run has many.
+            if self.expert_load.steps:
+                self.callback.on_expert_load(self.expert_load)
             try:
                 self._train(stop)
             except StopRequested:
@@ -114,6 +118,9 @@ class TrainingLoop:
             raise self._diverged(f"At step {step} the {error} is not finite", examples, error.culprits) from error
         tokens, seconds = sum(map(len, examples)), time.perf_counter() - started
         self.state.shared_tokens += result.shared_tokens
+        if result.expert_counts is not None:
+            self.expert_load.add(result.expert_counts)
+            self.callback.on_expert_load(self.expert_load)
         learnt = {"step": step, **result.metrics, "grad_norm": result.grad_norm, "learning_rate": rate}
         return learnt | {"tokens": tokens, "seconds": seconds}
 
@@ -143,6 +150,7 @@ class TrainingLoop:
         def write(folder: Path) -> None:
             self.save_weights(folder)
             self.engine.save_state(folder)
+            self.expert_load.save(folder)
             (folder / _STATE_FILE).write_text(json_text(asdict(self.state)), encoding="utf-8")
 
         self.folder.save_checkpoint(step, self.manifest, write)

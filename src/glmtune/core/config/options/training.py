@@ -76,4 +76,7 @@ class RecipeOptions(Options):
     model_dropout: bool = option(RECIPE, False, "use the model config's dropout; the plan then affects the result")
     max_grad_norm: NonNegative = option(RECIPE, 1.0, "gradient clipping norm; 0 for off")
     label_smoothing: Fraction = option(RECIPE, 0.0, "label smoothing, in the training loss only")
+    router_loss: NonNegative = option(
+        RECIPE, 0.0, "coefficient of the loss that balances a mixture's experts, taken for each example"
+    )
     seed: Seed = option(RECIPE, 42, "random seed for data order, initialization and dropout")
