@@ -11,6 +11,7 @@ from glmtune.builders.sample_replies import ReplySampler
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
+from glmtune.core.expert_load import ExpertLoad
 from glmtune.core.storage.files import json_text, read_json_object, write_atomically
 from glmtune.data.dataset import Dataset
 from glmtune.methods.tuned import TunedModel
@@ -70,6 +71,10 @@ def make_callback(
     predicted = {name: phase.total for name, phase in estimate.phases.items()} if estimate else {}
     facts = RunFacts(folder.path.resolve().name, settings, schedule.total, setup.max_length, predicted)
     facts.keeps_best = options.keeps_best
+    routers = {mixture.router for mixture in model.network.mixtures}
+    facts.expert_layers = [
+        number for number, layer in enumerate(model.network.layers) for module in layer.modules() if module in routers
+    ]
     datasets = {"Training data": data} | ({"Evaluation data": held_out} if held_out else {})
     return _ReportCallback(sampler, facts, datasets, folder, options)
 
@@ -104,6 +109,9 @@ class _ReportCallback(Callback):
             for name, tracker in self._trackers.items():
                 with self._warn_on_error(name):
                     tracker.close(facts.state == "finished")
+
+    def on_expert_load(self, load: ExpertLoad) -> None:
+        self._facts.expert_load = load
 
     def on_log(self, row: dict[str, Any], peak_bytes: int) -> None:
         self._facts.history.add(row)

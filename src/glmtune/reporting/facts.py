@@ -9,10 +9,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from glmtune.core.expert_load import ExpertLoad
+
 Points = NDArray[np.float64]
 """A curve as [points, 2]: step and value."""
 
-CURVES = ("loss", "eval_loss", "learning_rate", "grad_norm")
+CURVES = ("loss", "eval_loss", "learning_rate", "grad_norm", "router_loss", "expert_imbalance", "idle_experts")
 
 
 class History:
@@ -81,3 +83,6 @@ class RunFacts:
     samples: list[Sample] = field(default_factory=list)
     sampled_step: int | None = None
     samples_note: str = ""
+    expert_layers: list[int] = field(default_factory=list)
+    """The numbers of the layers that have routed experts."""
+    expert_load: ExpertLoad = field(default_factory=ExpertLoad)

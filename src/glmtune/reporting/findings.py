@@ -12,6 +12,9 @@ _RISE, _MIN_RISE = 0.02, 0.01
 _STEPS_FOR_A_TREND = 20
 _MANY_TRUNCATED = 0.05
 _OVER_PREDICTION = 1.15
+# A pretrained router is uneven on narrow data, so a rise tells more than a level does.
+_IMBALANCE_RISE, _IDLE_RISE = 2.0, 0.25
+_MOSTLY_UNUSED, _TOKENS_TO_TELL = 0.5, 100
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Finding:
 
 
 def find_problems(run: RunFacts) -> list[Finding]:
-    return [*_check_eval_loss(run), *_check_loss(run), *_check_replies(run), *_check_limits(run)]
+    return [*_check_eval_loss(run), *_check_loss(run), *_check_routing(run), *_check_replies(run), *_check_limits(run)]
 
 
 def _check_eval_loss(run: RunFacts) -> Iterator[Finding]:
@@ -63,6 +66,29 @@ def _check_loss(run: RunFacts) -> Iterator[Finding]:
                 f"It averaged {first:.4f} over the first {quarter} steps, and {last:.4f} over the last {quarter}.",
                 "Try another --learning-rate, and check the trained tokens with glmtune inspect.",
             )
+
+
+def _check_routing(run: RunFacts) -> Iterator[Finding]:
+    if evidence := next(_signs_of_collapse(run), None):
+        has_loss = len(run.history.points("router_loss"))
+        remedy = "Raise --router-loss" if has_loss else "Try --router-loss 0.001"
+        yield Finding("Routing has collapsed onto few experts", evidence, f"{remedy}, or lower --learning-rate.")
+
+
+def _signs_of_collapse(run: RunFacts) -> Iterator[str]:
+    idle, busiest = (run.history.points(name)[:, 1] for name in ("idle_experts", "expert_imbalance"))
+    if len(idle) >= _STEPS_FOR_A_TREND:
+        # The last step of an epoch may be small, and leave many experts idle: hence medians.
+        window = _STEPS_FOR_A_TREND // 4
+        first, last = np.median(idle[:window]), np.median(idle[-window:])
+        if last - first >= _IDLE_RISE:
+            yield f"{first:.0%} of the experts got no token in a step at first, and {last:.0%} now."
+        first, last = np.median(busiest[:window]), np.median(busiest[-window:])
+        if last >= _IMBALANCE_RISE * first:
+            yield f"A layer's busiest expert got {first:.1f} times the mean at first, and {last:.1f} times now."
+    counts = run.expert_load.counts
+    if counts is not None and counts.mean() >= _TOKENS_TO_TELL and (unused := (counts == 0).mean()) >= _MOSTLY_UNUSED:
+        yield f"{unused:.0%} of the experts have got no token at all."
 
 
 def _check_replies(run: RunFacts) -> Iterator[Finding]:

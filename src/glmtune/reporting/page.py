@@ -9,7 +9,7 @@ import numpy as np
 
 from glmtune.core.system.messages import escape_controls
 from glmtune.core.system.sizes import show_size
-from glmtune.reporting import charts
+from glmtune.reporting import charts, heat_map
 from glmtune.reporting.facts import RunFacts
 from glmtune.reporting.findings import find_problems
 
@@ -22,6 +22,12 @@ def render(run: RunFacts) -> str:
     memory = {"Measured peak": run.peak_bytes} if run.peak_bytes else {}
     if run.predicted:
         memory["Predicted peak"] = max(run.predicted.values())
+    expert_curves = {
+        "Busiest expert over the mean": chart("expert_imbalance"),
+        "Share of experts that are idle in a step": chart("idle_experts"),
+        "Router loss, before its coefficient": chart("router_loss"),
+    }
+    counts = run.expert_load.counts
     page = _template().render(
         run=run,
         figures=_figures(run),
@@ -32,6 +38,9 @@ def render(run: RunFacts) -> str:
             "Learning rate": chart("learning_rate"),
             "Gradient norm, before clipping": chart("grad_norm", keep_spikes=True),
         },
+        expert_curves={title: each for title, each in expert_curves.items() if each},
+        expert_map=None if counts is None else heat_map.heat_map(counts, run.expert_layers),
+        expert_levels=heat_map.LEVELS,
         memory=memory,
         lengths=[charts.histogram(data.lengths) for data in run.data],
         frame=charts,
