@@ -1,6 +1,10 @@
 """transformers' private names."""
 
-from collections.abc import Callable
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 FROM_MODEL_CONFIG_KEY = "_from_model_config"
@@ -65,3 +69,21 @@ def conversion_steps(converter: Any) -> list[tuple[str, *tuple[int, ...]]]:
 def transposes_only_misfits(converter: Any) -> bool:
     """Whether a transposing converter leaves alone a tensor that has the model's shape already."""
     return bool(converter.operations[0].check_dims)
+
+
+@contextmanager
+def torch_recurrences(blocks: Iterable[Any]) -> Iterator[None]:
+    """Make stock recurrent blocks use transformers' own torch code, even where a package of kernels is installed.
+
+    transformers prefers such kernels without checking them, and they multiply float32 tensors in TF32.
+    """
+    with ExitStack() as stack:
+        for source in {sys.modules[type(block).__module__] for block in blocks}:
+            for name, present in list(vars(source).items()):
+                if callable(present) and re.search("delta_rule|delta_attention|causal_conv1d_(fn|update)", name):
+                    function = present
+                    if hasattr(present, "forward"):  # The `kernels` package has put the function into a module.
+                        function = inspect.getclosurevars(type(present).forward).nonlocals.get("func", present)
+                    stack.callback(setattr, source, name, present)
+                    setattr(source, name, inspect.unwrap(function))
+        yield

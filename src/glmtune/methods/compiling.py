@@ -85,6 +85,9 @@ class _Untraced:
     def __init__(self, attention: SegmentAttention) -> None:
         self._attention = attention
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._attention, name)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *arguments: Any, **named: Any) -> Tensor:
         return self._attention(*arguments, **named)

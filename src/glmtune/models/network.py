@@ -73,6 +73,10 @@ class Network(ABC):
     def key_value_shapes(self) -> list[tuple[int, int]]:
         """(KV heads, head size) of layer 0's keys, then its values, then layer 1's keys, and so on."""
 
+    def recurrent_state_bytes(self, dtype: torch.dtype) -> int:
+        """What one sequence's cache holds for all the recurrent layers, whatever its length."""
+        return 0
+
     def splits(self) -> Mapping[str, Split]:
         """How tensor parallelism splits each linear module, by its path within a layer. Empty if it cannot."""
         return {}

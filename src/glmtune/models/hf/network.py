@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
-from glmtune.compat.transformers import float32_patterns
+from glmtune.compat.transformers import float32_patterns, torch_recurrences
 from glmtune.core.batch import Batch, Segment
 from glmtune.core.example import causal_example
 from glmtune.models.forwards import original_forwards
 from glmtune.models.hf.blocks.experts import find_mixtures, use_routed_experts
 from glmtune.models.hf.blocks.fused import use_fused_blocks
-from glmtune.models.hf.blocks.recurrent import find_recurrent, use_delta_rule
+from glmtune.models.hf.blocks.recurrent import find_recurrent, state_bytes, use_delta_rule
 from glmtune.models.hf.support import Unsupported
 from glmtune.models.hf.towers import language_model
 from glmtune.models.network import Network
@@ -75,6 +75,9 @@ class CausalNetwork(Network):
         # A split layer shows only its own groups.
         return [(self.config.num_key_value_heads, size) for _, size in shapes] if self.splits() else shapes
 
+    def recurrent_state_bytes(self, dtype: torch.dtype) -> int:
+        return sum(state_bytes(block, dtype) for block in self.recurrent.values())
+
     def splits(self) -> dict[str, Split]:
         config = self.config
         if config.model_type not in LLAMA_LIKE:
@@ -107,7 +110,7 @@ class CausalNetwork(Network):
         """Run `module` as transformers and peft wrote it, with eager attention."""
         self.module.set_attn_implementation("eager")
         try:
-            with original_forwards(self.module):
+            with original_forwards(self.module), torch_recurrences(self.recurrent.values()):
                 yield
         finally:
             self.module.set_attn_implementation(ATTENTION)

@@ -14,6 +14,8 @@ class KVCache:
         self._max_length = max_length
         self._buffers: dict[int, list[Tensor]] = {}
         self._lengths: dict[int, int] = {}
+        self.recurrent: dict[int, tuple[Tensor, Tensor]] = {}
+        """Each recurrent layer's convolution tail and state. They are replaced, never changed, so forks share them."""
 
     def length(self, layer: int) -> int:
         return self._lengths.get(layer, 0)
@@ -32,7 +34,7 @@ class KVCache:
     def fork(self) -> "KVCache":
         """Return a cache with the same contents, for a sequence that goes on differently."""
         fork = KVCache(self._max_length)
-        fork._lengths = dict(self._lengths)
+        fork._lengths, fork.recurrent = dict(self._lengths), dict(self.recurrent)
         for layer, buffers in self._buffers.items():
             fork._buffers[layer] = [_copy(each, self._lengths[layer], each.shape[1]) for each in buffers]
         return fork
