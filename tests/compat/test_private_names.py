@@ -30,6 +30,8 @@ def test_torch():
     flash = [argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments]
     assert flash[3:9] == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal"]
     assert {"scale", "window_size_left", "window_size_right"} <= set(flash)
+    back = [argument.name for argument in torch.ops.aten._flash_attention_backward.default._schema.arguments]
+    assert back[4:14] == ["out", "logsumexp", *flash[3:9], "rng_state", "unused"]
     assert "_local_tensor" in pytest.importorskip("torch.distributed.tensor").DTensor.__slots__
     assert callable(torch.distributed.distributed_c10d._get_default_store)
     assert issubclass(torch_names.compile_error(), Exception)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from glmtune.core.batch import Segment
 from glmtune.ops.attention import blocked
+from glmtune.ops.attention import segments as segment_attention
 from glmtune.ops.attention.kv_cache import KVCache
 from glmtune.ops.attention.segments import SegmentAttention
 
@@ -44,21 +45,49 @@ def test_blocks_leave_a_window_and_a_cap_to_the_general_path(segments, prefix, w
     check_against_dense(blocked.BlockedAttention, segments, prefix, 2, window=window, softcap=softcap)
 
 
+@pytest.mark.parametrize("target_device", ["cpu", "cuda"])
+@settings(max_examples=80)
+@given(st.data(), st.sampled_from([0, 3]), st.sampled_from([4, 8, 12]), st.booleans(), st.none() | st.integers(1, 6))
+def test_sinks_unequal_sizes_and_blocks_of_a_window_equal_one_dense_mask(
+    target_device, drawn, prefix, size, sinks, window
+):
+    segments = drawn.draw(forests(causal=st.just(True)) if window else forests())
+    options = {
+        "value_size": size,
+        "has_sinks": sinks,
+        "window": window,
+        "softcap": drawn.draw(st.sampled_from([None, None, 2.0])),
+    }
+    attention = partial(blocked.BlockedAttention, target_device=torch.device(target_device))
+    with mock.patch.object(segment_attention, "MASKED_QUERIES", drawn.draw(st.integers(1, 9))):
+        check_against_dense(attention, segments, prefix, 2, **options)
+
+
+def test_half_precision_does_not_round_a_sink():
+    query = key = torch.zeros(1, 2, 8, dtype=torch.bfloat16)
+    query, key = query + 32, key + 1  # Each score is 256 times the scale.
+    scale = 0.2501
+    sinks = torch.tensor([256 * scale + 0.2])
+    output = SegmentAttention([Segment(2)])(0, query, key, torch.ones_like(key), scale=scale, sinks=sinks)
+    assert float(output[0, 0, 0]) == pytest.approx(float(torch.tensor(-0.2).sigmoid()), abs=5e-3)
+
+
 @pytest.mark.gpu
 @settings(max_examples=40)
-@given(forests(), st.sampled_from([0, 1, 12]), st.sampled_from([1, 4]))
-def test_cuda_kernels_equal_one_dense_mask(segments, prefix, groups):
-    check_against_dense(SegmentAttention, segments, prefix, groups, device="cuda")
+@given(forests(), st.sampled_from([0, 1, 12]), st.sampled_from([1, 4]), st.sampled_from([4, 8]), st.booleans())
+def test_cuda_kernels_equal_one_dense_mask(segments, prefix, groups, size, sinks):
+    check_against_dense(SegmentAttention, segments, prefix, groups, device="cuda", value_size=size, has_sinks=sinks)
 
 
+@pytest.mark.parametrize("sinks", [None, torch.tensor([1.0, -0.5])], ids=["plain", "sinks"])
 @pytest.mark.parametrize("window", [None, 3])
-def test_a_cache_gives_what_the_whole_sequence_gives(window):
+def test_a_cache_gives_what_the_whole_sequence_gives(window, sinks):
     torch.manual_seed(0)
     query, key, value, *prefix = torch.randn(5, 2, 9, 8)
-    whole = SegmentAttention([Segment(9)], [prefix])(0, query, key, value, window=window)
+    whole = SegmentAttention([Segment(9)], [prefix])(0, query, key, value, window=window, sinks=sinks)
     caches = {0: KVCache(32)}
     parts = [
-        SegmentAttention([Segment(part[0].shape[1])], [prefix], caches)(0, *part, window=window)
+        SegmentAttention([Segment(part[0].shape[1])], [prefix], caches)(0, *part, window=window, sinks=sinks)
         for part in zip(*(tensor.split([6, 1, 2], dim=1) for tensor in (query, key, value)), strict=True)
     ]
     torch.testing.assert_close(torch.cat(parts), whole)
@@ -79,6 +108,21 @@ class LargestTensor(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         self.size = max([self.size, *(each.numel() for each in tree_leaves(result) if isinstance(each, torch.Tensor))])
         return result
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("size", "has_sinks", "window"), [(4, False, None), (16, False, None), (8, True, None), (8, True, 16)]
+)
+def test_sinks_windows_and_unequal_sizes_make_nothing_quadratic(device, size, has_sinks, window, monkeypatch):
+    monkeypatch.setattr(segment_attention, "MASKED_QUERIES", 64)
+    shapes = (4, 1000, 8), (2, 1000, 8), (2, 1000, size), (4,)
+    *inputs, sinks = (torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
+    with LargestTensor() as largest:
+        SegmentAttention([Segment(1000)])(
+            0, *inputs, window=window, sinks=sinks if has_sinks else None
+        ).sum().backward()
+    assert largest.size < 1000 * 1000 / 5
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

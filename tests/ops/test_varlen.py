@@ -1,6 +1,7 @@
 """The variable-length path. On a CPU, a plain stand-in for the kernel checks the indices that it is given."""
 
 import functools
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from glmtune.compat.torch import FakeTensorMode
 from glmtune.core.batch import Segment
 from glmtune.core.example import blank_filling_example, causal_example
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
@@ -55,6 +57,75 @@ def test_a_window_spans_ancestors_and_spares_the_prefix(kernel, segments, prefix
     check_against_dense(varlen.VarlenAttention, segments, prefix, 2, window=window, scale=0.5)
 
 
+def scores_of(query, key, query_bounds, key_bounds, causal, scale, window_size_left=None, window_size_right=None):
+    """[heads, all queries, all keys], hidden outside each query's own sequence."""
+    mask = torch.zeros(len(query), len(key), dtype=torch.bool)
+    for own, seen in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+        ahead = torch.arange(seen[0] - seen[1], 0) - torch.arange(own[0] - own[1], 0)[:, None]
+        left = len(key) if window_size_left is None else window_size_left
+        mask[slice(*own), slice(*seen)] = (ahead <= 0) & (ahead >= -left) if causal else True
+    return (query.transpose(0, 1) @ by_head(key, query).mT * scale).masked_fill(~mask, -torch.inf)
+
+
+def by_head(groups, query):
+    return groups.repeat_interleave(query.shape[1] // groups.shape[1], dim=1).transpose(0, 1)
+
+
+def plain_forward(query, key, value, query_bounds, key_bounds, _, __, dropout, causal, debug, **named):
+    scores = scores_of(query, key, query_bounds, key_bounds, causal, **named)
+    output = (scores.softmax(-1) @ by_head(value, query)).transpose(0, 1)
+    return output, scores.logsumexp(-1), *torch.zeros(3)
+
+
+def plain_backward(gradient, query, key, value, output, log_sum, query_bounds, key_bounds, *rest, **named):
+    """FlashAttention's algorithm: it knows the softmax only from the output and the log-sum-exp."""
+    weights = (scores_of(query, key, query_bounds, key_bounds, rest[3], **named) - log_sum[..., None]).exp()
+    gradient, output = gradient.transpose(0, 1), output.transpose(0, 1)
+    of_weights = gradient @ by_head(value, query).mT
+    of_scores = weights * (of_weights - (gradient * output).sum(-1, keepdim=True)) * named["scale"]
+    of_heads = of_scores.mT @ query.transpose(0, 1), weights.mT @ gradient
+    of_groups = (each.unflatten(0, (key.shape[1], -1)).sum(1) for each in of_heads)
+    return [each.transpose(0, 1) for each in (of_scores @ by_head(key, query), *of_groups)]
+
+
+@pytest.fixture
+def kernel_with_sinks(kernel, monkeypatch):
+    monkeypatch.setattr(varlen, "flash_attention_forward", plain_forward)
+    monkeypatch.setattr(varlen, "flash_attention_backward", plain_backward)
+
+
+@settings(max_examples=80)
+@given(
+    st.data(),
+    st.sampled_from([0, 0, 3]),
+    st.sampled_from([4, 8, 12, 264]),
+    st.booleans(),
+    st.none() | st.integers(1, 6),
+)
+def test_sinks_and_unequal_sizes_equal_one_dense_mask(kernel_with_sinks, drawn, prefix, size, sinks, window):
+    segments = drawn.draw(forests(causal=st.just(True)) if window else forests())
+    check_against_dense(varlen.VarlenAttention, segments, prefix, 2, value_size=size, has_sinks=sinks, window=window)
+
+
+def test_the_check_covers_the_gradient_with_sinks(kernel_with_sinks, monkeypatch):
+    check = functools.partial(
+        ATTENTION.passes_check, replace(VARLEN, tolerances={torch.float32: 1e-5}), CPU, torch.float32
+    )
+    assert check(((16, 16, 1), (24, 16)))
+    monkeypatch.setattr(varlen, "flash_attention_backward", lambda *a, **n: [2 * x for x in plain_backward(*a, **n)])
+    assert check(((16, 16),)) and not check(((16, 16, 1),))
+
+
+def test_sinks_call_the_real_operators_with_the_right_shapes():
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        *heads, sinks = inputs = [
+            torch.empty(shape, requires_grad=True) for shape in [(4, 9, 8), *[(2, 9, 8)] * 2, (4,)]
+        ]
+        output = varlen.VarlenAttention([Segment(5), Segment(4, parent=0)])(0, *heads, sinks=sinks, window=3)
+        output.sum().backward()
+    assert output.shape == (9, 4, 8) and all(each.grad.shape == each.shape for each in inputs)
+
+
 def test_unrelated_causal_examples_are_one_call_and_are_not_copied():
     [call], order = varlen._index([Segment(3), Segment(5)], 0, CPU)
     assert (call.query_rows, call.key_rows, order, call.key_bounds.tolist()) == (None, None, None, [0, 3, 8])
@@ -79,7 +150,8 @@ def test_it_is_only_for_what_the_kernel_takes():
 
     assert is_chosen(CUDA, torch.float16, (128, 128))
     assert not is_chosen(CPU, torch.float16, (128, 128)) and not is_chosen(CUDA, torch.float32, (128, 128))
-    assert not is_chosen(CUDA, torch.float16, (20, 20)) and not is_chosen(CUDA, torch.float16, (192, 128))
+    assert not is_chosen(CUDA, torch.float16, (20, 20)) and not is_chosen(CUDA, torch.float16, (512, 512))
+    assert is_chosen(CUDA, torch.float16, (192, 128)) and is_chosen(CUDA, torch.float16, (64, 64, 1))
 
 
 def test_the_blocked_kernel_passes_its_check_on_a_cpu():
@@ -114,7 +186,8 @@ def test_the_real_kernel_equals_one_dense_mask(dtype, drawn):
     window = drawn.draw(st.none() | st.integers(1, 12))
     segments = drawn.draw(forests(causal=st.just(True)) if window else forests())
     prefix, groups = drawn.draw(st.sampled_from([0, 0, 12])), drawn.draw(st.sampled_from([1, 2, 4]))
-    check_against_dense(varlen.VarlenAttention, segments, prefix, groups, "cuda", dtype, window=window)
+    kind = {"value_size": drawn.draw(st.sampled_from([4, 8, 16])), "has_sinks": drawn.draw(st.booleans())}
+    check_against_dense(varlen.VarlenAttention, segments, prefix, groups, "cuda", dtype, window=window, **kind)
 
 
 @pytest.mark.gpu

@@ -32,7 +32,7 @@ class DenseAttention:
     def __init__(self, segments, prefix=()):
         self.visible, self.prefix = visibility(segments), prefix
 
-    def __call__(self, layer, query, key, value, scale=None, dropout=0.0, window=None, softcap=None):
+    def __call__(self, layer, query, key, value, scale=None, dropout=0.0, window=None, softcap=None, sinks=None):
         visible = self.visible.to(query.device)
         if window:
             later_than_each = visible.flip(1).cumsum(1).flip(1)
@@ -44,7 +44,10 @@ class DenseAttention:
         scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(0, 1)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=-1)
+        return (scores.softmax(-1)[..., : key.shape[1]] @ value).transpose(0, 1)
 
 
 def stock_layers(model):

@@ -21,12 +21,24 @@ def forests(draw, causal=st.booleans()):  # noqa: B008
     return [Segment(draw(st.integers(1, 9)), draw(causal), parent) for parent in parents]
 
 
-def check_against_dense(attention, segments, prefix_length, groups, device="cpu", dtype=torch.float32, **options):
+def check_against_dense(
+    attention,
+    segments,
+    prefix_length,
+    groups,
+    device="cpu",
+    dtype=torch.float32,
+    value_size=8,
+    has_sinks=False,
+    **options,
+):
     torch.manual_seed(0)
     tokens = sum(segment.length for segment in segments)
-    shapes = [(4, tokens, 8), *[(groups, tokens, 8)] * 2, *[(groups, prefix_length, 8)] * (2 if prefix_length else 0)]
+    lengths = [tokens, prefix_length] if prefix_length else [tokens]
+    shapes = [(4, tokens, 8), *((groups, n, size) for n in lengths for size in (8, value_size)), *[(4,)] * has_sinks]
     inputs = [torch.randn(shape, device=device, dtype=dtype).float().requires_grad_() for shape in shapes]
-    prefix = [tuple(inputs[3:])] if prefix_length else []
+    prefix = [tuple(inputs[3:5])] if prefix_length else []
+    options |= {"sinks": inputs[-1]} if has_sinks else {}
     ours = attention(segments, prefix)(0, *(each.to(dtype) for each in inputs[:3]), **options).float()
     plain = DenseAttention(segments, prefix)(0, *inputs[:3], **options)
     torch.testing.assert_close(ours, plain, **_TOLERANCES[dtype])

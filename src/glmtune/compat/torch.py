@@ -17,8 +17,13 @@ CAST_OP = torch.ops.aten._to_copy.default
 ITEM_OP = torch.ops.aten._local_scalar_dense.default
 
 
-def flash_attention_forward(*arguments: Any, **named: Any) -> Tensor:
-    return torch.ops.aten._flash_attention_forward(*arguments, **named)[0]
+def flash_attention_forward(*arguments: Any, **named: Any) -> tuple[Tensor, ...]:
+    """The output, the log-sum-exp of the scores, two tensors of dropout's random state, and a debugging mask."""
+    return torch.ops.aten._flash_attention_forward(*arguments, **named)
+
+
+def flash_attention_backward(*arguments: Any, **named: Any) -> tuple[Tensor, ...]:
+    return torch.ops.aten._flash_attention_backward(*arguments, **named)
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -57,7 +57,8 @@ class BlockedAttention(SegmentAttention):
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
         has_window = self._most_keys - self._prefix_length > (settings.get("window") or _MOST_KEYS)
-        if self._most_keys > _MOST_KEYS or has_window or settings.get("dropout") or settings.get("softcap"):
+        is_special = any(settings.get(name) is not None for name in ("softcap", "sinks", "selection"))
+        if self._most_keys > _MOST_KEYS or has_window or settings.get("dropout") or is_special:
             return super().__call__(layer, query, key, value, **settings)
         if self._prefix:
             key, value = (torch.cat(pair, dim=1) for pair in zip(self._prefix[layer], (key, value), strict=True))

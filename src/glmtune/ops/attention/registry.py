@@ -18,11 +18,13 @@ _TREE = [Segment(37, causal=False), Segment(150, parent=0), Segment(1, parent=0)
 
 
 def _trial(kernel: AttentionKernel, draw: Draw, sizes: Sizes) -> list[Tensor]:
-    """`sizes` holds each pair of key and value head sizes that the model has."""
+    """`sizes` holds each (key size, value size) that the model's heads have, with a third entry if they have sinks."""
     tokens, results = sum(segment.length for segment in _TREE), []
-    for size, _ in sizes or [(16, 16)]:
-        inputs = [draw(*shape, size).requires_grad_() for shape in [(4, tokens), *[(2, tokens)] * 2, *[(2, 5)] * 2]]
-        output = kernel(_TREE, [(inputs[3], inputs[4])])(0, *inputs[:3])
+    for key, value, *has_sinks in sizes or [(16, 16)]:
+        shapes = [(4, tokens, key), (2, tokens, key), (2, tokens, value), (2, 5, key), (2, 5, value)]
+        inputs = [draw(*shape).requires_grad_() for shape in [*shapes, *[(4,)] * len(has_sinks)]]
+        sinks = inputs[5] if has_sinks else None
+        output = kernel(_TREE, [(inputs[3], inputs[4])])(0, *inputs[:3], sinks=sinks)
         results += [output.detach(), *torch.autograd.grad(output, inputs, draw(*output.shape))]
     return results
 

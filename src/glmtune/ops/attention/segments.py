@@ -1,7 +1,8 @@
 """The attention mask: a token sees the P-tuning prefix, its segment's ancestors, and its own segment."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,18 +10,40 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from glmtune.core.batch import Segment
 from glmtune.ops.attention.kv_cache import KVCache
 
 # cuDNN, the first choice on recent GPUs, compiles for 0.13 s at each new length.
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+MASKED_QUERIES = 1024
+"""Under a window or a selection, queries attend in blocks of this many, so that no mask is quadratic in the length."""
+_ALIGNMENT = 8
+"""The fused kernels on a GPU need a head size that is a multiple of this."""
 
 KeysValues = tuple[Tensor, Tensor]
 """Keys and values, each [groups, tokens, head size]."""
 
 Attention = Callable[..., Tensor]
 """A function with the signature of `SegmentAttention.__call__`."""
+
+
+class Selection(NamedTuple):
+    """The keys that each token attends to, in sparse attention."""
+
+    places: Tensor
+    """[tokens, budget]: places along the token's path from the root of the tree. An unused entry is -1."""
+    dense_length: int
+    """On a path of up to this many tokens every key is chosen, so the places are not read."""
+
+
+class _Settings(NamedTuple):
+    scale: float
+    dropout: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
 
 
 class SegmentAttention:
@@ -44,7 +67,7 @@ class SegmentAttention:
         self._prefix_length = prefix[0][0].shape[1] if prefix else 0
         self.caches = caches or {}
         # The backward pass keeps every mask it was given, so layers share them.
-        self._masks: dict[tuple[int, int, int | None, torch.dtype], Tensor] = {}
+        self._masks: dict[tuple[int, int, int | None, int, torch.dtype], Tensor] = {}
 
     def __call__(
         self,
@@ -57,16 +80,36 @@ class SegmentAttention:
         dropout: float = 0.0,
         window: int | None = None,
         softcap: float | None = None,
+        sinks: Tensor | None = None,
+        selection: Selection | None = None,
     ) -> Tensor:
-        """Take [heads or groups, tokens, head size] inputs, and return [tokens, heads, head size]."""
+        """Take [heads or groups, tokens, head size] inputs, and return [tokens, heads, the values' head size].
+
+        `sinks` has a score for each head, which joins the softmax and has no value.
+        """
         dtype = value.dtype  # Under autocast, RoPE may have upcast the other two.
+        settings = _Settings(query.shape[-1] ** -0.5 if scale is None else scale, dropout, window, softcap, sinks)
+        prefix = (self._prefix[layer][0].to(dtype), self._prefix[layer][1].to(dtype)) if self._prefix else None
+        lengths = [segment.length for segment in self.segments]
+        queries = query.to(dtype).split(lengths, dim=1)
+        places = selection.places.split(lengths) if selection else ()
+        outputs = []
+        for index, visible in enumerate(self.along_paths(layer, key.to(dtype), value, prefix)):
+            if selection and visible[0].shape[1] > selection.dense_length:
+                output = self._attend_to_chosen(queries[index], *visible, places[index], settings)
+            else:
+                output = self._attend(queries[index], *visible, self.segments[index].causal, settings)
+            outputs.append(output.transpose(0, 1))
+        return torch.cat(outputs)
+
+    def along_paths(
+        self, layer: int, key: Tensor, value: Tensor, prefix: KeysValues | None = None
+    ) -> Iterator[KeysValues]:
+        """Yield each segment's keys and values behind its ancestors', and append them to its cache under `layer`."""
         lengths = [segment.length for segment in self.segments]
         # One split has one backward node; a slice for each segment would each allocate a full-size gradient.
-        queries, keys, values = (tensor.to(dtype).split(lengths, dim=1) for tensor in (query, key, value))
-        prefix = (self._prefix[layer][0].to(dtype), self._prefix[layer][1].to(dtype)) if self._prefix else None
-
+        keys, values = key.split(lengths, dim=1), value.split(lengths, dim=1)
         seen: list[KeysValues] = []
-        outputs = []
         for index, segment in enumerate(self.segments):
             cache = self.caches.get(index)
             before = prefix if segment.parent is None else seen[segment.parent]
@@ -76,53 +119,73 @@ class SegmentAttention:
             if cache:
                 visible = cache.append(layer, *visible)
             seen.append(visible)
-            output = self._attend(queries[index], *visible, segment.causal, scale, dropout, window, softcap)
-            outputs.append(output.transpose(0, 1))
-        return torch.cat(outputs)
+            yield visible
 
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        causal: bool,
-        scale: float | None,
-        dropout: float,
-        window: int | None,
-        softcap: float | None,
-    ) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: _Settings) -> Tensor:
         """Attend for one segment. Its tokens are the last keys, so a causal mask is aligned bottom right."""
-        own, total = query.shape[1], key.shape[1]
-        earlier = total - own
-        if window is not None and total - self._prefix_length <= window:
-            window = None
-        if softcap is not None:
-            mask = self._causal_mask(own, total, window, query) if causal else None
-            return _soft_capped(query, key, value, mask, scale, dropout, softcap)
-        if own == 1:  # Decoding: a group's heads are rows of one query, so that the cache is read in place.
-            mask = None if window is None or not causal else self._causal_mask(own, total, window, query)
-            return _sdpa(_by_group(query, key), key, value, mask, False, scale, dropout).reshape(len(query), 1, -1)
-        # On CUDA, grouped keys with a mask, in float32 or on an older GPU fall back to the quadratic kernel.
-        if (self._target_device or query.device).type != "cpu":
-            key, value = _repeat_kv(key, query), _repeat_kv(value, query)
+        own, total, spared = query.shape[1], key.shape[1], self._prefix_length
+        window = settings.window if causal and settings.window and total - spared > settings.window else None
+        if window and own > (size := max(window, MASKED_QUERIES)):
+            keys, values = (_in_windows(each, own, size, window, spared) for each in (key, value))
+            blocks = zip(query.split(size, dim=1), keys, values, strict=True)
+            return torch.cat([self._attend(*block, causal, settings) for block in blocks], dim=1)
+        if settings.softcap is not None or own == 1:
+            is_masked = causal and (own > 1 or window)
+            mask = self._causal_mask(own, total, window, spared, query) if is_masked else None
+            return _attend_in_place(query, key, value, mask, settings)
+        size = value.shape[-1]
+        query, key, value = self._for_fused_kernel(query, key, value, settings)
+        spared, total = spared + key.shape[1] - total, key.shape[1]
         if not causal:
-            return _sdpa(query, key, value, None, False, scale, dropout)
-        if window is None and earlier <= own:
+            output = _sdpa(query, key, value, None, False, settings)
+        elif window is None and (earlier := total - own) <= own:
             # SDPA's own causal mask is aligned top left. Padded queries shift it for less work than a mask,
             # and keep memory linear in a long example behind a short prefix.
             shifted = functional.pad(query, (0, 0, earlier, 0)) if earlier else query
-            return _sdpa(shifted, key, value, None, True, scale, dropout)[:, earlier:]
-        return _sdpa(query, key, value, self._causal_mask(own, total, window, query), False, scale, dropout)
+            output = _sdpa(shifted, key, value, None, True, settings)[:, earlier:]
+        else:
+            output = _sdpa(query, key, value, self._causal_mask(own, total, window, spared, query), False, settings)
+        return output if output.shape[-1] == size else output[..., :size]
 
-    def _causal_mask(self, own: int, total: int, window: int | None, like: Tensor) -> Tensor:
-        """Return an additive [own, total] mask. A sliding window never hides the prefix."""
-        shape = own, total, window, like.dtype
+    def _attend_to_chosen(
+        self, query: Tensor, key: Tensor, value: Tensor, places: Tensor, settings: _Settings
+    ) -> Tensor:
+        """Sparse attention for one segment. The backward pass builds each block's mask again, so none is kept."""
+        assert not self._prefix and settings.sinks is None and settings.softcap is None and settings.window is None
+        own, earlier, size = query.shape[1], key.shape[1] - query.shape[1], value.shape[-1]
+        if own == 1:
+            return _attend_in_place(query, key, value, _mask_of(places, key), settings)
+        query, key, value = self._for_fused_kernel(query, key, value, settings)
+
+        def attend(queries: Tensor, key: Tensor, value: Tensor, places: Tensor, seen: int) -> Tensor:
+            return _sdpa(queries, key[:, :seen], value[:, :seen], _mask_of(places, key[:, :seen]), False, settings)
+
+        outputs = []
+        for queries, chosen in zip(query.split(MASKED_QUERIES, dim=1), places.split(MASKED_QUERIES), strict=True):
+            block = queries, key, value, chosen, (earlier := earlier + len(chosen))
+            is_training = torch.is_grad_enabled()
+            outputs.append(checkpoint(attend, *block, use_reentrant=False) if is_training else attend(*block))
+        return torch.cat(outputs, dim=1)[..., :size]
+
+    def _for_fused_kernel(self, query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> Sequence[Tensor]:
+        """Reshape the inputs so that SDPA does not fall back to its quadratic kernel. Sinks become the first key."""
+        if settings.sinks is not None:
+            query, key, value = _with_sink_key(query, key, value, settings.sinks.float() / settings.scale)
+        query, key, value = of_one_size(query, key, value)
+        # On CUDA, grouped keys with a mask, in float32 or on an older GPU fall back too.
+        if (self._target_device or query.device).type != "cpu":
+            key, value = _repeat_kv(key, query), _repeat_kv(value, query)
+        return query, key, value
+
+    def _causal_mask(self, own: int, total: int, window: int | None, spared: int, like: Tensor) -> Tensor:
+        """Return an additive [own, total] mask. A sliding window never hides the first `spared` keys."""
+        shape = own, total, window, spared, like.dtype
         if shape not in self._masks:
             columns = torch.arange(total, device=like.device)
             rows = columns[total - own :, None]
             hidden = columns > rows
             if window is not None:
-                hidden |= (columns <= rows - window) & (columns >= self._prefix_length)
+                hidden |= (columns <= rows - window) & (columns >= spared)
             self._masks[shape] = like.new_zeros(own, total).masked_fill_(hidden, -torch.inf)
         return self._masks[shape]
 
@@ -137,27 +200,82 @@ def visible_rows(segments: Sequence[Segment], prefix_length: int) -> list[NDArra
     return seen
 
 
-def _sdpa(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None, dropout: float
-) -> Tensor:
+def of_one_size(*heads: Tensor) -> Sequence[Tensor]:
+    """Pad queries, keys and values with zeros to one head size, which the fused kernels need."""
+    sizes = {each.shape[-1] for each in heads}
+    if len(sizes) == 1:
+        return heads
+    size = _aligned(max(sizes))
+    return [each if each.shape[-1] == size else functional.pad(each, (0, size - each.shape[-1])) for each in heads]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _with_sink_key(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Put a key first whose value is zero, and whose product with each of a head's queries is `products[head]`."""
+    size, extra = key.shape[-1], _aligned(key.shape[-1] + 2) - key.shape[-1]
+    # A second column holds what half precision rounds off the first.
+    rounded = products.to(query.dtype)
+    columns = torch.stack([rounded, (products - rounded).detach().to(query.dtype)], dim=-1)
+    columns = functional.pad(columns, (0, extra - 2))[:, None].expand(-1, query.shape[1], -1)
+    sink = functional.pad(key.new_ones(len(key), 1, extra), (size, 0))
+    key = torch.cat([sink, functional.pad(key, (0, extra))], dim=1)
+    return torch.cat([query, columns], dim=-1), key, functional.pad(value, (0, 0, 1, 0))
+
+
+def _in_windows(seen: Tensor, own: int, size: int, window: int, spared: int) -> Iterator[Tensor]:
+    """For each block of `size` queries, the keys or values that it sees: the prefix, a window's worth, and its own."""
+    prefix, before, rest = seen.split([spared, seen.shape[1] - spared - own, own], dim=1)
+    for block in rest.split(size, dim=1):
+        yield torch.cat([prefix, before[:, max(before.shape[1] - window + 1, 0) :], block], dim=1)
+        before = block
+
+
+def _mask_of(places: Tensor, key: Tensor) -> Tensor:
+    """Return an additive [queries, keys] mask that shows only the keys at `places`."""
+    total = key.shape[1]
+    # Unused entries fall in a spare column. Aligned rows save SDPA a copy on a GPU.
+    mask = key.new_full((len(places), _aligned(total + 1)), -torch.inf)
+    return mask.scatter_(1, places.long().remainder(total + 1), 0.0)[:, :total]
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, settings: _Settings) -> Tensor:
     grouped = key.shape[0] != query.shape[0]
     with sdpa_kernel(_ALL_BUT_CUDNN) if query.is_cuda else nullcontext():
         return functional.scaled_dot_product_attention(
-            query[None], key[None], value[None], mask, dropout, causal, scale=scale, enable_gqa=grouped
+            query[None],
+            key[None],
+            value[None],
+            mask,
+            settings.dropout,
+            causal,
+            scale=settings.scale,
+            enable_gqa=grouped,
         ).squeeze(0)
 
 
-def _soft_capped(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, dropout: float, cap: float
-) -> Tensor:
-    """Attend with soft-capped scores. No fused kernel does that, so all the scores are materialised."""
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    by_head = (*query.shape[:2], -1)
+def _attend_in_place(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: _Settings) -> Tensor:
+    """Attend without copying the keys: a group's heads are rows of one query. All the scores may be materialised.
+
+    This is for one query, whose keys are in a cache, and for soft-capped scores, which no fused kernel computes.
+    """
+    by_head, cap = (*query.shape[:2], -1), settings.softcap
+    if cap is None and settings.sinks is None:
+        return _sdpa(_by_group(query, key), key, value, mask, False, settings).reshape(by_head)
     # Scaled first, since the unscaled scores can overflow in half precision.
-    scores = torch.tanh((_by_group(query * (scale / cap), key) @ key.mT).view(by_head)) * cap
+    scores = (_by_group(query * (settings.scale / (cap or 1)), key) @ key.mT).view(by_head)
+    if cap is not None:
+        scores = torch.tanh(scores) * cap
     if mask is not None:
         scores = scores + mask
-    weights = functional.dropout(scores.softmax(dim=-1, dtype=torch.float32).to(value.dtype), dropout)
+    if settings.sinks is None:
+        weights = scores.softmax(dim=-1, dtype=torch.float32)
+    else:
+        sinks = settings.sinks.float()[:, None, None].expand(*by_head)
+        weights = torch.cat([sinks, scores.float()], dim=-1).softmax(dim=-1)[..., 1:]
+    weights = functional.dropout(weights.to(value.dtype), settings.dropout)
     return (_by_group(weights, value) @ value).view(by_head)
 
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from glmtune.compat.torch import flash_attention_forward
+from glmtune.compat.torch import flash_attention_backward, flash_attention_forward
 from glmtune.core.batch import Segment, send
-from glmtune.ops.attention.segments import SegmentAttention, visible_rows
+from glmtune.ops.attention.segments import SegmentAttention, of_one_size, visible_rows
 from glmtune.ops.kernels import Sizes
 
 
@@ -39,31 +39,79 @@ class VarlenAttention(SegmentAttention):
         window = settings.get("window")
         if window and window >= max(call.most_keys for call in calls) - self._prefix_length:
             window = None
-        if settings.get("softcap") or (window and self._prefix):  # The kernel's window would hide the prefix.
+        size, sinks = value.shape[-1], settings.get("sinks")
+        is_special = settings.get("softcap") or settings.get("selection") or not takes(key.shape[-1], size)
+        if is_special or (window and self._prefix):  # The kernel's window would hide the prefix.
             return super().__call__(layer, query, key, value, **settings)
         query, *seen = (each.to(value.dtype).transpose(0, 1) for each in (query, key, value))
         if self._prefix:
             learnt = (each.to(value.dtype).transpose(0, 1) for each in self._prefix[layer])
             seen = [torch.cat(pair) for pair in zip(learnt, seen, strict=True)]
+        options = settings.get("scale") or query.shape[-1] ** -0.5, settings.get("dropout", 0.0), window
+        query, *seen = of_one_size(query, *seen)
         outputs = []
         for call in calls:
             inputs = _rows(query, call.query_rows), *(_rows(each, call.key_rows) for each in seen)
-            outputs.append(flash(inputs, call, settings.get("scale"), settings.get("dropout", 0.0), window))
-        return outputs[0] if token_order is None else _rows(torch.cat(outputs), token_order)
+            outputs.append(
+                flash(inputs, call, *options) if sinks is None else _WithSinks.apply(*inputs, sinks, call, *options)
+            )
+        output = outputs[0] if token_order is None else _rows(torch.cat(outputs), token_order)
+        return output if output.shape[-1] == size else output[..., :size]
 
 
 def flash(inputs: Sequence[Tensor], call: Call, scale: float | None, dropout: float, window: int | None) -> Tensor:
     """Call FlashAttention directly: torch's `varlen_attn` has no dropout, and in torch 2.11 no grouped keys."""
+    arguments, named = _arguments(call, scale, dropout, window)
+    return flash_attention_forward(*inputs, *arguments, False, **named)[0]
+
+
+class _WithSinks(torch.autograd.Function):
+    """A sink only adds to the softmax's denominator, whose logarithm the kernel returns.
+
+    The kernel's backward pass rebuilds the probabilities from that logarithm, so the corrected one makes it exact.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, *options: Any) -> Tensor:
+        ctx.arguments, ctx.named = _arguments(*options)
+        output, of_keys, *random_state, _ = flash_attention_forward(
+            query, key, value, *ctx.arguments, False, **ctx.named
+        )
+        log_sum = torch.logaddexp(of_keys, sinks.float()[:, None])  # [heads, tokens]
+        output.mul_((of_keys - log_sum).exp_().T[..., None])
+        ctx.save_for_backward(sinks, query, key, value, output, log_sum, *random_state)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        sinks, query, key, value, output, log_sum, *random_state = ctx.saved_tensors
+        gradients = flash_attention_backward(
+            gradient.contiguous(), query, key, value, output, log_sum, *ctx.arguments, *random_state, **ctx.named
+        )
+        of_sinks = None
+        if ctx.needs_input_grad[3]:
+            shares = (sinks.float()[:, None] - log_sum).exp_()
+            of_sinks = -(shares * (gradient.float() * output).sum(dim=-1).T).sum(dim=1).to(sinks.dtype)
+        return *gradients, of_sinks, None, None, None, None
+
+
+def _arguments(call: Call, scale: float | None, dropout: float, window: int | None) -> tuple[Any, dict[str, Any]]:
+    """The arguments that the kernel's forward and backward passes share, by position and by name."""
     edges = {"window_size_left": window - 1, "window_size_right": 0} if window and call.causal else {}
     # Told of one query each, the kernel would take a path that is meant for decoding.
     bounds = call.query_bounds, call.key_bounds, max(call.most_queries, 2), call.most_keys
-    return flash_attention_forward(*inputs, *bounds, dropout, call.causal, False, scale=scale, **edges)
+    return (*bounds, dropout, call.causal), {"scale": scale, **edges}
+
+
+def takes(key_size: int, value_size: int) -> bool:
+    """Whether the kernel takes these head sizes. The smaller is padded to the larger."""
+    return max(key_size, value_size) <= 256 and (key_size != value_size or key_size % 8 == 0)
 
 
 def suits(device: torch.device, head_sizes: Sizes) -> bool:
-    """Whether the kernel takes these (key, value) head sizes. A GPU that is not here is taken to be a recent one."""
+    """Whether the kernel serves any layer of these sizes. A GPU that is not here is taken to be a recent one."""
     is_recent = not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] >= 8
-    return is_recent and all(key == value and key % 8 == 0 and key <= 256 for key, value in head_sizes)
+    return is_recent and any(takes(key, value) for key, value, *_ in head_sizes)
 
 
 def _index(segments: Sequence[Segment], prefix_length: int, device: torch.device) -> tuple[list[Call], Tensor | None]:
