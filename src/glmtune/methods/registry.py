@@ -1,6 +1,7 @@
 """Choose the method that the options ask for."""
 
 from glmtune.core.config.options import MethodOptions
+from glmtune.core.errors import InputError
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.base_weights import Freeze, Full
@@ -15,6 +16,11 @@ def make_method(options: MethodOptions, family: Family, start: Adapter | None) -
         case "lora":
             return Lora(options, family, start)
         case "ptuning":
+            if obstacle := family.architecture.prefix_obstacle:
+                raise InputError(
+                    f"--method ptuning cannot tune this {family.architecture.name} model: {obstacle}.",
+                    "Use --method lora.",
+                )
             return PTuning(options, family.architecture.hidden_size, start)
         case "freeze":
             assert options.freeze_layers is not None

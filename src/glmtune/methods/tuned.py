@@ -79,8 +79,7 @@ class TunedModel:
         if self.plan.device.type != "cuda" or self.plan.dtype == torch.float32:
             return ()
         with self._autocast():
-            sizes = [size for _, size in self.network.key_value_shapes()]
-        return tuple(sorted(set(zip(sizes[::2], sizes[1::2], strict=True))))
+            return self.network.head_sizes()
 
     def _add_prefix(self) -> None:
         with self._autocast():

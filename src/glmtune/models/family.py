@@ -51,6 +51,8 @@ class Architecture:
     has_dropout: bool = False
     experts: int = 0
     """How many routed experts a layer has."""
+    prefix_obstacle: str | None = None
+    """Why the model cannot take a P-tuning prefix."""
     release: str | None = None
     """The GLM release, if known. Some releases have identical shapes."""
 

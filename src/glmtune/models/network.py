@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from glmtune.core.batch import Batch
 from glmtune.models.splits import Split
 from glmtune.ops.attention.segments import SegmentAttention
+from glmtune.ops.kernels import Sizes
 
 ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
 """How far two correct passes through a network may differ: the root of the mean square, over the values' spread.
@@ -56,6 +57,8 @@ class Network(ABC):
     mixtures: Sequence[Mixture] = ()
     recurrent: Mapping[int, nn.Module] = {}
     """By the number of each layer that does not attend, the recurrent block that it has instead."""
+    indexers: Sequence[nn.Module] = ()
+    """The modules that choose the keys for sparse attention."""
     checkpointed_layers = 0
     in_other_dtypes: frozenset[str] = frozenset()
     """The names of the few matrices that are not stored in the family's `matrix_dtype`."""
@@ -76,6 +79,11 @@ class Network(ABC):
     def recurrent_state_bytes(self, dtype: torch.dtype) -> int:
         """What one sequence's cache holds for all the recurrent layers, whatever its length."""
         return 0
+
+    def head_sizes(self) -> Sizes:
+        """Each distinct (key size, value size) of the heads, with a third entry if they have sinks."""
+        sizes = [size for _, size in self.key_value_shapes()]
+        return tuple(sorted(set(zip(sizes[::2], sizes[1::2], strict=True))))
 
     def splits(self) -> Mapping[str, Split]:
         """How tensor parallelism splits each linear module, by its path within a layer. Empty if it cannot."""

@@ -31,6 +31,7 @@ REPRODUCED = {
     "gemma2": {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8, **WINDOW},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], **WINDOW},
     "granite": {"logits_scaling": 4.0},
+    "granite_swa": WINDOW,
     "cohere": {},
 }
 
@@ -82,7 +83,6 @@ def test_refused_from_the_config_alone(model_type, settings, named, data, tmp_pa
     ("model_type", "settings", "named"),
     [
         ("bloom", {}, "does not let us replace"),
-        ("granite_swa", WINDOW, "attention sinks"),
         ("bert", {}, "logits that differ"),
     ],
 )

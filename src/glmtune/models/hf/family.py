@@ -17,7 +17,14 @@ from glmtune.models.hf.glm_names import GlmStateDictAdapter
 from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.hf.probe import probe
 from glmtune.models.hf.stored import StoredWeights, TransformersStateDictAdapter
-from glmtune.models.hf.support import Unsupported, check_config, expert_count, has_dropout, length_limit
+from glmtune.models.hf.support import (
+    Unsupported,
+    check_config,
+    expert_count,
+    has_dropout,
+    length_limit,
+    prefix_obstacle,
+)
 from glmtune.models.hf.towers import model_class
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
@@ -53,6 +60,7 @@ class TransformersFamily(Family):
                 limit=length_limit(text),
                 has_dropout=has_dropout(text),
                 experts=expert_count(text),
+                prefix_obstacle=prefix_obstacle(text),
             )
         is_glm = config.model_type == "glm"
         self._files = files = StoredWeights(folder, config)
@@ -183,7 +191,7 @@ class TransformersFamily(Family):
         except Unsupported as error:
             raise InputError(
                 f"{self.folder.name}: glmtune cannot reproduce this {self._type} model. It has {error}.",
-                "Choose a dense attention model, such as Llama, Qwen, GLM, Mistral or Gemma.",
+                "Choose a model without that, such as GLM, Qwen3.5, DeepSeek-V3, gpt-oss, Gemma, Llama or Mistral.",
             ) from error
         except (GlmtuneError, MemoryError, torch.OutOfMemoryError):
             raise

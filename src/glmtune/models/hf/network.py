@@ -18,18 +18,20 @@ from glmtune.models.forwards import original_forwards
 from glmtune.models.hf.blocks.experts import find_mixtures, use_routed_experts
 from glmtune.models.hf.blocks.fused import use_fused_blocks
 from glmtune.models.hf.blocks.recurrent import find_recurrent, state_bytes, use_delta_rule
-from glmtune.models.hf.support import Unsupported
+from glmtune.models.hf.blocks.sparse import find_sparse, use_sparse_attention
+from glmtune.models.hf.support import Unsupported, expert_count
 from glmtune.models.hf.towers import language_model
 from glmtune.models.network import Network
 from glmtune.models.splits import Split, llama_splits
 from glmtune.ops.attention.segments import SegmentAttention
+from glmtune.ops.kernels import Sizes
 
 # No mask function is registered under this name, so transformers builds no mask.
 ATTENTION = "glmtune"
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "glm", "glm4", "gemma", "gemma2", "gemma3_text", "granite")
 """The model types that tensor parallelism can split: they infer the number of heads from the weights' shapes."""
 _GATING_NAMES = (".indexer", ".shared_expert_gate")
-_EXTRA_INPUTS = {"s_aux": "attention sinks", "sinks": "attention sinks", "position_bias": "an attention bias"}
+_EXTRA_INPUTS = {"position_bias": "an attention bias"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class AttentionCall:
     key_shape: tuple[int, int]
     value_shape: tuple[int, int]
     window: int | None
+    has_sinks: bool
 
 
 class CausalNetwork(Network):
@@ -52,6 +55,10 @@ class CausalNetwork(Network):
         self.config = config = module.config.get_text_config()
         self.layers = _find_layers(module.get_decoder(), config.num_hidden_layers)
         self.mixtures = find_mixtures(module)
+        if expert_count(config) and not self.mixtures and any(map(_has_experts, self.layers)):
+            raise Unsupported("experts that lack transformers' common interface")
+        self._sparse = find_sparse(self.layers)
+        self.indexers = [block.indexer for block in self._sparse if block.indexer is not None]
         self.recurrent = find_recurrent(self.layers, config)
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._logit_cap = getattr(config, "final_logit_softcapping", None)
@@ -77,6 +84,10 @@ class CausalNetwork(Network):
 
     def recurrent_state_bytes(self, dtype: torch.dtype) -> int:
         return sum(state_bytes(block, dtype) for block in self.recurrent.values())
+
+    def head_sizes(self) -> Sizes:
+        sizes = {(call.key_shape[1], call.value_shape[1], *[1] * call.has_sinks) for call in self.attention_calls}
+        return tuple(sorted(sizes))
 
     def splits(self) -> dict[str, Split]:
         config = self.config
@@ -104,6 +115,8 @@ class CausalNetwork(Network):
             use_routed_experts(mixture, device)
         for block in self.recurrent.values():
             use_delta_rule(block, device)
+        for block in self._sparse:
+            use_sparse_attention(block)
 
     @contextmanager
     def as_stock(self) -> Iterator[None]:
@@ -131,7 +144,7 @@ class _Recorder(SegmentAttention):
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
         shapes = (key.shape[0], key.shape[2]), (value.shape[0], value.shape[2])
-        self.calls.append(AttentionCall(layer, *shapes, settings.get("window")))
+        self.calls.append(AttentionCall(layer, *shapes, settings.get("window"), "sinks" in settings))
         return super().__call__(layer, query, key, value, **settings)
 
 
@@ -140,6 +153,10 @@ def _find_layers(decoder: nn.Module, count: int) -> list[nn.Module]:
     if not stacks:
         raise Unsupported("layers that are not one plain stack")
     return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+
+
+def _has_experts(layer: nn.Module) -> bool:
+    return any("expert" in f"{path} {type(module).__name__}".lower() for path, module in layer.named_modules())
 
 
 def _attend(
@@ -154,6 +171,7 @@ def _attend(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **other: Any,
 ) -> tuple[Tensor, None]:
     layer = getattr(module, "layer_idx", None)
@@ -166,6 +184,10 @@ def _attend(
             raise Unsupported(_EXTRA_INPUTS.get(name, f"attention with an extra input, {name}"))
     query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
     settings: dict[str, Any] = {"scale": scaling, "dropout": dropout, "window": sliding_window, "softcap": softcap}
+    if s_aux is not None:
+        if s_aux.numel() != len(query):
+            raise Unsupported("attention sinks that are not one score for each head")
+        settings["sinks"] = s_aux.flatten()
     return segment_attention(layer, query, key, value, **settings)[None], None
 
 

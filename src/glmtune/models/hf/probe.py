@@ -1,8 +1,10 @@
-"""Check at load time that our forward pass gives transformers' logits: alone, packed and with a cache."""
+"""Check at load time that our forward pass gives transformers' logits: alone, packed, forked and with a cache."""
 
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +12,7 @@ from glmtune.core.batch import Batch
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.example import Example, causal_example
 from glmtune.models.hf.network import CausalNetwork
+from glmtune.models.hf.replay import Replay, probed_budget
 from glmtune.models.hf.support import Unsupported, declared_window
 from glmtune.models.network import ROUNDING
 from glmtune.ops.attention.kv_cache import KVCache
@@ -20,6 +23,8 @@ _LENGTHS = (7, 13)
 _LONGEST_PROBED_WINDOW = 128
 # These keep the probe within the memory that the plan allows for loading, whatever the vocabulary's size.
 _LOGITS_AT_ONCE, _COLUMNS_COMPARED = 2**20, 2048
+# Tied scores can make a few tokens choose other keys. A wrong indexer makes most of them.
+_MOST_OTHER_SELECTIONS = 0.25
 _ODD_HEAD = "logits that differ from ours, from a head that is more than its output embedding"
 
 
@@ -32,20 +37,29 @@ def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> No
     if any(isinstance(module, nn.Conv1d) for module in others):
         raise Unsupported("convolutions along the sequence, which would run from one example into the next")
     example, other = _examples(network, longest)
+    replay = Replay(network)
+    with replay.holding():
+        _compare(network, replay, dtype, example, other)
+
+
+def _compare(network: CausalNetwork, replay: Replay, dtype: torch.dtype, example: Example, other: Example) -> None:
     is_half = dtype != torch.float32
     # Stock attention holds its unscaled scores in the model's dtype. They can overflow where our kernels' do not.
     with in_float32(network.device) if is_half else nullcontext():
-        reference = _stock_logits(network, example, torch.float32)
+        reference = _stock_logits(network, replay, example, torch.float32)
     if not reference.isfinite().all():
         raise FloatingPointError
-    ours = _our_logits(network, example, other)
+    ours = _our_logits(network, replay, example, other)
+    if network.indexers:
+        with in_float32(network.device) if is_half else nullcontext():
+            _check_selections(network, replay, example)
     fault = _mismatch(ours, reference, dtype)
     # A difference is only rounding if stock code in the same dtype has it too.
-    if not fault or (is_half and not _mismatch(ours, _stock_logits(network, example, dtype), dtype)):
+    if not fault or (is_half and not _mismatch(ours, _stock_logits(network, replay, example, dtype), dtype)):
         return
     if is_half:
         with in_float32(network.device):
-            is_reproduced = not _mismatch(_our_logits(network, example, other), reference, torch.float32)
+            is_reproduced = not _mismatch(_our_logits(network, replay, example, other), reference, torch.float32)
         if is_reproduced:
             name = str(dtype).removeprefix("torch.")
             raise InputError(
@@ -55,29 +69,43 @@ def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> No
     raise Unsupported(fault)
 
 
-def _our_logits(network: CausalNetwork, example: Example, other: Example) -> dict[str, list[Tensor]]:
+def _our_logits(network: CausalNetwork, replay: Replay, example: Example, other: Example) -> dict[str, list[Tensor]]:
     """Return each case's logits. All are of `example` or its prefixes, so one stock pass checks them."""
-    start = len(other)
+    start, fork = len(other), max(len(other) - 2, 0)  # An odd place, so that it is inside a pool of keys.
+    sibling = replace(other, input_ids=np.concatenate([example.input_ids[:fork], other.input_ids[fork:]]))
+    run = partial(_logits, network, replay)
     try:
+        replay.start_pass(slice(2))
         _check_attention_calls(network)
-        packed = _logits(network, [_part(example, slice(start)), example])
-        beside_other = _logits(network, [other, example])
+        packed, choices = run([_part(example, slice(start)), example]), replay.own_choices
+        beside_other, choices_beside_other = run([other, example]), replay.own_choices
+        forked = run([sibling, replace(example, shared=fork)])
         cache = {0: KVCache(len(example))}
-        alone, decoded = (_logits(network, [_part(example, span)], cache) for span in (slice(-1), slice(-1, None)))
+        alone, decoded = (run([_part(example, span)], cache) for span in (slice(-1), slice(-1, None)))
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise Unsupported(f"a forward pass that fails on packed examples ({first_line(error)})") from error
-    if not all(each.isfinite().all() for each in (packed, beside_other, alone, decoded)):
+    if not all(each.isfinite().all() for each in (packed, beside_other, forked, alone, decoded)):
         raise FloatingPointError
     # The same shapes round the same way, so this is strict in half precision too.
     if not (difference := _difference(beside_other[start:], packed[start:])) <= ROUNDING[torch.float32]:
         raise Unsupported(_describe("when a neighbouring example changes", difference))
+    if not all(a[start:].equal(b[start:]) for a, b in zip(choices, choices_beside_other, strict=True)):
+        raise Unsupported("a choice of experts or keys that changes when a neighbouring example does")
     return {
         "for one example alone": [alone],
         "for packed examples": [packed[:start], packed[start:]],
+        "behind a shared prefix": [torch.cat([forked[:fork], forked[start:]])],
         "when decoding from a cache": [torch.cat([alone, decoded])],
     }
+
+
+def _check_selections(network: CausalNetwork, replay: Replay, example: Example) -> None:
+    """Compare our indexers with transformers'. The logits cannot, since the replay overrides their choices."""
+    _logits(network, replay, [example])
+    if replay.selections_differ and torch.cat(replay.selections_differ).float().mean() > _MOST_OTHER_SELECTIONS:
+        raise Unsupported("an indexer that chooses other keys than ours")
 
 
 def _mismatch(ours: dict[str, list[Tensor]], stock: Tensor, dtype: torch.dtype) -> str | None:
@@ -94,6 +122,7 @@ def _examples(network: CausalNetwork, longest: int | None) -> list[Example]:
     window = declared_window(network.config)
     if window and window <= _LONGEST_PROBED_WINDOW:
         long = max(long, window + short)
+    long = max([long, *(3 * probed_budget(indexer) for indexer in network.indexers)])
     generator = torch.Generator().manual_seed(0)
     ids = min(network.config.vocab_size, 10_000)  # Low ids are ordinary text.
     lengths = [min(length, longest or length) for length in (long, short)]
@@ -117,7 +146,7 @@ def _check_attention_calls(network: CausalNetwork) -> None:
         raise Unsupported("a sliding window that its layers do not pass to their attention")
 
 
-def _stock_logits(network: CausalNetwork, example: Example, dtype: torch.dtype) -> Tensor:
+def _stock_logits(network: CausalNetwork, replay: Replay, example: Example, dtype: torch.dtype) -> Tensor:
     """Run the stock model. To save memory its head gets only the last position, and ours the rest if they agree."""
     ids = torch.from_numpy(example.input_ids).long().to(network.device)[None]
     head_inputs: list[Tensor] = []
@@ -126,6 +155,7 @@ def _stock_logits(network: CausalNetwork, example: Example, dtype: torch.dtype) 
         head_inputs.append(inputs[0])
         return inputs[0][..., -1:, :]
 
+    replay.start_pass(slice(None))
     with network.as_stock(), ExitStack() as stack:
         if head := network.module.get_output_embeddings():
             stack.enter_context(head.register_forward_pre_hook(keep_last))
@@ -138,8 +168,11 @@ def _stock_logits(network: CausalNetwork, example: Example, dtype: torch.dtype) 
     return torch.cat([_sampled_logits(network, hidden[:-1]), _sample(output)])
 
 
-def _logits(network: CausalNetwork, examples: list[Example], caches: dict[int, KVCache] | None = None) -> Tensor:
+def _logits(
+    network: CausalNetwork, replay: Replay, examples: list[Example], caches: dict[int, KVCache] | None = None
+) -> Tensor:
     batch = Batch.of(examples, network.device)
+    replay.start_pass(batch.positions[0])
     return _sampled_logits(network, network.hidden_states(batch, SegmentAttention(batch.segments, caches=caches)))
 
 

@@ -6,9 +6,10 @@ from glmtune.models.family import LengthLimit
 
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _WINDOW_KEYS = ("sliding_window", "window_size", "sliding_window_size", "attention_window_size")
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "indexed_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba"}
 RECURRENT = "recurrent layers of a kind whose state would run from one example into the next"
+SPARSE = "sparse attention of another kind than latent attention with DeepSeek's indexer"
 
 
 class Unsupported(Exception):
@@ -24,8 +25,22 @@ def check_config(config: Any) -> None:
         raise Unsupported(RECURRENT)
     if other := layer_types - _ATTENTION_LAYERS:
         raise Unsupported(f"layers of type {', '.join(sorted(other))}")
+    if "indexed_attention" in layer_types and not (hasattr(config, "index_topk") and hasattr(config, "kv_lora_rank")):
+        raise Unsupported(SPARSE)
+    if getattr(config, "index_kpool", 1) > 1 and not getattr(config, "index_kpool_always_select_tail", True):
+        raise Unsupported("an indexer that leaves an example's first tokens no key to attend to")
     if getattr(config, "is_encoder_decoder", False):
         raise Unsupported("an encoder, so it is not a causal language model")
+
+
+def prefix_obstacle(config: Any) -> str | None:
+    """Why a P-tuning prefix, which is keys and values for every layer, has no meaning in this model."""
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if layer_types & _RECURRENT_LAYERS:
+        return "its recurrent layers have no keys and values to put a prefix before"
+    if "indexed_attention" in layer_types:
+        return "its indexer chooses among the keys of real tokens, and cannot score a prefix"
+    return None
 
 
 def declared_window(config: Any) -> int | None:
