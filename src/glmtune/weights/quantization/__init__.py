@@ -1,1 +1,1 @@
-"""Frozen matrices in int8, int4, NF4 or half precision: `codecs` packs them, `layers` computes with them."""
+"""Frozen matrices in few bits. `codecs` packs them, `layers` computes with them, `releases` reads published ones."""

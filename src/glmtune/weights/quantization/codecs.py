@@ -66,11 +66,9 @@ class RowScaled(Codec):
         return values, scale.float()
 
     def unpack(self, values: Tensor, scales: Tensor, out: Tensor) -> Tensor:
-        if self.bits == 4:  # Shifting right keeps the sign.
-            out[:, 0::2], out[:, 1::2] = values >> 4, (values << 4) >> 4
-        else:
-            out.copy_(values)
-        return out.mul_(scales.to(out.dtype)[:, None])
+        if self.bits == 4:  # The product puts each half at the top of a byte, and shifting right keeps its sign.
+            values = values.view(torch.uint8).short().mul_(0x1001).view(torch.int8).bitwise_right_shift_(4)
+        return out.copy_(values).mul_(scales.to(out.dtype)[:, None])
 
 
 class NormalFloat4(Codec):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.codecs import Codec
+from glmtune.weights.quantization.tensor import packed_as
 
 # In float32 on a CPU a tile should stay in the cache. Elsewhere, few large matmuls are faster and round less.
 _SMALL_TILE, _LARGE_TILE = 2**20, 2**26
@@ -34,7 +35,7 @@ class PackedMatrix(nn.Module):
     def fill(self, weight: Tensor, first_row: int = 0) -> None:
         values, scales = (each[first_row : first_row + len(weight)] for each in (self.values, self.scales))
         for rows in row_tiles(weight):
-            values[rows], scales[rows] = self.codec.pack(weight[rows].to(self.values.device))
+            values[rows], scales[rows] = packed_as(self.codec, weight[rows], self.values.device)
 
     def unpacked(self, rows: slice | Tensor = slice(None)) -> Tensor:
         values = self.values[rows]
