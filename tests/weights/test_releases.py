@@ -85,7 +85,13 @@ def mode(request):
 def test_views_read_nothing_and_mean_what_plain_ones_do(mode):
     tensor, plain = fp8_matrix((3, 22, 13), [4, 5])
     views = [
-        *(lambda t: t[1], lambda t: t[1:], lambda t: t[-1][5:19][3:], lambda t: t[:, 7:-2], lambda t: t[2][1:].T[:, 9:]),
+        *(
+            lambda t: t[1],
+            lambda t: t[1:],
+            lambda t: t[-1][5:19][3:],
+            lambda t: t[:, 7:-2],
+            lambda t: t[2][1:].T[:, 9:],
+        ),
         *(lambda t: t.mT[0].T[:99], lambda t: t.detach().transpose(1, 2), lambda t: t[0].narrow(0, 3, 6)),
     ]
     for view in views:

@@ -23,6 +23,7 @@ from glmtune.models.family import Family, TemplateChoice
 from glmtune.models.loading.placement import Placement
 from glmtune.models.registry import open_family
 from glmtune.planning.job import Job
+from glmtune.weights.quantization.releases import RELEASE_FORMATS
 
 log = logging.getLogger(__name__)
 
@@ -213,7 +214,12 @@ def _open_family(
 def _quantization(options: ModelOptions, family: Family, adapter: Adapter | None) -> str | None:
     stored = family.architecture.stored_quantization
     wanted = options.quantize or stored
-    if stored and wanted != stored:
+    if stored in RELEASE_FORMATS and wanted != stored:
+        log.info(
+            "%s is stored in %s. --quantize %s applies only to the matrices that it makes smaller.",
+            *(family.folder.name, stored, wanted),
+        )
+    elif stored and wanted != stored:
         raise InputError(
             f"--quantize {wanted}: {family.folder.name} is already stored as {stored}.",
             "Leave it out, or start from the full-precision model.",

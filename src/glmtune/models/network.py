@@ -11,6 +11,7 @@ from glmtune.core.batch import Batch
 from glmtune.models.splits import Split
 from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.kernels import Sizes
+from glmtune.weights.quantization.small_floats import SmallFloats
 
 ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
 """How far two correct passes through a network may differ: the root of the mean square, over the values' spread.
@@ -62,6 +63,8 @@ class Network(ABC):
     checkpointed_layers = 0
     in_other_dtypes: frozenset[str] = frozenset()
     """The names of the few matrices that are not stored in the family's `matrix_dtype`."""
+    packed_in_files: Mapping[str, SmallFloats] = {}
+    """The linear layers' and experts' weights that a quantized release stores in a format that they can stay in."""
     slots: dict[str, Slot]
     """By the network's name for it, the place of each tensor that the checkpoint must have."""
 

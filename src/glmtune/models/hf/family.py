@@ -30,6 +30,7 @@ from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Network
 from glmtune.tokenization.jinja.renderer import plain_template
 from glmtune.tokenization.jinja.template import JinjaTemplate
+from glmtune.weights.quantization.releases import read_release, without_quantization
 
 _GENERATION_FILE = "generation_config.json"
 _PROCESSOR_FILES = "*processor_config.json"
@@ -46,6 +47,7 @@ class TransformersFamily(Family):
         generation = folder.path / _GENERATION_FILE
         self._generation = read_json_object(generation) if generation.is_file() else {}
         self._processor_files = {path.name: path.read_bytes() for path in folder.path.glob(_PROCESSOR_FILES)}
+        release = read_release(folder.config, folder.config_path)
         with self._reading("config.json"):
             config = self._read_config()
             self._text = text = config.get_text_config()
@@ -58,12 +60,13 @@ class TransformersFamily(Family):
                 stored_dtype=folder.stored_dtype,
                 trained_length=getattr(text, "max_position_embeddings", None),
                 limit=length_limit(text),
+                stored_quantization=release.name if release else None,
                 has_dropout=has_dropout(text),
                 experts=expert_count(text),
                 prefix_obstacle=prefix_obstacle(text),
             )
         is_glm = config.model_type == "glm"
-        self._files = files = StoredWeights(folder, config)
+        self._files = files = StoredWeights(folder, config, release)
         self.state_dict_adapter = GlmStateDictAdapter(text, files) if is_glm else TransformersStateDictAdapter(files)
         if config.model_type.startswith("glm"):
             self.template_names += ("glm4",)  # Another name for the tokenizer's.
@@ -99,6 +102,7 @@ class TransformersFamily(Family):
         with self._reading("config.json"):
             network = CausalNetwork(self._files.empty_module(dtype))
             network.in_other_dtypes = frozenset(self._files.in_other_dtypes())
+            network.packed_in_files = self._files.packed_weights(network)
             return network
 
     def stored_tensors(self, wanted: Collection[str]) -> Iterable[tuple[Path, StoredTensors]]:
@@ -145,7 +149,7 @@ class TransformersFamily(Family):
         if config.get("model_type") != self._type:
             return config
         # The base's own keys, so that any version of transformers that reads the base reads this alike.
-        return self.folder.config | {"architectures": config["architectures"]}
+        return without_quantization(self.folder.config) | {"architectures": config["architectures"]}
 
     def _read_config(self) -> Any:
         path = self.folder.config_path
@@ -159,9 +163,13 @@ class TransformersFamily(Family):
                 f"{path}: model_type {self._type} is not a causal model: it does not continue a text.",
                 "Choose a decoder-only language model, with or without a vision tower.",
             )
-        if self.folder.config.get("quantization_config"):
-            raise InputError(f"{path} describes a quantized model.", "Use its full-precision version, with --quantize.")
-        return AutoConfig.from_pretrained(self.folder.path, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(self.folder.path, trust_remote_code=False)
+        for each in (
+            config,
+            config.get_text_config(),
+        ):  # The network has plain layers, and is saved with plain weights.
+            vars(each).pop("quantization_config", None)
+        return config
 
     def _read_tokenizer(self) -> Any:
         path = self.tokenizer_path

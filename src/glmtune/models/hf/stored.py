@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,13 @@ from glmtune.models.family import StoredTensors
 from glmtune.models.hf.layout import SAME_MODEL, Blueprint, FileLayout
 from glmtune.models.hf.towers import is_inside, model_class, remove_towers
 from glmtune.models.loading.folder import ModelFolder
-from glmtune.models.network import Network
+from glmtune.models.network import Mixture, Network
 from glmtune.models.state_dict_adapter import PeftLora, StateDict, StateDictAdapter
 from glmtune.weights.files import can_be_mapped, read_tensors
 from glmtune.weights.mapped import release_pages, row_tiles
+from glmtune.weights.quantization.releases import Release
+from glmtune.weights.quantization.small_floats import SmallFloats
+from glmtune.weights.quantization.tensor import QuantizedTensor, stored_codec
 from glmtune.weights.writing import DeferredTensor
 
 log = logging.getLogger(__name__)
@@ -34,8 +38,10 @@ _PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 class StoredWeights:
     """A model's weight files, which are streamed. Only a conversion that `FileLayout` lacks is left to transformers."""
 
-    def __init__(self, folder: ModelFolder, config: Any) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, folder: ModelFolder, config: Any, release: Release | None) -> None:
+        """Each pair of values and scales in a quantized `release` is seen as one float tensor."""
+        self._folder, self._config, self._release = folder, config, release
+        self._joined_outline: dict[str, Tensor] = {}
         self._blueprint: Blueprint | None = None
         self._passed: dict[str, Tensor] | None = None
 
@@ -61,7 +67,7 @@ class StoredWeights:
 
     @cached_property
     def layout(self) -> FileLayout:
-        return FileLayout(self.blueprint, self._folder.outline or self._read()[0], self._folder.path)
+        return FileLayout(self.blueprint, self._outline or self._read()[0], self._folder.path)
 
     @property
     def matrix_dtype(self) -> torch.dtype | None:
@@ -70,7 +76,8 @@ class StoredWeights:
             return self._folder.stored_dtype
         sizes: Counter[torch.dtype] = Counter()
         for tensor in self._matrices.values():
-            sizes[tensor.dtype] += tensor.shape.numel()
+            if not isinstance(tensor, QuantizedTensor):
+                sizes[tensor.dtype] += tensor.shape.numel()
         return max(sizes, key=sizes.__getitem__, default=None)
 
     def in_other_dtypes(self) -> set[str]:
@@ -80,6 +87,25 @@ class StoredWeights:
             return set()
         return {own for own, source in self.layout.sources.items() if not others.isdisjoint(source.parts)}
 
+    def packed_weights(self, network: Network) -> dict[str, SmallFloats]:
+        """The format of each weight that can stay as the release stores it, by config.json until it is downloaded."""
+        if not (release := self._release):
+            return {}
+        linear = [path for path in network.linear_layers() if isinstance(network.module.get_submodule(path), nn.Linear)]
+        owners: dict[str, Mixture | None] = {f"{path}.weight": None for path in linear}
+        owners |= {f"{mixture.path}.{name}": mixture for mixture in network.mixtures for name in mixture.shapes}
+        if not self._folder.has_weights_here:
+            asked = (name for name, mixture in owners.items() if release.quantizes(name, mixture is not None))
+            return dict.fromkeys(asked, release.codec)
+        stored, packed = self._outline or self._read()[0], {}
+        for name, mixture in owners.items():
+            if source := self.layout.sources.get(name):
+                is_swapped = source.is_transposed != bool(mixture and mixture.transposed)
+                codecs = {stored_codec(stored[part].mT if is_swapped else stored[part]) for part in source.parts}
+                if len(codecs) == 1 and (codec := codecs.pop()):
+                    packed[name] = codec
+        return packed
+
     def tensors(self, wanted: Collection[str]) -> list[tuple[Path, StoredTensors]]:
         stored, paths = self._read()
         layout = self.layout
@@ -88,6 +114,12 @@ class StoredWeights:
             if layout.unused:
                 unused = first_few(layout.unused)
                 log.warning("%s has weights that its config.json does not use: %s.", self._folder.name, unused)
+        if self._release and not self._can_stream(wanted):
+            raise InputError(
+                f"{self._folder.name} is in {self._release.name}, and its tensors are arranged in a way that only "
+                "transformers' own loader reads.",
+                "Use its full-precision version, with --quantize to save memory.",
+            )
         if not self._can_stream(wanted):
             return [(self._folder.path, self._through_transformers(wanted))]
         by_file = defaultdict(list)
@@ -103,10 +135,14 @@ class StoredWeights:
             return sum(path.stat().st_size for path in self._folder.weight_files if not can_be_mapped(path))
         return 0 if self._can_stream(wanted) else self._weights * (self.matrix_dtype or torch.float32).itemsize
 
-    def passed_through(self) -> StateDict:
-        """The stored tensors that are not the network's, but that a saved model must have too."""
+    def passed_through(self, dtype: torch.dtype) -> StateDict:
+        """The stored tensors that are not the network's, but that a saved model must have too.
+
+        Quantized ones are given in `dtype`, since a saved model's config.json names no quantization.
+        """
         passed = self._keep_passed(self._read()[0]) if self._passed is None else self._passed
-        return {name: DeferredTensor.of_mapped(tensor) for name, tensor in passed.items()}
+        dtypes = {name: dtype if isinstance(each, QuantizedTensor) else each.dtype for name, each in passed.items()}
+        return {name: replace(DeferredTensor.of_mapped(each), dtype=dtypes[name]) for name, each in passed.items()}
 
     def _keep_passed(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         # They stay mapped, so they can still be saved if their file has been removed, as an old checkpoint's is.
@@ -114,9 +150,18 @@ class StoredWeights:
         return self._passed
 
     @property
+    def _outline(self) -> dict[str, Tensor]:
+        """The stored tensors on the meta device. Empty unless the files are local and can be memory-mapped."""
+        if not self._joined_outline:
+            self._joined_outline = self._joined(self._folder.outline or {})
+        return self._joined_outline
+
+    def _joined(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self._release.joined(stored) if self._release else stored
+
+    @property
     def _matrices(self) -> dict[str, Tensor]:
-        outline = self._folder.outline or {}
-        return {name: each for name, each in outline.items() if each.ndim >= 2 and each.dtype.is_floating_point}
+        return {name: each for name, each in self._outline.items() if each.ndim >= 2 and each.dtype.is_floating_point}
 
     def _read(self) -> tuple[dict[str, Tensor], dict[str, Path]]:
         """Memory-map every stored tensor, and say which file has each."""
@@ -127,7 +172,8 @@ class StoredWeights:
                 if name in stored:
                     raise InputError(f"{path} has {name}, which {paths[name].name} has too.", SAME_MODEL)
                 stored[name], paths[name] = tensor.detach() if tensor.requires_grad else tensor, path
-        return stored, paths
+        joined = self._joined(stored)
+        return joined, dict.fromkeys(joined, self._folder.path) | paths
 
     def _can_stream(self, wanted: Collection[str]) -> bool:
         return not self.layout.needs_transformers or all(name in self.layout.sources for name in wanted)
@@ -159,12 +205,12 @@ class StoredWeights:
         return module
 
     def _tied_weights_differ(self) -> bool:
-        blueprint, outline = self.blueprint, self._folder.outline or {}
+        blueprint, outline = self.blueprint, self._outline
         for pair in blueprint.aliases.items():
             like = (name for name, tensor in outline.items() if tensor.shape == blueprint.shapes[pair[0]])
             names = {name for name in like if blueprint.rename(name)[0] in pair}
             if len(names) == 2:
-                one, other, *_ = (tensor for name, tensor in read_tensors(self._folder.weight_files) if name in names)
+                one, other, *_ = (tensor for name, tensor in self._read()[0].items() if name in names)
                 if not all(_equal_rows(one, other, rows) for rows in row_tiles(one)):
                     return True
         return False
@@ -206,7 +252,8 @@ class TransformersStateDictAdapter(StateDictAdapter):
             if name in sources:
                 stored |= sources[name].to_files(tensor)
         others = {name: tensor for name, tensor in tensors.items() if name not in sources}
-        return {**stored, **_as_transformers_saves(network, others), **self._files.passed_through()}
+        usual = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype
+        return {**stored, **_as_transformers_saves(network, others), **self._files.passed_through(usual)}
 
     def lora_from_files(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> PeftLora:
         """Leave out what another tool's adapter has for a tower, which no text reaches."""

@@ -13,8 +13,10 @@ from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
 from glmtune.models.network import Network, Slot
 from glmtune.weights.joined import JoinedTensor, StoredTensor
-from glmtune.weights.quantization.codecs import Codec, Narrow, codec_named
+from glmtune.weights.quantization.codecs import Codec, Narrow, RowScaled, codec_named
 from glmtune.weights.quantization.layers import PackedEmbedding, PackedExperts, PackedLinear, PackedMatrix
+from glmtune.weights.quantization.releases import RELEASE_FORMATS
+from glmtune.weights.quantization.small_floats import SmallFloats
 from glmtune.weights.writing import DeferredTensor
 
 _REMEDY = "config.json and the weight files must come from the same model."
@@ -50,34 +52,46 @@ def pack_frozen_weights(network: Network, plan: Plan, quantization: str | None) 
     wide = network.float32_weights() | {weight for each in network.gating_modules() for weight in each.parameters()}
     unnarrowed = {name for name, weight in module.named_parameters() if weight in wide} | network.in_other_dtypes
 
-    def narrow(name: str) -> Codec | None:
+    def codec_of(name: str, is_quantized: bool, inputs: int) -> Codec | None:
+        if quantization and is_quantized and (codec := _quantizing(quantization, network.packed_in_files.get(name))):
+            if codec == RowScaled(4) and inputs % 2:
+                path = name.rpartition(".")[0]
+                raise InputError(f"--quantize int4: {path} has an odd width, {inputs}.", "Use int8.")
+            return codec
         return Narrow(plan.narrow_dtype) if plan.narrow_dtype and name not in unnarrowed else None
 
     for paths in _sharing_a_matrix(network):
-        codec = narrow(f"{paths[0]}.weight")
-        if quantization and paths[0] in quantized:
-            codec = codec_named(quantization)
-        if codec:
+        inputs = _matrix_shape(module.get_submodule(paths[0]))[1]
+        if codec := codec_of(f"{paths[0]}.weight", paths[0] in quantized, inputs):
             network.slots |= _pack(module, paths, codec, plan.dtype, plan.device.type == "cuda")
-            if quantization == "int4" and paths[0] in quantized:
-                _check_even_width(paths[0], module.get_submodule(paths[0]))
     for mixture in network.mixtures:
         for name, shape in mixture.shapes.items():
-            if not (codec := codec_named(quantization) if quantization else narrow(f"{mixture.path}.{name}")):
+            if not (codec := codec_of(f"{mixture.path}.{name}", True, shape[1])):
                 continue
-            if quantization == "int4" and shape[1] % 2:
-                raise InputError(f"--quantize int4: {mixture.path} has an odd width, {shape[1]}.", "Use int8.")
             packed = PackedExperts(mixture.count, *shape, mixture.transposed, codec, plan.dtype)
             delattr(mixture.experts, name)
             mixture.experts.add_module(name, packed)
             network.slots[f"{mixture.path}.{name}"] = Slot(packed, "values")
 
 
+def _quantizing(quantization: str, stored: SmallFloats | None) -> Codec | None:
+    """A release's matrix is quantized again only to fewer bits: to as many, it would only lose precision."""
+    if quantization in RELEASE_FORMATS or (stored and stored.bits <= (8 if quantization == "int8" else 4)):
+        return stored
+    return codec_named(quantization)
+
+
+def stored_row_scaling(family: Family) -> str | None:
+    """int8 or int4, if the files hold `RowScaled`'s own tensors. A release's come from the family as floats."""
+    stored = family.architecture.stored_quantization
+    return None if stored in RELEASE_FORMATS else stored
+
+
 @torch.no_grad()
 def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
     """Copy the checkpoint's tensors into their slots. Refuses a missing, extra or misshapen one."""
     waiting = dict(slots)
-    stored_packed = family.architecture.stored_quantization is not None
+    stored_packed = stored_row_scaling(family) is not None
     if stored_packed:
         waiting |= {f"{name}_scale": Slot(slot.owner, "scales") for name, slot in slots.items() if _has_scales(slot)}
     for path, tensors in family.stored_tensors(slots.keys()):
@@ -138,10 +152,8 @@ def _sharing_a_matrix(network: Network) -> list[list[str]]:
 
 def _pack(root: nn.Module, paths: list[str], codec: Codec, dtype: torch.dtype, on_gpu: bool) -> dict[str, Slot]:
     first = root.get_submodule(paths[0])
-    transposed = not isinstance(first, nn.Linear | nn.Embedding)  # GPT-2 stores [inputs, outputs].
-    rows, columns = first.get_parameter("weight").shape[:: -1 if transposed else 1]
-    matrix = PackedMatrix(rows, columns, codec, dtype, on_gpu)
-    slots = {f"{paths[0]}.weight": Slot(matrix, "values", transposed)}
+    matrix = PackedMatrix(*_matrix_shape(first), codec, dtype, on_gpu)
+    slots = {f"{paths[0]}.weight": Slot(matrix, "values", _is_transposed(first))}
     for path in paths:
         old = root.get_submodule(path)
         bias = getattr(old, "bias", None)
@@ -156,9 +168,13 @@ def _has_scales(slot: Slot) -> bool:
     return isinstance(slot.owner, PackedMatrix) and not isinstance(slot.owner.codec, Narrow)
 
 
-def _check_even_width(path: str, layer: nn.Module) -> None:
-    if isinstance(layer, nn.Linear) and layer.in_features % 2:
-        raise InputError(f"--quantize int4: {path} has an odd width, {layer.in_features}.", "Use int8.")
+def _is_transposed(layer: nn.Module) -> bool:
+    return not isinstance(layer, nn.Linear | nn.Embedding)  # GPT-2 stores [inputs, outputs].
+
+
+def _matrix_shape(layer: nn.Module) -> tuple[int, int]:
+    rows, columns = layer.get_parameter("weight").shape[:: -1 if _is_transposed(layer) else 1]
+    return rows, columns
 
 
 def _check_fits(tensor: StoredTensor, shape: Sequence[int], floats: bool, place: str) -> None:

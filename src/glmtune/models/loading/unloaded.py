@@ -9,7 +9,7 @@ from torch import Tensor
 
 from glmtune.core.plan import Plan
 from glmtune.models.family import Family
-from glmtune.models.loading.loader import fill, pack_frozen_weights, set_dtypes
+from glmtune.models.loading.loader import fill, pack_frozen_weights, set_dtypes, stored_row_scaling
 from glmtune.models.loading.placement import Placement
 from glmtune.models.network import Slot
 from glmtune.weights.files import read_tensors
@@ -17,6 +17,8 @@ from glmtune.weights.joined import JoinedTensor
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.codecs import Codec
 from glmtune.weights.quantization.layers import PackedExperts, PackedMatrix
+from glmtune.weights.quantization.small_floats import SmallFloats
+from glmtune.weights.quantization.tensor import packed_as
 from glmtune.weights.writing import DeferredTensor, write_tensors
 
 _PLAN = Plan(torch.device("cpu"), torch.float32, 1, 1)
@@ -43,18 +45,19 @@ class _OnDisk(Placement):
 
 def unloaded_weights(family: Family, quantization: str | None, scratch: Path) -> dict[str, DeferredTensor]:
     """A checked checkpoint's tensors by the network's names, read on demand. Quantized ones are dequantized."""
-    slots = _slots(family, family.architecture.stored_quantization)
+    slots = _slots(family, stored_row_scaling(family))
     on_disk = _OnDisk(scratch if family.unstreamed_bytes(slots.keys()) else None)
     fill(family, slots, on_disk)
     stored, weights = on_disk.stored, {}
     for name, slot in _slots(family, quantization).items():
         place, owner = slots[name].tensor, slots[name].owner
         weight = on_disk.joined.get(place) or DeferredTensor.of_mapped(stored[place])
+        is_rounded = isinstance(slot.owner, PackedMatrix) and not isinstance(slot.owner.codec, SmallFloats)
         if isinstance(owner, PackedMatrix):
             weight = _unpacked(stored[place], stored[owner.scales], owner)
-        elif isinstance(slot.owner, PackedExperts):
+        elif is_rounded and isinstance(slot.owner, PackedExperts):
             weight = _rounded_experts(weight, slot.owner.codec, slot.owner.transposed)
-        elif isinstance(slot.owner, PackedMatrix):
+        elif is_rounded and isinstance(slot.owner, PackedMatrix):
             weight = _rounded(weight, slot.owner.codec, slot.transposed)
         weights[name] = weight
     return weights
@@ -103,5 +106,5 @@ def _round(matrix: Tensor, codec: Codec, transposed: bool) -> Tensor:
         return _round(matrix.T, codec, False).T
     rounded = torch.empty(matrix.shape)
     for rows in row_tiles(matrix):
-        rounded[rows] = codec.unpack(*codec.pack(matrix[rows]), rounded[rows])
+        rounded[rows] = codec.unpack(*packed_as(codec, matrix[rows], rounded.device), rounded[rows])
     return rounded

@@ -40,9 +40,9 @@ class Release(ABC):
         except re.error as error:
             raise InputError(f"{path}: quantization_config has a bad pattern: {error}.", _SAME_MODEL) from error
 
-    def quantizes(self, module_path: str, is_experts: bool) -> bool:
-        """Whether config.json has this linear layer, or these experts, quantized. The files have the last word."""
-        path = _without_wrapper(module_path)
+    def quantizes(self, name: str, is_experts: bool) -> bool:
+        """Whether config.json has this weight of a linear layer, or of experts, quantized."""
+        path = _without_wrapper(name.removesuffix(".weight"))
         parts = path.split(".")
         runs = {".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)}
         return runs.isdisjoint(self._names) and not any(pattern.match(path) for pattern in self._patterns)
@@ -96,8 +96,8 @@ class Mxfp4Release(Release):
     name = "mxfp4"
     codec: MicroscaledFloat4 = MicroscaledFloat4()
 
-    def quantizes(self, module_path: str, is_experts: bool) -> bool:
-        return is_experts and super().quantizes(module_path, is_experts)
+    def quantizes(self, name: str, is_experts: bool) -> bool:
+        return is_experts and super().quantizes(name, is_experts)
 
     def joined(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         tensors, width = dict(stored), self.codec.block // 2
@@ -162,7 +162,7 @@ def _fp8_weights(settings: Mapping[str, Any]) -> dict[str, Any] | None:
     groups = settings.get("config_groups")
     if not isinstance(groups, dict) or settings.get("format") != "float-quantized" or settings.get("transform_config"):
         return None
-    kinds = [group.get("weights") if isinstance(group, dict) else None for group in groups.values()]
+    kinds: list[Any] = [group.get("weights") if isinstance(group, dict) else None for group in groups.values()]
     match kinds:
         case [{"type": "float", "num_bits": 8, "strategy": "channel" | "tensor" | "block"} as first, *others]:
             return dict(first) if first.get("symmetric", True) and all(each == first for each in others) else None
