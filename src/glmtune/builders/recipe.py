@@ -36,9 +36,11 @@ def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
         options = options.model_copy(update=_from_adapter(options, setup, setup.adapter))
     _warn_of_unused(options)
     if setup.quantization and options.method in ("full", "freeze"):
+        is_stored = setup.family.architecture.stored_quantization
+        plain = "model, which glmtune export can write from this one" if is_stored else "model without --quantize"
         raise InputError(
             f"--method {options.method} trains the model's weights, and these are quantized to {setup.quantization}.",
-            "Use --method lora or ptuning, or a full-precision model without --quantize.",
+            f"Use --method lora or ptuning, or a full-precision {plain}.",
         )
     if options.method == "lora" and options.lora_experts:
         _check_can_adapt_experts(options, setup)
