@@ -3,12 +3,10 @@
 import json
 import math
 import re
-import runpy
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 import glmtune
@@ -20,31 +18,20 @@ from glmtune.methods.base import Method
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.weight_store import SharedWeights
 from glmtune.models.registry import open_family
-from glmtune.weights.files import find_weight_files, read_tensors
 from glmtune.weights.quantization.codecs import Narrow, codec_named
 from glmtune.weights.quantization.layers import PackedExperts, PackedMatrix
 from glmtune.weights.quantization.small_floats import Float8, MicroscaledFloat4
 
-from support import build, exports, parity, plain
+from support import build, checkpoints, exports, parity, plain
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 RAGGED = [16, 20]  # The experts are 24 wide, and the hidden size is 64.
 SKIPPED = "model.layers.1.self_attn.o_proj"
 
 
-def stored_in(folder):
-    return dict(read_tensors(find_weight_files(folder)))
-
-
 def write(source, folder, tensors, **config):
-    """Alternate tensors go to two shards, which parts weights from their scales."""
-    build.copy_of(source, folder)
-    (folder / "model.safetensors").unlink()
-    files = {name: f"model-0000{number % 2 + 1}-of-00002.safetensors" for number, name in enumerate(sorted(tensors))}
-    for file in set(files.values()):
-        own = {name: tensors[name].contiguous().clone() for name in files if files[name] == file}
-        save_file(own, folder / file, {"format": "pt"})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    """The shards part weights from their scales."""
+    checkpoints.rewritten(source, folder, lambda _: tensors, shards=3)
     (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config))
     return folder
 
@@ -52,7 +39,7 @@ def write(source, folder, tensors, **config):
 def as_fp8(source, scratch, block, dtype=torch.float32):
     """A release whose other tensors are in `dtype`, and a plain checkpoint of the same values."""
     packed, same = {}, {}
-    for name, weight in load_file(source / "model.safetensors").items():
+    for name, weight in checkpoints.tensors_in(source).items():
         packed[name] = same[name] = weight.to(dtype)
         is_matrix = weight.ndim > 1 and re.search(r"layers\..*(proj\w*|\.w[123k]|wq_b|put_linear)(\.weight)?$", name)
         if is_matrix and not re.search(f"{SKIPPED}|eh_proj|visual", name):
@@ -69,7 +56,7 @@ def as_fp8(source, scratch, block, dtype=torch.float32):
 def as_mxfp4(source, scratch):
     """With experts 32 wide, which is one block."""
     generator = torch.Generator().manual_seed(0)
-    same = load_file(source / "model.safetensors")
+    same = checkpoints.tensors_in(source)
     same |= {name: torch.randn(8, 64, generator=generator) / 5 for name in same if name.endswith("gate_up_proj_bias")}
     packed = dict(same)
     for name in [name for name in same if name.endswith("_proj")]:
@@ -125,7 +112,9 @@ def assert_same_step(ours, theirs):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v3", "mixtral", "granitemoe", "glm_moe_dsa", "gpt_oss"])
+@pytest.mark.parametrize(
+    "model_type", ["qwen3", "deepseek_v3", "mixtral", "granitemoe", "glm_moe_dsa", "gemma4", "gpt_oss"]
+)
 def test_a_release_stays_packed_and_trains_as_its_plain_twin(release, model_type, device):
     folder, same = release(model_type)
     method = "lora" if model_type == "qwen3" else "experts"
@@ -214,7 +203,9 @@ def test_quantized_experts_train_as_plain_ones_with_their_values(current_model, 
 @pytest.mark.parametrize("model_type", ["glm4_moe", "gpt_oss"])
 def test_float32_training_can_keep_experts_in_the_files_bfloat16(current_model, model_type, tmp_path):
     source = current_model(model_type)
-    folder = write(source, tmp_path, {name: weight.bfloat16() for name, weight in stored_in(source).items()})
+    folder = write(
+        source, tmp_path, {name: weight.bfloat16() for name, weight in checkpoints.tensors_in(source).items()}
+    )
     ours = tuned(folder, narrow=open_family(str(folder)).matrix_dtype)
     assert {mixture.experts.down_proj.values.dtype for mixture in ours.network.mixtures} == {torch.bfloat16}
     assert_same_step(ours, tuned(folder))
@@ -238,21 +229,25 @@ def test_an_export_merges_into_the_rounded_base(current_model, release, model_ty
 
 
 @pytest.mark.parametrize("model_type", ["glm4_moe_lite", "gpt_oss"])
-def test_a_release_is_trained_evaluated_and_exported_dequantized(current_model, shared, model_type, data, tmp_path):
-    source = build.copy_of(current_model(model_type), tmp_path / "source")
+def test_a_release_is_trained_prompted_and_exported_dequantized(current_model, model_type, data, tmp_path):
+    source = current_model(model_type)
     if model_type == "gpt_oss":
         folder, same = as_mxfp4(source, tmp_path)
     else:
-        runpy.run_path(str(shared / "reference" / "current" / "tiny_models.py"))["add_mtp_layer"](source)
+        source = checkpoints.rewritten(source, tmp_path / "source", checkpoints.with_prediction_layer)
         folder, same = as_fp8(source, tmp_path, RAGGED)
     settings = {"model": str(folder), "data": str(data), "output": str(tmp_path / "run"), "max_steps": 1}
     with pytest.raises(InputError, match=r"quantized to (fp8|mxfp4)"):
         glmtune.train(**settings, method="full")
+    with pytest.raises(InputError, match="cannot be sharded"):
+        glmtune.plan(model=str(folder), engine="fsdp", nproc=2)
     glmtune.train(**settings, lora_experts=True, batch_size=2, learning_rate=0.01)
     adapter = tmp_path / "run" / "final"
+    replies = [glmtune.chat(model=base, adapter=adapter, prompt="a", max_new_tokens=4) for base in (folder, same)]
+    assert replies[0] == replies[1]
     for base in (folder, same):  # An adapter also goes with the full-precision release.
         assert_exports(base, adapter, output := tmp_path / f"from-{base.name}")
-        written, wanted = stored_in(output), stored_in(same)
+        written, wanted = checkpoints.tensors_in(output), checkpoints.tensors_in(same)
         assert written.keys() == wanted.keys()
         assert all(torch.equal(written[name], wanted[name]) for name in wanted if ".layers.3." in name)
 
