@@ -113,7 +113,7 @@ def assert_same_step(ours, theirs):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    "model_type", ["qwen3", "deepseek_v3", "mixtral", "granitemoe", "glm_moe_dsa", "gemma4", "gpt_oss"]
+    "model_type", ["qwen3", "deepseek_v3", "mixtral", "granitemoe", "glm_moe_dsa", "qwen3_5_moe", "gpt_oss"]
 )
 def test_a_release_stays_packed_and_trains_as_its_plain_twin(release, model_type, device):
     folder, same = release(model_type)
@@ -124,7 +124,7 @@ def test_a_release_stays_packed_and_trains_as_its_plain_twin(release, model_type
     if model_type != "gpt_oss":
         wanted |= {f"{path}.weight" for path in open_family(str(same)).build(torch.float32).linear_layers()}
     codec = MicroscaledFloat4() if model_type == "gpt_oss" else Float8(RAGGED[1])
-    assert codecs_of(ours) == dict.fromkeys(wanted - {f"{SKIPPED}.weight"}, codec)
+    assert codecs_of(ours) == {name: codec for name in wanted if SKIPPED not in name}
     assert_same_step(ours, theirs)
 
 
