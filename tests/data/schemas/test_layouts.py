@@ -331,6 +331,14 @@ def test_template_arguments(read):
         (chat(user([{"type": "image_url", "image_url": {}}]), reply()), "message 1 .* 'image_url'.* text only"),
         (chat(user(), reply([{"type": "audio", "value": "a.wav"}])), "message 2 .* 'audio'.* text only"),
         (chat(user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}])), "'image'.* text only"),
+        (chat(user([{"image": "a.png"}, {"text": "What?"}]), reply()), "message 1 .* 'image'.* text only"),
+        (chat(user(["What?", {"type": "video"}]), reply()), "message 1 .* 'video'.* text only"),
+        (chat(user(images=["aGk="]), reply()), "'messages.images' holds .* text only"),
+        (chat(user(), reply(), images=[{"bytes": None, "path": "a.png"}]), "'images' holds .* text only"),
+        (chat(user("<image>\nWhat?"), reply(), image_url="a.png"), "'image_url' holds .* text only"),
+        (chat(user("Picture 1: <img>a/b.jpg</img>"), reply()), "<img>.* text only"),
+        ({"question": "q", "answer": "a", "audio_path": "a.wav"}, "'audio_path' holds .* text only"),
+        ({"prompt": [{"type": "image"}], "response": "a"}, "'prompt' has a part of type 'image'"),
         (chat(user([{"type": "smell", "value": "a"}]), reply()), "type 'smell'"),
         (chat(user([{"type": "reasoning", "value": "a"}]), reply()), "only a reply may"),
         (chat(user(), reply([{"type": "text", "text": "a", "train": False}, {"type": "text", "text": "b"}])), "whole"),
@@ -360,10 +368,11 @@ def test_a_bad_record_is_refused_with_its_cause(read, record, cause):
         ({"参考资料": "x"}, "--prompt-column"),
         ({"solution": "x"}, "--response-column 'solution'"),
         ({"Complex_CoT": "x"}, "--reasoning-column 'Complex_CoT'"),
-        ({"images": ["a.png"]}, "text only"),
+        ({"scanned_image": ["a.png"]}, "text only"),
         ({"loss_weight": 0}, '"loss": false'),
         ({"enable_thinking": False}, "chat_template_kwargs"),
         ({"question_id": 1, "answer_type": "x", "source": "x", "num_options": 2, "题目编号": 1, "kind": "x"}, None),
+        ({"images": [], "video": None, "audio": "", "image_url": "a.png"}, None),
         ({"passage": "", "solution": None, "weight": 1}, None),
         ({"problem": "Who has the kite?", "text": "Q: Who has the kite? A: The baker"}, None),
     ],
@@ -374,6 +383,13 @@ def test_an_unused_field_gives_a_warning(read, more, remedy):
     assert read([record, record | more]) == [["u:Who has the kite?", "a*The baker"]] * 2
     assert f"Columns not used: {', '.join(more)}." in read.notes
     assert all(words in read.warnings for words in (*more, "d.json:2", remedy)) if remedy else not read.warnings
+
+
+def test_a_placeholder_without_its_image_is_a_warning_and_markup_is_not(read):
+    read([chat(user("What does <image> mean in SVG?"), reply())])
+    assert not read.warnings
+    read([chat(user("<image>\nWhat is this?"), reply())])
+    assert "placeholder such as <image>" in read.warnings
 
 
 def test_a_messages_field_that_is_left_out_is_a_warning_at_every_start(cli, llama, tmp_path):

@@ -16,6 +16,7 @@ from glmtune.data.report import Omission
 from glmtune.data.schemas.columns import LayoutDetector, Match
 from glmtune.data.schemas.converter import Converter
 from glmtune.data.schemas.known_layouts import candidate_layouts
+from glmtune.data.schemas.media import check_media
 from glmtune.data.schemas.unknown_layouts import unknown_layout, unmatched
 from glmtune.data.schemas.unused_fields import warn_of_left_out
 from glmtune.data.settings import ReadSettings
@@ -115,6 +116,8 @@ class ItemReader:
         found.has_reasoning |= self._settings.reasoning_column in fields
         try:
             read = match.layout.read(fields, left_out, origin)
+            if isinstance(read, Conversation):
+                check_media(left_out, read, record.fields | fields, bool(self._settings.response_column), self.notes)
         except BadRecord as error:
             return Omission(origin, str(error), is_bad=True)
         found.unused |= dict.fromkeys(left_out)

@@ -6,6 +6,7 @@ from typing import Any
 from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.core.errors import BadRecord
 from glmtune.data.formats.records import Fields
+from glmtune.data.schemas.media import check_parts
 from glmtune.data.schemas.messages.calls import tool_list
 from glmtune.data.schemas.messages.parts import read_content
 from glmtune.data.schemas.messages.reader import MessageReader
@@ -86,6 +87,7 @@ class Columns:
         asking = (*self.prompt, *self.after)
         if fields[asking[0]] is None and all(fields.get(name) is None for name in asking):
             raise BadRecord(f"{asking[0]!r} is null, not text")
+        check_parts(fields[asking[0]], repr(asking[0]))
         texts = {
             name: as_written(value, name)
             for name in (*self.before, *asking)

@@ -7,6 +7,7 @@ from typing import Any
 from glmtune.core.chat.conversation import Role
 from glmtune.core.errors import BadRecord
 from glmtune.data.formats.records import Fields
+from glmtune.data.schemas.media import check_parts
 from glmtune.data.schemas.messages.calls import call_entries
 from glmtune.data.schemas.messages.loss_flags import loss_flag
 from glmtune.data.schemas.values import as_text, as_written, json_line, json_value
@@ -39,6 +40,8 @@ def read_content(value: Any, role: Role, place: str) -> Content:
     parts = [value] if isinstance(value, dict) and role != "observation" and _kind(value) else value
     if _are_parts(parts, role):
         return _read_parts(parts, role, place)
+    if role in ("user", "system"):
+        check_parts(value, place)
     if role == "observation" and isinstance(value, dict | list):
         return Content(json_line(json_value(value, name), name))
     return Content(as_written(value, name))
