@@ -109,7 +109,8 @@ def _merged_dtype(trained: StreamedModel, wanted: str) -> torch.dtype:
     """Resolve --dtype. A merge defaults to float32, since an update is often below a 16-bit weight's last digit."""
     if wanted != "auto":
         return getattr(torch, wanted)
-    stored = {tensor.dtype for tensor in trained.base_weights.values() if tensor.dtype.is_floating_point}
+    others = (tensor for name, tensor in trained.base_weights.items() if name not in trained.float32_names)
+    stored = {tensor.dtype for tensor in others if tensor.dtype.is_floating_point}
     return stored.pop() if len(stored) == 1 and not trained.adapter else torch.float32
 
 

@@ -204,6 +204,7 @@ def _load(
     with _reading(checkpoint):
         if checkpoint and options.method in ("full", "freeze"):
             family = open_family(str(checkpoint))
+            family.save_like(setup.family)
             find_weight_files(checkpoint)  # Here, for the remedy that suits a checkpoint.
         elif checkpoint:
             start = read_adapter(checkpoint)

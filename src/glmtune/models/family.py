@@ -117,6 +117,9 @@ class Family(ABC):
     def save_settings(self, network: Network, template: Template, folder: Path) -> None:
         """Write the config and tokenizer files that `--model` needs beside the weights."""
 
+    def save_like(self, base: "Family") -> None:  # noqa: B027
+        """Take what passes through to a saved model from `base`: this folder is a checkpoint, which will be removed."""
+
     def save_for_transformers(self, network: Network, template: Template, folder: Path) -> dict[str, Any]:
         """Write the tokenizer of the "transformers" layout, and return that layout's config."""
         raise NotImplementedError

@@ -62,6 +62,17 @@ def test_another_tools_adapter_loses_its_tower_part_with_a_warning(published, tm
     assert "vision or audio tower" in caplog.text
 
 
+def test_an_adapter_of_the_text_only_class_fits_the_whole_model(published, tmp_path):
+    text_only = transformers.AutoModelForCausalLM.from_pretrained(published("qwen3_5"))
+    config = peft.LoraConfig(target_modules=["q_proj", "model.layers.0.mlp.up_proj"], init_lora_weights=False)
+    (stock := peft.get_peft_model(text_only, config)).save_pretrained(tmp_path / "adapter")
+    glmtune.export(model=published("qwen3_5"), adapter=tmp_path / "adapter", output=tmp_path / "export")
+    ids = torch.arange(8, 30)[None]
+    torch.testing.assert_close(
+        parity.stock_model(tmp_path / "export")(ids).logits, stock(ids).logits, atol=1e-4, rtol=0
+    )
+
+
 @pytest.mark.parametrize("quantization", ["int8", "int4", "nf4"])
 def test_experts_are_packed_alike_from_either_form(published, quantization, tmp_path):
     fused = parity.stock_model(published("glm4_moe")).state_dict()

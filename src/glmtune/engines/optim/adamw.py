@@ -130,6 +130,8 @@ def stored_states(
     """Yield a checkpoint's (weight name, state key, whole tensor). A weight without gradients may have none."""
     for stored, tensor in read_tensors(find_weight_files(folder, ("optimizer.safetensors",))):
         name, _, key = stored.rpartition("/")
+        if name not in weights and (key == "step" or not tensor.any()):
+            continue  # Earlier releases kept a state for a vision tower, which never had a gradient.
         if name not in weights or (key in MOMENTS and tensor.shape != tuple(placement.whole_shape(weights[name]))):
             raise _mismatch(folder, name)
         yield name, key, tensor

@@ -1,11 +1,13 @@
 """A model that runs straight from its files, so that checking an export takes little more memory than writing it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from glmtune.compat.transformers import float32_patterns
 from glmtune.core.batch import Batch
 from glmtune.core.config.options import MethodOptions
 from glmtune.core.example import Example
@@ -16,9 +18,12 @@ from glmtune.methods.base import Method
 from glmtune.methods.registry import make_method
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.family import Family
+from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.loading.unloaded import unloaded_weights
 from glmtune.models.loading.weight_store import LazyWeights
+from glmtune.ops.experts.routed import experts_per_block
 from glmtune.ops.precision import without_tf32
+from glmtune.weights.writing import DeferredTensor
 
 _POSITIONS_COMPARED = 16
 _TILES = 64 * MIB
@@ -37,9 +42,30 @@ class StreamedModel:
 
     def working_bytes(self, prompts: int) -> int:
         """The most that writing and checking hold at once: a whole weight, or tiles and both models' logits."""
-        sizes = [4 * torch.Size(weight.shape).numel() for weight in self.base_weights.values()]
+        sizes = [4 * self._values_at_once(weight) for weight in self.base_weights.values()]
         logits = 4 * prompts * _POSITIONS_COMPARED * self.family.architecture.vocab_size
         return max(*sizes, min(_TILES, sum(sizes)) + 3 * logits)
+
+    def _values_at_once(self, weight: DeferredTensor) -> int:
+        if not weight.matrix:
+            return torch.Size(weight.shape).numel()
+        each = torch.Size(weight.shape[1:]).numel()
+        # A block of experts, and one more as it is read, and again as it is merged.
+        return (min(experts_per_block(self.model.plan.device, each), weight.shape[0]) + 2) * each
+
+    @cached_property
+    def float32_names(self) -> set[str]:
+        """The weights that a half-precision export keeps in float32, such as routers."""
+        network, folder = self.family.build(torch.float32), self.family.folder
+        wide = {name for name, weight in self.base_weights.items() if weight.dtype == torch.float32}
+        usual = self.family.matrix_dtype
+        # Beside half-precision matrices, float32 is the publisher's choice, unless training made it so.
+        if usual and usual.itemsize == 2 and not folder.manifest:
+            dequantized = {f"{path}.weight" for path in network.linear_layers()}
+            dequantized |= {f"{each.path}.{name}" for each in network.mixtures for name in each.shapes}
+            return wide - dequantized
+        parts = float32_patterns(network.module) if isinstance(network, CausalNetwork) else []
+        return {name for name in wide if any(part in name for part in parts)}
 
     def logits(self, prompts: Sequence[Example]) -> Tensor:
         """The logits at the last positions of each prompt, from one pass through the files."""

@@ -12,6 +12,7 @@ from glmtune.core.errors import InputError, first_few
 from glmtune.exporting.formats.base import ExportFormat, write_json
 from glmtune.methods.lora.merging import Update, lora_updates
 from glmtune.models.family import Family
+from glmtune.models.hf.towers import model_class
 from glmtune.models.state_dict_adapter import StateDict
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.writing import DeferredTensor, write_tensors
@@ -39,6 +40,12 @@ class TransformersLora(ExportFormat):
     def caveats(self) -> list[str]:
         caveat = "It has transformers' names, so its base must have them too: export the base without --adapter."
         return [caveat] if "original" in self.family.layouts else []
+
+    def loading_code(self) -> str:
+        config = self.trained.model.network.module.config
+        base = f"base_model = transformers.{model_class(type(config)).__name__}.from_pretrained(BASE)\n"
+        # AutoModelForCausalLM may give a model without the tower, whose layers have other paths.
+        return base * ("text_config" in self.family.folder.config) + super().loading_code()
 
 
 class OriginalLora(ExportFormat):

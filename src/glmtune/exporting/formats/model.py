@@ -11,16 +11,17 @@ from glmtune.core.errors import InputError
 from glmtune.core.storage.files import read_json_object
 from glmtune.exporting.formats.base import ExportFormat, write_json
 from glmtune.methods.lora.merging import merged_weights
+from glmtune.models.hf.towers import model_class
 from glmtune.models.state_dict_adapter import StateDict
 from glmtune.weights.writing import write_tensors
 
 GENERATION_FILE = "generation_config.json"
 _TRANSFORMERS_CODE = """\
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import {auto_class}, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)
-model = AutoModelForCausalLM.from_pretrained(FOLDER)
-messages = [{"role": "user", "content": "Hello"}]
+model = {auto_class}.from_pretrained(FOLDER)
+messages = [{{"role": "user", "content": "Hello"}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 output = model.generate(**inputs, max_new_tokens=256, do_sample=False)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip())"""
@@ -41,8 +42,9 @@ class _MergedModel(ExportFormat):
                 "Use --no-merge, or glmtune serve.",
             )
         self._is_tied = stays_tied and bool(aliases)
+        wide = self.trained.float32_names
         tensors = {
-            name: replace(tensor, dtype=self.dtype) if tensor.dtype.is_floating_point else tensor
+            name: replace(tensor, dtype=self.dtype) if tensor.dtype.is_floating_point and name not in wide else tensor
             for name, tensor in merged.items()
             if name in own or not stays_tied
         }
@@ -75,7 +77,7 @@ class TransformersModel(_MergedModel):
         config = self.family.save_for_transformers(self._network, self.template, folder)
         changes = self._dtype_keys({"dtype": None, **config}) | {"tie_word_embeddings": self._is_tied}
         if isinstance(config.get("text_config"), dict):
-            config["text_config"] |= changes
+            config = config | {"text_config": config["text_config"] | changes}
         write_json(folder / "config.json", _without_code(config) | changes)
         tokenizer = _without_code(read_json_object(folder / "tokenizer_config.json"))
         if tokenizer.get("tokenizer_class") == "TokenizersBackend":  # A name that transformers 4 lacks.
@@ -84,7 +86,8 @@ class TransformersModel(_MergedModel):
         self._write_generation_config(folder, config.get("pad_token_id"))
 
     def loading_code(self) -> str:
-        return _TRANSFORMERS_CODE
+        config = type(self._network.module.config)
+        return _TRANSFORMERS_CODE.format(auto_class=model_class(config).__name__)
 
 
 class OriginalModel(_MergedModel):

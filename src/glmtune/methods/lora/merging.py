@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
@@ -79,12 +78,13 @@ def _with_expert_updates(weight: DeferredTensor, experts: Any, name: str) -> Def
     downs = getattr(experts, f"{name}_lora_A").detach().cpu().unflatten(0, (count, -1))
     ups = getattr(experts, f"{name}_lora_B").detach().cpu().unflatten(1, (-1, count))
 
-    def pieces() -> Iterator[Tensor]:
-        for index, matrix in enumerate(chain.from_iterable(weight.pieces())):
-            update = Update(downs[index], ups[..., index], scale, transposed=experts.is_transposed)
-            yield update.added_to(DeferredTensor.of(matrix)).whole()[None]
+    def matrix(index: int) -> Tensor:
+        assert weight.matrix
+        update = Update(downs[index], ups[..., index], scale, transposed=experts.is_transposed)
+        [merged] = update.added_to(DeferredTensor.of(weight.matrix(index))).pieces()
+        return merged
 
-    return DeferredTensor(weight.shape, torch.float32, pieces)
+    return DeferredTensor.of_matrices(weight.shape, torch.float32, matrix)
 
 
 def _with_rows(weight: DeferredTensor, trained: Rows) -> DeferredTensor:

@@ -143,6 +143,10 @@ class TransformersFamily(Family):
         generation = self._generation | {"eos_token_id": sorted(template.stop_ids)}
         (folder / _GENERATION_FILE).write_text(json_text(generation), encoding="utf-8")
 
+    def save_like(self, base: Family) -> None:
+        self.state_dict_adapter = base.state_dict_adapter
+        self._files.pass_nothing()
+
     def save_for_transformers(self, network: Network, template: Template, folder: Path) -> dict[str, Any]:
         self.save_settings(network, template, folder)
         config = read_json_object(folder / "config.json")

@@ -37,6 +37,8 @@ class Blueprint:
     shapes: Mapping[str, torch.Size]
     aliases: Mapping[str, str]
     """The further names of tied weights, each with the first."""
+    decoder: str
+    """The language model's path."""
     towers: Sequence[str]
     ignored: Sequence[str]
     """Patterns of stored tensors that transformers knows it does not use."""

@@ -19,7 +19,7 @@ from glmtune.compat.transformers import checkpoint_renamer, ignored_checkpoint_k
 from glmtune.core.errors import InputError, first_few
 from glmtune.models.family import StoredTensors
 from glmtune.models.hf.layout import SAME_MODEL, Blueprint, FileLayout
-from glmtune.models.hf.towers import is_inside, model_class, remove_towers
+from glmtune.models.hf.towers import is_inside, language_model, model_class, remove_towers
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Mixture, Network
 from glmtune.models.state_dict_adapter import PeftLora, StateDict, StateDictAdapter
@@ -144,6 +144,10 @@ class StoredWeights:
         dtypes = {name: dtype if isinstance(each, QuantizedTensor) else each.dtype for name, each in passed.items()}
         return {name: replace(DeferredTensor.of_mapped(each), dtype=dtypes[name]) for name, each in passed.items()}
 
+    def pass_nothing(self) -> None:
+        """Keep no file mapped after loading, since the saved model will take its towers from elsewhere."""
+        self._passed = {}
+
     def _keep_passed(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         # They stay mapped, so they can still be saved if their file has been removed, as an old checkpoint's is.
         self._passed = {name: stored[name] for name in self.layout.passed}
@@ -189,13 +193,14 @@ class StoredWeights:
                 trust_remote_code=False,
             )
         rename, text = checkpoint_renamer(module), self._config.get_text_config()
-        towers = remove_towers(module)
+        towers, decoder = remove_towers(module), language_model(module)
         first: dict[Tensor, str] = {}
         pairs = [(name, first.setdefault(w, name)) for name, w in module.named_parameters(remove_duplicate=False)]
         self._weights = sum(weight.numel() for weight in first)
         self._blueprint = Blueprint(
             shapes={name: tensor.shape for name, tensor in module.state_dict(keep_vars=True).items()},
             aliases={name: original for name, original in pairs if name != original},
+            decoder=next(path for path, each in module.named_modules() if each is decoder),
             towers=towers,
             ignored=ignored_checkpoint_keys(module),
             layers=text.num_hidden_layers,
@@ -257,6 +262,9 @@ class TransformersStateDictAdapter(StateDictAdapter):
 
     def lora_from_files(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> PeftLora:
         """Leave out what another tool's adapter has for a tower, which no text reaches."""
+        if not self._files or not self._towers:
+            return config, tensors
+        config, tensors = self._under_the_wrapper(config, tensors, self._files.blueprint.decoder)
         towers = [self.lora_prefix + path for path in self._towers]
         outside = {name for name in tensors if is_inside(name, towers)}
         if trained := sorted(name for name in outside if ".lora_A." not in name and tensors[name].any()):
@@ -266,6 +274,15 @@ class TransformersStateDictAdapter(StateDictAdapter):
                 first_few(trained, 1),
             )
         return config, {name: tensor for name, tensor in tensors.items() if name not in outside}
+
+    def _under_the_wrapper(self, config: dict[str, Any], tensors: dict[str, Tensor], decoder: str) -> PeftLora:
+        """Translate an adapter of the text-only class that AutoModelForCausalLM gives for types such as Qwen3.5."""
+        if decoder == "model" or not any(name.startswith(f"{self.lora_prefix}model.layers.") for name in tensors):
+            return config, tensors
+        start = re.compile(rf"^((?:{re.escape(self.lora_prefix)})?+)model\.")
+        tensors = {start.sub(rf"\1{decoder}.", name): tensor for name, tensor in tensors.items()}
+        lists = (key for key in ("target_modules", "target_parameters") if isinstance(config.get(key), list))
+        return config | {key: [start.sub(f"{decoder}.", str(path)) for path in config[key]] for key in lists}, tensors
 
     def lora_exclusions(self, excluded: Collection[str] | None) -> Collection[str] | None:
         if not self._towers:
