@@ -11,9 +11,12 @@ from safetensors import SafetensorError, safe_open
 
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.storage.files import check_not_lfs_pointer, read_json_object
+from glmtune.weights.mapped import release_pages
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
+# Mapping a tensor touches its first pages, which adds up over a mixture's tens of thousands.
+_TENSORS_BETWEEN_RELEASES = 64
 _FETCH_AGAIN = "Download or copy it again."
 _RUNS_NO_CODE = "glmtune runs no code from a file. Use the original weights, or convert them to safetensors."
 
@@ -39,13 +42,16 @@ def find_weight_files(folder: Path, names: tuple[str, ...] = ("model.safetensors
 
 
 def read_tensors(paths: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the files' tensors one at a time. They may be memory-mapped, so copy what you keep."""
+    """Yield the files' tensors one at a time. They may be memory-mapped, so copy what you keep or change."""
     for path in paths:
         try:
             if path.suffix == ".safetensors":
                 with safe_open(path, framework="pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        yield name, file.get_tensor(name)
+                    for count, name in enumerate(file.keys(), start=1):
+                        tensor = file.get_tensor(name)
+                        if count % _TENSORS_BETWEEN_RELEASES == 0:
+                            release_pages(tensor)
+                        yield name, tensor
             else:
                 yield from _named_tensors(path).items()
         except (SafetensorError, OSError) as error:
