@@ -257,3 +257,14 @@ def test_other_formats_are_refused_before_anything_loads(shared, tmp_path):
     (tmp_path / "config.json").write_bytes(config.read_bytes())
     with pytest.raises(InputError, match="NVFP4"):
         open_family(str(tmp_path))
+
+
+def test_fp8_with_a_scale_for_each_output_evaluates_as_its_plain_twin(release, data, tmp_path):
+    folder, same = release("glm4_moe", [1, 4096])
+    tensors = {name.removesuffix("_inv"): tensor for name, tensor in checkpoints.tensors_in(folder).items()}
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+    folder = write(folder, tmp_path / "channel", tensors, quantization_config=settings)
+    assert set(codecs_of(tuned(folder)).values()) == {Float8(None)}
+    ours, theirs = (glmtune.evaluate(model=each, data=data, max_new_tokens=2) for each in (folder, same))
+    assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-5)
