@@ -10,7 +10,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
-from transformers.models.gemma4.modeling_gemma4 import Gemma4TextConfig, Gemma4TextRouter
 
 import glmtune
 from glmtune.builders import planner
@@ -21,7 +20,6 @@ from glmtune.core.expert_load import ExpertLoad, load_metrics
 from glmtune.distributed.context import DistributedContext
 from glmtune.engines.gradients import dummy_example
 from glmtune.engines.native import NativeEngine
-from glmtune.models import routing
 from glmtune.objectives.cross_entropy import CrossEntropy
 from glmtune.ops.chunked_head import ChunkedHead
 from glmtune.reporting import page
@@ -32,7 +30,7 @@ from support import build, many, parity, runs, tiny
 
 COEFFICIENT = 3.0
 """Large, so that the router loss is much of the gradient."""
-SIGMOID = ("glm4_moe", "deepseek_v3")
+SIGMOID = ("glm4_moe", "deepseek_v3", "glm5_next")
 COLLAPSE = "Routing has collapsed onto few experts"
 
 tuned = functools.cache(build.tuned)
@@ -152,21 +150,25 @@ def test_two_threads_keep_their_examples_apart(pair):
     check_step("qwen3_moe", model, stock, ours, examples)
 
 
-def test_a_router_that_returns_probabilities_gets_no_second_softmax():
-    router = Gemma4TextRouter(Gemma4TextConfig(hidden_size=8, num_experts=4, top_k_experts=2))
-    with routing._Activations() as activations:
-        scores, *_ = router(torch.randn(5, 8))
-    assert torch.equal(activations.scoring(scores).probabilities(scores), scores)
+@pytest.mark.parametrize(
+    ("model_type", "method"),
+    [("gpt_oss", "full"), ("gemma4", "full"), ("qwen3_next", "lora"), ("glm5_next", "lora")],
+)
+def test_other_routers_and_layers(pair, model_type, method):
+    """Gemma 4's router returns probabilities, and gpt-oss's has a bias."""
+    model, stock, ours = pair(model_type, method)
+    model.plan = replace(model.plan, checkpointed_layers=2)
+    check_step(model_type, model, stock, ours, parity.tree_of_examples())
 
 
 def test_a_dummy_counts_for_nothing(current_model):
     dummy = dummy_example(causal_example([9, 10], [True] * 2))
-    engine_model = tuned(current_model("glm4_moe"), "lora")
+    model = tuned(current_model("glm4_moe"), "lora")
     real = causal_example(range(10, 20), [True] * 10)
-    engine_model.plan = replace(engine_model.plan, micro_batch_tokens=1)
-    alone, gradients = our_step(engine_model, [real])
+    model.plan = replace(model.plan, micro_batch_tokens=1)
+    alone, gradients = our_step(model, [real])
     # The dummy is among the step's examples here, which halves the mean.
-    both, same = our_step(engine_model, [real, dummy], 2 * COEFFICIENT)
+    both, same = our_step(model, [real, dummy], 2 * COEFFICIENT)
     np.testing.assert_array_equal(both.expert_counts, alone.expert_counts)
     assert both.metrics["router_loss"] == alone.metrics["router_loss"] / 2
     assert all(torch.equal(gradients[weight], same[weight]) for weight in gradients)
@@ -254,14 +256,19 @@ def test_a_step_that_is_redone_counts_once(job, tmp_path, monkeypatch):
 
 def test_two_processes_equal_one(job, tmp_path):
     engines = {"ddp": {}, "fsdp": {"engine": "fsdp", "recompute": True}, "zero3": {"zero_stage": 3, "recompute": True}}
+    sharded = ["fsdp", "zero3"]
     half = job | {"dtype": "float16", "max_steps": 1}
     jobs = [job | each | {"output": tmp_path / name} for name, each in engines.items()]
     jobs.append(half | {"zero_stage": 2, "output": tmp_path / "zero2"})
+    jobs += [job | engines[name] | {"method": "full", "output": tmp_path / f"{name}-full"} for name in sharded]
     many.run_jobs(2, [("train", each) for each in jobs], tmp_path)
     glmtune.train(**job, output=tmp_path / "alone")
     for name in engines:
         many.assert_close_run(tmp_path / name, tmp_path / "alone")
         assert totals(tmp_path / name) == totals(tmp_path / "alone")
+    glmtune.train(**job, method="full", output=tmp_path / "full")  # It trains the routers too.
+    for name in sharded:
+        many.assert_close_run(tmp_path / f"{name}-full", tmp_path / "full")
     glmtune.train(**half, output=tmp_path / "half")
     assert runs.logged(tmp_path / "zero2")[0] == pytest.approx(runs.logged(tmp_path / "half")[0], rel=1e-2)
 
