@@ -102,7 +102,7 @@ def test_the_8_bit_optimizer_is_that_of_bitsandbytes_in_the_bytes_it_promises(mo
     torch.manual_seed(0)
     ours = torch.nn.Parameter(torch.randn(70, 100))
     theirs = torch.nn.Parameter(ours.detach().clone())
-    recipe = RecipeOptions(adamw="adamw-8bit", weight_decay=0.1)
+    recipe = RecipeOptions(optimizer="adamw-8bit", weight_decay=0.1)
     our_optimizer = adamw.AdamW({"weight": ours}, recipe, Placement())
     bitsandbytes()
     stock = importlib.import_module("bitsandbytes").optim.AdamW8bit([theirs], lr=0.01, weight_decay=0.1)
