@@ -1,11 +1,13 @@
 """Models with a gated delta net or Kimi delta attention train and decode as stock transformers' do."""
 
+import json
 import random
 from importlib import import_module
 
 import pytest
 import torch
 
+import glmtune
 from glmtune.compat.transformers import torch_recurrences
 from glmtune.core.batch import Batch
 from glmtune.core.config.options import DecodingOptions
@@ -16,15 +18,15 @@ from glmtune.generation.decoding import generate
 from glmtune.ops.attention.kv_cache import KVCache
 from glmtune.ops.recurrent import chunked
 
-from support import build, parity
+from support import build, many, parity, tiny
 
-TYPES = ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
-ONE_OF_EACH_BLOCK = ["qwen3_next", "qwen3_5_text"]
+ONE_OF_EACH_BLOCK = ["qwen3_next", "qwen3_5", "glm5_next"]
+LAYER_TYPES = ["linear_attention", "full_attention", "linear_attention"]
 STEPS = [
-    (kind, method, recompute)
-    for number, kind in enumerate(TYPES)
-    for method, recompute in [("lora", number % 2 == 0), ("experts", number % 2 == 1), ("full", number % 2 == 1)]
-    if method != "experts" or kind != "qwen3_5_text"
+    *[("qwen3_next", "lora", True), ("qwen3_next", "experts", False), ("qwen3_next", "full", False)],
+    *[("qwen3_5", "lora", False), ("qwen3_5_text", "full", True)],
+    *[("qwen3_5_moe", "experts", True), ("qwen3_5_moe_text", "lora", False)],
+    *[("glm5_next", "lora", False), ("glm5_next", "experts", True), ("glm5_next", "full", True)],
 ]
 
 
@@ -87,3 +89,39 @@ def test_the_probe_s_reference_is_transformers_own_torch_code(model_type):
         changed = {name: each for name, each in vars(source).items() if each is not before[name]}
     assert len(changed) == 4 and all(each.__code__.co_filename == source.__file__ for each in changed.values())
     assert vars(source) == before
+
+
+def test_other_arrangements_of_the_projections(tmp_path):
+    settings = {"linear_key_head_dim": 8, "linear_value_head_dim": 4, "linear_allow_neg_eigval": True}
+    folder = tiny.write_causal(tmp_path, "olmo_hybrid", layer_types=LAYER_TYPES, **settings)
+    parity.check_step(folder, "full", tmp_path)
+
+
+@pytest.mark.planned
+@pytest.mark.parametrize(
+    ("model_type", "changes", "named"),
+    [("qwen3_next", {"hidden_act": "gelu"}, "ends in gelu"), ("granitemoehybrid", {}, "recurrent layers of a kind")],
+)
+def test_other_recurrent_layers_are_refused_before_loading(current_model, model_type, changes, named, tmp_path):
+    config = json.loads((current_model(model_type) / "config.json").read_text(encoding="utf-8"))
+    (tmp_path / "config.json").write_text(json.dumps(config | changes), encoding="utf-8")
+    with pytest.raises(glmtune.InputError, match=named):
+        glmtune.plan(model=tmp_path)
+
+
+@pytest.mark.planned
+@pytest.mark.parametrize("model_type", ["qwen3_5", "glm5_next"])
+def test_a_plan_needs_only_the_config(current_model, model_type, tmp_path):
+    (tmp_path / "config.json").write_bytes((current_model(model_type) / "config.json").read_bytes())
+    assert glmtune.plan(model=tmp_path, max_length=2048, device="cuda", memory_limit="24GiB")["fits"]
+
+
+def test_sharded_ranks_equal_one_process(current_model, tmp_path):
+    job = {"data": tiny.write_jsonl(tmp_path / "three.jsonl", tiny.records(3)), "method": "full", "device": "cpu"}
+    job |= {"batch_size": 2, "max_steps": 2, "learning_rate": 0.01, "adam_epsilon": 1e-3, "sample_replies": 0}
+    job |= {"model": current_model("qwen3_5_text"), "recompute": True}
+    engines = {tmp_path / "zero3": {"zero_stage": 3}, tmp_path / "fsdp": {"engine": "fsdp"}}
+    many.run_jobs(2, [("train", job | engine | {"output": output}) for output, engine in engines.items()], tmp_path)
+    glmtune.train(**job, output=tmp_path / "one")
+    for output in engines:
+        many.assert_close_run(output, tmp_path / "one")
