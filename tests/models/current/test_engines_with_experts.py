@@ -15,6 +15,7 @@ CELLS = [
     *[("ddp", "qwen3_moe", "experts"), ("zero2", "mixtral", "full")],
     *[("fsdp", "glm4_moe_lite", "experts"), ("fsdp", "granitemoe", "full"), ("fsdp", "glm4_moe", "lora")],
     *[("zero3", "glm4_moe", "experts"), ("zero3", "deepseek_v3", "full")],
+    *[("zero3", "glm5_next", "full"), ("fsdp", "qwen3_5_text", "full")],
 ]
 
 

@@ -18,7 +18,7 @@ from glmtune.generation.decoding import generate
 from glmtune.ops.attention.kv_cache import KVCache
 from glmtune.ops.recurrent import chunked
 
-from support import build, many, parity, tiny
+from support import build, parity, tiny
 
 ONE_OF_EACH_BLOCK = ["qwen3_next", "qwen3_5", "glm5_next"]
 LAYER_TYPES = ["linear_attention", "full_attention", "linear_attention"]
@@ -114,14 +114,3 @@ def test_other_recurrent_layers_are_refused_before_loading(current_model, model_
 def test_a_plan_needs_only_the_config(current_model, model_type, tmp_path):
     (tmp_path / "config.json").write_bytes((current_model(model_type) / "config.json").read_bytes())
     assert glmtune.plan(model=tmp_path, max_length=2048, device="cuda", memory_limit="24GiB")["fits"]
-
-
-def test_sharded_ranks_equal_one_process(current_model, tmp_path):
-    job = {"data": tiny.write_jsonl(tmp_path / "three.jsonl", tiny.records(3)), "method": "full", "device": "cpu"}
-    job |= {"batch_size": 2, "max_steps": 2, "learning_rate": 0.01, "adam_epsilon": 1e-3, "sample_replies": 0}
-    job |= {"model": current_model("qwen3_5_text"), "recompute": True}
-    engines = {tmp_path / "zero3": {"zero_stage": 3}, tmp_path / "fsdp": {"engine": "fsdp"}}
-    many.run_jobs(2, [("train", job | engine | {"output": output}) for output, engine in engines.items()], tmp_path)
-    glmtune.train(**job, output=tmp_path / "one")
-    for output in engines:
-        many.assert_close_run(output, tmp_path / "one")
