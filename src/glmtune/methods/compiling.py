@@ -32,10 +32,10 @@ def compile_layers(network: Network) -> None:
     share_graphs_between_layers()
     for mixture in network.mixtures:  # Their shapes depend on the routing.
         wrap_forward(mixture.experts, torch.compiler.disable(lambda forward, *arguments: forward(*arguments)))
-    for mixture in network.mixtures:
-        for module in (mixture.router, mixture.experts):
-            vars(module)["untraced_forward"] = module.forward
-            replace_forward(module, _untraced_forward)
+    routing = [module for mixture in network.mixtures for module in (mixture.router, mixture.experts)]
+    for module in (*routing, *network.indexers):
+        vars(module)["untraced_forward"] = module.forward
+        replace_forward(module, _untraced_forward)
     for layer in network.layers:
         wrap_forward(layer, partial(in_training, _compiled(layer.forward)))
 
@@ -75,7 +75,7 @@ def _compiled(forward: Any) -> Any:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _untraced_forward(module: Any, *arguments: Any, **named: Any) -> Any:
-    """Keeps a router and its experts out of the graph: their shapes and observer differ with every micro-batch."""
+    """Keeps routers, experts and indexers out of the graph: their shapes and observer differ by micro-batch."""
     return module.untraced_forward(*arguments, **named)
 
 

@@ -77,7 +77,7 @@ class Network(ABC):
 
     @abstractmethod
     def key_value_shapes(self) -> list[tuple[int, int]]:
-        """(KV heads, head size) of layer 0's keys, then its values, then layer 1's keys, and so on."""
+        """(KV heads, head size) of layer 0's keys, then its values, then layer 1's, and so on; indexers last."""
 
     def recurrent_state_bytes(self, dtype: torch.dtype) -> int:
         """What one sequence's cache holds for all the recurrent layers, whatever its length."""

@@ -18,7 +18,7 @@ from glmtune.models.forwards import original_forwards
 from glmtune.models.hf.blocks.experts import find_mixtures, use_routed_experts
 from glmtune.models.hf.blocks.fused import use_fused_blocks
 from glmtune.models.hf.blocks.recurrent import find_recurrent, state_bytes, use_delta_rule
-from glmtune.models.hf.blocks.sparse import find_sparse, use_sparse_attention
+from glmtune.models.hf.blocks.sparse import cached_shapes, find_sparse, use_sparse_attention
 from glmtune.models.hf.support import Unsupported, expert_count
 from glmtune.models.hf.towers import language_model
 from glmtune.models.network import Network
@@ -79,6 +79,7 @@ class CausalNetwork(Network):
 
     def key_value_shapes(self) -> list[tuple[int, int]]:
         shapes = [shape for call in self.attention_calls for shape in (call.key_shape, call.value_shape)]
+        shapes += [shape for indexer in self.indexers for shape in cached_shapes(indexer)]
         # A split layer shows only its own groups.
         return [(self.config.num_key_value_heads, size) for _, size in shapes] if self.splits() else shapes
 

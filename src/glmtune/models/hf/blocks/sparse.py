@@ -40,6 +40,11 @@ def pool_size(indexer: nn.Module) -> int:
     return getattr(indexer, "index_kpool", 1)
 
 
+def cached_shapes(indexer: Any) -> list[tuple[int, int]]:
+    """(heads, size) of the keys and of the pooling gates that a cache holds for each token."""
+    return [(1, indexer.head_dim), (1, indexer.head_dim if hasattr(indexer, "index_kpool_compress_gate") else 0)]
+
+
 def _parts(module: nn.Module) -> set[str]:
     return {name for name, _ in module.named_children()}
 
