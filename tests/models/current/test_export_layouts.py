@@ -69,6 +69,7 @@ def test_experts_are_merged_into_their_quantized_values(published, model_type, q
     assert_same_loss(model, parity.stock_model(tmp_path / "export"))
 
 
+@pytest.mark.filterwarnings("error:.*exclude_modules")
 def test_an_unmerged_adapter_on_experts_loads_beside_a_tower(published, tmp_path):
     model = adapted(base := published("glm4v_moe"), tmp_path / "adapter")
     glmtune.export(model=base, adapter=tmp_path / "adapter", merge=False, output=tmp_path / "export")

@@ -63,6 +63,7 @@ class Lora(Method):
         try:
             with warnings.catch_warnings(), _without_bitsandbytes(), torch.device("meta"):
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer.
+                warnings.filterwarnings("ignore", "You have passed exclude_modules")  # The network has no tower.
                 self._config = LoraConfig(task_type="CAUSAL_LM", **settings)
                 if self._config.target_modules or not self._experts.setting:
                     inject_adapter_in_model(self._config, network.module)
