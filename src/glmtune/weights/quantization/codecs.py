@@ -67,7 +67,7 @@ class RowScaled(Codec):
 
     def unpack(self, values: Tensor, scales: Tensor, out: Tensor) -> Tensor:
         if self.bits == 4:  # The product puts each half at the top of a byte, and shifting right keeps its sign.
-            values = values.view(torch.uint8).short().mul_(0x1001).view(torch.int8).bitwise_right_shift_(4)
+            values = values.contiguous().view(torch.uint8).short().mul_(0x1001).view(torch.int8).bitwise_right_shift_(4)
         return out.copy_(values).mul_(scales.to(out.dtype)[:, None])
 
 
