@@ -10,6 +10,7 @@ from glmtune.engines.gradients import accumulate_gradients
 from glmtune.exporting.checks.streamed import StreamedModel
 from glmtune.models.registry import open_family
 from glmtune.weights.joined import JoinedTensor
+from glmtune.weights.writing import DeferredTensor, write_tensors
 
 from support import build, parity, tiny
 from support.checkpoints import in_bfloat16, rewritten, tensors_in, with_prediction_layer
@@ -84,8 +85,26 @@ def test_without_an_adapter_every_tensor_is_written_as_it_was_stored(published, 
     torch.testing.assert_close(tensors_in(tmp_path / "export"), tensors_in(base), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("model_type", MIXTURES)
+def test_near_ties_do_not_fail_a_half_precision_export(published, model_type, dtype, tmp_path):
+    result = glmtune.export(model=published(model_type), output=tmp_path / "export", dtype=dtype)
+    assert 0 < result["logit_drift"] <= result["tolerance"]
+
+
+@pytest.mark.parametrize(("model_type", "part"), [("glm4_moe", "e_score_correction_bias"), ("glm_moe_dsa", "wq_b")])
+def test_held_choices_do_not_hide_a_wrong_router_or_indexer(published, model_type, part, tmp_path, monkeypatch):
+    def wrongly(tensors, *rest):
+        wrong = {name: DeferredTensor.of(-each.whole()) for name, each in tensors.items() if part in name}
+        write_tensors(tensors | wrong, *rest)
+
+    monkeypatch.setattr("glmtune.exporting.formats.model.write_tensors", wrongly)
+    with pytest.raises(glmtune.RunError, match="experts or keys that the export chooses"):
+        glmtune.export(model=published(model_type), output=tmp_path / "export", dtype="bfloat16")
+
+
 def test_routers_stay_in_float32_in_a_half_precision_export(published, tmp_path):
-    glmtune.export(model=published("glm4_moe"), output=tmp_path / "export", dtype="bfloat16", tolerance=100)
+    glmtune.export(model=published("glm4_moe"), output=tmp_path / "export", dtype="bfloat16")
     wanted = in_bfloat16(tensors_in(published("glm4_moe")))
     torch.testing.assert_close(tensors_in(tmp_path / "export"), wanted, rtol=0, atol=0)
 
