@@ -20,7 +20,7 @@ from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.placement import Placement
 from glmtune.models.loading.weight_store import FakeWeights
 from glmtune.models.network import Network
-from glmtune.planning.estimator.layer_stubs import layer_stubs, stub_packed_matmuls
+from glmtune.planning.estimator.layer_stubs import layer_stubs, reusing_outputs, stub_packed_matmuls
 from glmtune.planning.estimator.memory_tracker import PARTS, MemoryTracker
 from glmtune.planning.job import Job
 from glmtune.planning.workload import MicroBatch
@@ -46,7 +46,7 @@ class DryRun:
         self.unstreamed_bytes = job.family.unstreamed_bytes(model.network.slots.keys())
         whole, embeddings = model.tensors, model.embeddings  # Before tensor parallelism splits them.
         stub_packed_matmuls(model)
-        with self._mode, MemoryTracker(0, []):
+        with self._mode, MemoryTracker(0, []), reusing_outputs(self.model.network):
             model.load(FakeWeights())
         self.trainable = model.trainable if job.training else {}
         whole += model.modules.get_submodule("prefix").parameters() if model.prefix_length else []
@@ -65,7 +65,7 @@ class DryRun:
 
     @cached_property
     def key_value_width(self) -> int:
-        with self._mode, MemoryTracker(0, []):
+        with self._mode, MemoryTracker(0, []), reusing_outputs(self.model.network):
             return sum(groups * size for groups, size in self.model.network.key_value_shapes())
 
     def training(self, plan: Plan, batch: MicroBatch, every_layer: bool = False) -> Timeline:

@@ -108,6 +108,9 @@ class MemoryEstimator:
         caches = 2 * sequences if generation.beams > 1 else sequences + 1
         tokens = dry_run.model.prefix_length + prompt.tokens + generation.new_tokens
         cached = caches * tokens * dry_run.key_value_width * plan.dtype.itemsize
+        if recurrent := dry_run.model.network.recurrent:  # Decoding holds one layer's new states beside the old.
+            state = dry_run.model.network.recurrent_state_bytes(plan.dtype)
+            cached += caches * state + sequences * state // len(recurrent)
         return replace(reading, optimizer=0, activations=reading.activations + cached, loss=12 * sequences * vocabulary)
 
     def _estimate(self, plan: Plan) -> MemoryEstimate:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.forwards import restoring_forwards, wrap_forward
+from glmtune.models.network import Network
 from glmtune.ops.attention.blocked import QUERIES_IN_A_BLOCK, BlockedAttention
 from glmtune.planning.estimator.memory_tracker import MemoryTracker
 from glmtune.weights.quantization.layers import PackedMatrix
@@ -45,6 +46,27 @@ def layer_stubs(model: TunedModel, tracker: MemoryTracker) -> Iterator[None]:
     with restoring_forwards(layers):
         for index, layer in enumerate(layers):
             wrap_forward(layer, partial(forward, index))
+        yield
+
+
+@contextmanager
+def reusing_outputs(network: Network) -> Iterator[None]:
+    """For a pass that only looks at shapes: a block of a layer runs once for each kind of layer."""
+    outputs: dict[object, Any] = {}
+
+    def forward(place: object, real: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        if named or not all(isinstance(each, Tensor) for each in arguments):  # It may be passed the attention.
+            return real(*arguments, **named)
+        if (key := (place, *(each.shape for each in arguments))) not in outputs:
+            outputs[key] = real(*arguments)
+        return outputs[key]
+
+    with restoring_forwards(network.module.modules()):
+        kinds: dict[object, int] = {}
+        for layer in network.layers:
+            kind = kinds.setdefault(_kind(layer), len(kinds))
+            for path, module in layer.named_modules():
+                wrap_forward(module, partial(forward, (kind, path)))
         yield
 
 
