@@ -11,7 +11,7 @@ import yaml
 
 import glmtune
 from glmtune.builders.engine_settings import resolve_engine
-from glmtune.builders.resuming import keep_release_1_settings
+from glmtune.builders.pinned_settings import keep_release_1_settings
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.system.sizes import GIB
 

@@ -47,7 +47,9 @@ def before_each_loss(monkeypatch, action):
 def use_two_threads(monkeypatch):
     """Without planning, which takes longer than these runs."""
     monkeypatch.setattr(
-        planner, "_choose", lambda job, options, plans, room: planner.Fit(replace(plans[0], concurrency=2), room, None)
+        planner,
+        "_choose",
+        lambda job, options, plans, room: planner.PlanSelection(replace(plans[0], concurrency=2), room, None),
     )
 
 

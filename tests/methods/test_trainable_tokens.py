@@ -377,7 +377,9 @@ def test_two_concurrent_micro_batches_equal_one(base, data, tmp_path, monkeypatc
     options = job(base("qwen3"), data, adam_epsilon=1e-3, micro_batch_tokens=60)
     glmtune.train(**options, output=tmp_path / "one")
     monkeypatch.setattr(
-        planner, "_choose", lambda job, options, plans, room: planner.Fit(replace(plans[0], concurrency=2), room, None)
+        planner,
+        "_choose",
+        lambda job, options, plans, room: planner.PlanSelection(replace(plans[0], concurrency=2), room, None),
     )
     glmtune.train(**options, output=tmp_path / "two")
     assert yaml.safe_load((tmp_path / "two" / "run.yaml").read_text())["plan"]["lanes"] == 2

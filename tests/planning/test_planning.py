@@ -21,7 +21,7 @@ from glmtune.models.registry import open_family
 from glmtune.planning import disk
 from glmtune.planning.estimator.dry_run import DryRun
 from glmtune.planning.job import Job
-from glmtune.planning.workload import MicroBatch, Shape
+from glmtune.planning.workload import ExampleSize, MicroBatch
 from glmtune.weights.quantization import layers
 
 from support import build, runs, tiny
@@ -85,7 +85,7 @@ def test_the_short_dry_run_peaks_as_the_whole_one_and_the_real_step(deep, method
     plan = replace(build.plan(chunk=128), checkpointed_layers=checkpointed)
     options = TrainOptions(data="unread", **build.METHODS[method])
     dry_run = DryRun(Job(open_family(str(deep)), None, None, options), plan)
-    batch = MicroBatch((Shape(150, 100),) * 12, follows_another=False)
+    batch = MicroBatch((ExampleSize(150, 100),) * 12, follows_another=False)
     short, whole = (dry_run.training(plan, batch, every).sum(axis=1).max() for every in (False, True))
     assert short == pytest.approx(whole, rel=0.02)
     model = build.tuned(deep, method)
@@ -96,7 +96,7 @@ def test_the_short_dry_run_peaks_as_the_whole_one_and_the_real_step(deep, method
 
 def test_the_first_tile_of_a_packed_matrix_shows_what_all_need(deep, monkeypatch):
     monkeypatch.setattr(layers, "_SMALL_TILE", 32 * 7)
-    plan, batch = build.plan(chunk=128), MicroBatch((Shape(150, 100),) * 12, follows_another=False)
+    plan, batch = build.plan(chunk=128), MicroBatch((ExampleSize(150, 100),) * 12, follows_another=False)
     dry_run = DryRun(Job(open_family(str(deep)), None, "int8", TrainOptions(data="unread")), plan)
     model = build.tuned(deep, "lora", "int8", chunk=128)
     real = real_peak(lambda: accumulate_gradients(model, batch.blank_examples()))

@@ -13,6 +13,10 @@ from glmtune.engines.gradients import accumulate_gradients
 
 from support import build
 
+MIXTURES = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm5_next", "qwen3_moe", "qwen3_next", "qwen3_5_moe"]
+MIXTURES += ["deepseek_v3", "gpt_oss", "gemma4", "mixtral", "granitemoe"]
+TYPES = [*MIXTURES, "qwen3_5"]
+
 
 def stock_model(folder, adapter=None):
     has_tower = "vision_config" in json.loads((folder / "config.json").read_text(encoding="utf-8"))

@@ -7,7 +7,7 @@ from glmtune.builders import planner, sample_replies
 
 def take_the_fastest_plan(patch):
     """Skip the memory estimate."""
-    patch.setattr(planner, "_choose", lambda job, options, plans, room: planner.Fit(plans[0], room, None))
+    patch.setattr(planner, "_choose", lambda job, options, plans, room: planner.PlanSelection(plans[0], room, None))
 
 
 def take_all_shortcuts(patch):

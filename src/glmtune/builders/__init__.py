@@ -1,1 +1,1 @@
-"""Options in; a model, a data set, a plan or a callback out. Start at `setup`, which every command opens first."""
+"""Build models, datasets, memory plans and callbacks from a command's options. Start at `setup.py`."""

@@ -17,7 +17,7 @@ from glmtune.core.system.sizes import show_size
 from glmtune.devices import allocator, cuda_checks, memory
 from glmtune.devices.out_of_memory import is_out_of_memory
 from glmtune.ops.precision import tf32_under_torchs_control
-from glmtune.planning.search import Room
+from glmtune.planning.search import MemoryBudget
 
 log = logging.getLogger(__name__)
 
@@ -64,19 +64,21 @@ def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None) 
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
 
 
-def find_room(options: PlanOptions, device: torch.device, processes: int = 1, runs_here: bool = True) -> Room:
+def memory_budget(
+    options: PlanOptions, device: torch.device, processes: int = 1, runs_here: bool = True
+) -> MemoryBudget:
     """The memory budget of one of `processes`. Unless the job `runs_here`, --memory-limit holds as given."""
-    stated = Room(options.memory_limit, "--memory-limit")
+    stated = MemoryBudget(options.memory_limit, "--memory-limit")
     if (options.memory_limit and not runs_here) or (device.type == "cuda" and not torch.cuda.is_available()):
         return stated
     host = memory.resident_bytes() * (processes if runs_here else 1) + memory.host_room()
     if device.type == "cuda":
-        free = Room(memory.gpu_room(device), "the GPU's free memory", host)
+        free = MemoryBudget(memory.gpu_room(device), "the GPU's free memory", host)
     else:
-        free = Room(host // processes, "this machine's free memory" + ", for each process" * (processes > 1))
+        free = MemoryBudget(host // processes, "this machine's free memory" + ", for each process" * (processes > 1))
     assert free.limit is not None
     if options.memory_limit and options.memory_limit <= free.limit:
-        return Room(options.memory_limit, stated.source, free.host)
+        return MemoryBudget(options.memory_limit, stated.source, free.host)
     if options.memory_limit:
         log.info("Only %s is free, so the plan is for that, not for --memory-limit.", show_size(free.limit))
     return free

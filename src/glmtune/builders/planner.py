@@ -4,7 +4,7 @@ import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from glmtune.builders.hardware import choose_device, choose_dtype, find_room
+from glmtune.builders.hardware import choose_device, choose_dtype, memory_budget
 from glmtune.core.config.options import PlanOptions
 from glmtune.core.errors import GlmtuneError, InputError, first_line
 from glmtune.core.plan import Plan
@@ -17,20 +17,20 @@ from glmtune.planning.advice import advise
 from glmtune.planning.costs import offload_cost
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
-from glmtune.planning.search import Room, choose, fastest_plans, leanest_plan
+from glmtune.planning.search import MemoryBudget, choose, fastest_plans, leanest_plan
 
 log = logging.getLogger(__name__)
 
 _MOST_OF_THE_PREDICTION = 1.015
 """Past this share, the allocator trims. Touching the pages again can cost a fifth of a step."""
 _MOST_WITH_A_CHUNK = 1.04
-"""The same with a chunk of logits, which is allocated faster than a trim can follow."""
+"""Cap on resident memory plus one chunk of logits, as a multiple of the predicted peak."""
 
 
 @dataclass(frozen=True)
-class Fit:
+class PlanSelection:
     plan: Plan
-    room: Room
+    room: MemoryBudget
     estimate: MemoryEstimate | None
     """None if the model's dry run fails."""
     offload_cost: str | None = None
@@ -44,7 +44,7 @@ class Fit:
         return nullcontext()
 
 
-def fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext | None = None) -> Fit:
+def fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext | None = None) -> PlanSelection:
     """Choose the plan. A hub model is first planned from its config, so that a refusal needs no download."""
     world, place, folder = world or DistributedContext(), rank_info(), job.family.folder
     world.begin("planning")
@@ -61,19 +61,19 @@ def fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext | 
     return found
 
 
-def _fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext) -> Fit:
+def _fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext) -> PlanSelection:
     """Choose one plan that fits the rank with the least memory."""
     device = choose_device(options)
     plans = fastest_plans(job, options, device, choose_dtype(dtype, device, job.family.architecture.stored_dtype))
     if plans[0].layout.engine == "deepspeed":  # Now: it may be missing, and the plan must count its memory.
         world.connect(device)
         deepspeed(device.type)
-    rooms = world.gather("the free memory", find_room(options, device, job.local_processes))
+    rooms = world.gather("the free memory", memory_budget(options, device, job.local_processes))
     room = min(rooms, key=lambda each: each.limit or 0)
     return world.from_main("the plan", lambda: _choose(job, options, plans, room))
 
 
-def _choose(job: Job, options: PlanOptions, plans: list[Plan], room: Room) -> Fit:
+def _choose(job: Job, options: PlanOptions, plans: list[Plan], room: MemoryBudget) -> PlanSelection:
     estimator = MemoryEstimator(job)
     try:
         estimate = choose(estimator, options, plans, room)
@@ -81,8 +81,8 @@ def _choose(job: Job, options: PlanOptions, plans: list[Plan], room: Room) -> Fi
         raise
     except Exception as error:  # A model's own code may need real values. The probe will judge whether it can run.
         log.warning("This model's memory cannot be predicted (%s), so it gets the smallest plan.", first_line(error))
-        return Fit(leanest_plan(job, options, plans[0]), room, None)
+        return PlanSelection(leanest_plan(job, options, plans[0]), room, None)
     if not room.holds(estimate):
         advice = advise(estimator, estimate, options, room)
         raise InputError(advice.cause, advice.remedy_text())
-    return Fit(estimate.plan, room, estimate, offload_cost(estimate, plans[0]))
+    return PlanSelection(estimate.plan, room, estimate, offload_cost(estimate, plans[0]))

@@ -15,7 +15,7 @@ from glmtune.generation.generator import Generator
 from glmtune.generation.sampling import warn_of_unused_options
 from glmtune.generation.streaming import Stream
 from glmtune.planning.job import Generation
-from glmtune.planning.workload import Shape
+from glmtune.planning.workload import ExampleSize
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +71,8 @@ def run(options: ChatOptions) -> dict[str, Any]:
     return {"reply": Chat(options).reply(options.prompt)}
 
 
-def prompt_shape(setup: Setup, length: int) -> Shape:
-    return Shape(length, 1, length - 1 if setup.family.architecture.has_bidirectional_prompt else 0)
+def prompt_shape(setup: Setup, length: int) -> ExampleSize:
+    return ExampleSize(length, 1, length - 1 if setup.family.architecture.has_bidirectional_prompt else 0)
 
 
 def _check_prompt(text: str | None) -> None:

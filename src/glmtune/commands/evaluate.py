@@ -25,7 +25,7 @@ from glmtune.evaluation.predictions import open_predictions, prediction_rows, re
 from glmtune.evaluation.scoring import Outputs, score
 from glmtune.generation.sampling import warn_of_unused_options
 from glmtune.planning.job import Generation
-from glmtune.planning.workload import Shape, steps_of_scoring
+from glmtune.planning.workload import ExampleSize, steps_of_scoring
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _run_rank(options: EvalOptions, world: DistributedContext) -> dict[str, Any]
         prompts, generation = [], None
         if options.generate or options.predictions:
             prompts = _prompts(data.conversations, setup, options)
-            longest, batch_size = Shape.of(max(prompts, key=len)), min(options.batch_size, len(prompts))
+            longest, batch_size = ExampleSize.of(max(prompts, key=len)), min(options.batch_size, len(prompts))
             generation = Generation(longest, options.max_new_tokens, options.num_beams, batch_size)
         job = setup.job(scoring=steps_of_scoring(data.examples), generation=generation)
         fitted = fit(job, options, options.dtype, world)

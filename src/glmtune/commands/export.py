@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from glmtune.builders.hardware import choose_device, find_room, managing_memory
+from glmtune.builders.hardware import choose_device, managing_memory, memory_budget
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.config.options import ExportOptions
@@ -16,7 +16,7 @@ from glmtune.core.storage.manifest import Manifest, read_manifest
 from glmtune.core.system.sizes import show_size
 from glmtune.devices import memory
 from glmtune.exporting import differences
-from glmtune.exporting.chat_template import Framing, write_chat_template
+from glmtune.exporting.chat_template import PromptDefaults, write_chat_template
 from glmtune.exporting.checks import prompts
 from glmtune.exporting.checks.logits import LogitCheck
 from glmtune.exporting.checks.streamed import StreamedModel
@@ -95,7 +95,7 @@ def _check_memory(trained: StreamedModel, options: ExportOptions) -> None:
     device = trained.model.plan.device
     working = trained.working_bytes(len(_SAMPLES_RUN))
     needed = (memory.resident_bytes() if device.type == "cpu" else memory.CUDA_CONTEXT) + working
-    room = find_room(options, device)
+    room = memory_budget(options, device)
     if room.limit and needed > room.limit:
         limit = f"{room.source} is {show_size(room.limit)}"
         raise InputError(f"The export needs about {show_size(needed)}, and {limit}.", _LESS_MEMORY)
@@ -118,7 +118,7 @@ def _write(export: ExportFormat, setup: Setup, folder: Path) -> dict[str, Any]:
     """Write the files, and return how prompts and decoding in other programs will differ from ours."""
     export.write(folder)
     if export.has_chat_template:
-        framing = Framing(setup.system, setup.prompt_prefix, setup.usage)
+        framing = PromptDefaults(setup.system, setup.prompt_prefix, setup.usage)
         write_chat_template(folder, setup.template, framing)
         same, found = prompts.compare_prompts(folder, setup.template, framing)
     else:

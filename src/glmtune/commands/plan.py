@@ -7,7 +7,7 @@ from typing import Any
 
 from glmtune.builders.data.datasets import load_training_data
 from glmtune.builders.engine_settings import resolve_engine
-from glmtune.builders.hardware import choose_device, choose_dtype, find_room
+from glmtune.builders.hardware import choose_device, choose_dtype, memory_budget
 from glmtune.builders.recipe import resolve_method, resolve_recipe
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import resolve_trainable_tokens
@@ -69,7 +69,7 @@ def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: li
     fastest = fastest_plans(
         job, options, device, choose_dtype(options.dtype, device, job.family.architecture.stored_dtype)
     )
-    room, estimator = find_room(options, device, job.local_processes, runs_here=False), MemoryEstimator(job)
+    room, estimator = memory_budget(options, device, job.local_processes, runs_here=False), MemoryEstimator(job)
     estimate = choose(estimator, options, fastest, room)
     plan, fits = estimate.plan, room.holds(estimate)
     advice = None if fits else advise(estimator, estimate, options, room)

@@ -111,7 +111,9 @@ def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> Plan:
     def size(setup: Setup) -> int:
         return 4 * sum(tensor.numel() for tensor in setup.adapter.tensors.values()) if setup.adapter else 0
 
-    planned = max(tuned, key=lambda each: (not each.job().method().allows_narrow_weights, size(each)), default=base)
+    planned = max(
+        tuned, key=lambda each: (not each.job().method().allows_half_precision_weights, size(each)), default=base
+    )
     longest = prompt_shape(base, base.max_length)
     at_once = 1 if options.num_beams > 1 else options.batch_size
     generation = Generation(longest, options.max_new_tokens, options.num_beams, at_once)

@@ -14,9 +14,9 @@ from glmtune.builders.data.datasets import load_training_data
 from glmtune.builders.engine_settings import zero_tuning
 from glmtune.builders.hardware import managing_memory
 from glmtune.builders.launch import launch_job
+from glmtune.builders.pinned_settings import hub_versions, keep_release_1_settings, pinned_commits
 from glmtune.builders.planner import fit
 from glmtune.builders.recipe import resolve_recipe
-from glmtune.builders.resuming import hub_versions, keep_release_1_settings, pinned_commits
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import TrainOptions
@@ -33,7 +33,7 @@ from glmtune.models.registry import open_family
 from glmtune.objectives.cross_entropy import CrossEntropy
 from glmtune.planning.disk import check_disk
 from glmtune.planning.estimator.estimate import MemoryEstimate
-from glmtune.planning.search import Room
+from glmtune.planning.search import MemoryBudget
 from glmtune.planning.workload import steps_of, steps_of_scoring
 from glmtune.training.batch_source import DatasetBatches
 from glmtune.training.checkpoint.record import check_ranks_match, check_same_recipe, make_record
@@ -166,7 +166,7 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
     return summary
 
 
-def _is_worth_a_trial(estimate: MemoryEstimate, room: Room) -> bool:
+def _is_worth_a_trial(estimate: MemoryEstimate, room: MemoryBudget) -> bool:
     return estimate.plan.device.type == "cuda" or estimate.peak_bytes > _SHARE_WORTH_A_TRIAL * (room.limit or 0)
 
 

@@ -11,7 +11,7 @@ def skip_shared_memory_extension(deepspeed: Any) -> None:
 
 
 def link_optimizer_states(optimizer: Any) -> None:
-    """Map a ZeRO 1 or 2 optimizer's state to the weights again. DeepSpeed does it when only the first group has any."""
+    """Relink ZeRO 1/2 optimizer state to the weights. DeepSpeed links it before later parameter groups have state."""
     optimizer._hp_optimizer_states_linked = False
     optimizer._lazy_init_hp_params_optimizer_state()
 

@@ -69,7 +69,7 @@ def retry_step_on_oom(
 
 
 def retry_on_oom(work: Callable[[], Result], what: str, model: TunedModel, shrink: Callable[[], Plan | None]) -> Result:
-    """Retry `work`, which must discard a failed try's results, under each plan of `shrink`. The model keeps it."""
+    """On OOM, set `model.plan` to `shrink()` and retry. `work` must discard a failed attempt's partial results."""
     while True:
         try:
             return work()

@@ -49,7 +49,7 @@ class DistributedContext:
     def connect(self, device: torch.device) -> None:
         """Start the process group if there is none. An engine that offloads needs one even in a single process."""
         if not distributed.is_initialized():
-            os.environ.update({"LOCAL_RANK": "0"} | card_settings(device))
+            os.environ.update({"LOCAL_RANK": "0"} | deepspeed_device_env(device))
             start_process_group(_private_store(), self.rank, self.size, device)
 
     def numbers(self, what: str, own: float) -> list[float]:
@@ -131,8 +131,8 @@ def start_process_group(store: distributed.Store, rank: int, size: int, device: 
     atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
 
-def card_settings(device: torch.device) -> dict[str, str]:
-    """The environment that names this process's card to DeepSpeed, which takes the local rank for a card's index."""
+def deepspeed_device_env(device: torch.device) -> dict[str, str]:
+    """Set LOCAL_RANK to the current CUDA device in the returned env, since DeepSpeed uses it as the GPU index."""
     if device.type != "cuda":
         return {}
     names = ["LOCAL_RANK", *(os.environ.keys() & {"OMPI_COMM_WORLD_LOCAL_RANK"})]  # It insists that they agree.

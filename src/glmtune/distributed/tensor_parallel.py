@@ -27,7 +27,7 @@ class ShardSpec:
     dim: int = 0
     sections: int = 1
     has_partial_gradient: bool = False
-    """Whether the gradients of a part's copies add up to its own. Otherwise each copy has all of it."""
+    """Whether ranks holding the same shard must sum their gradients. If false, each already has the full one."""
 
     def part_of(self, whole: Tensor, part: int) -> list[Tensor]:
         """One part of the whole weight, as a view of each fused section."""

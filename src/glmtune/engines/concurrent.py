@@ -25,7 +25,7 @@ class ConcurrentMicroBatches:
         self._worker = ThreadPoolExecutor(1, "micro-batches", initializer=allocator.ask_for_huge_pages)
 
     def set_gradients(self, first: MicroBatches, second: MicroBatches, scale: float, routing: StepRouting) -> Tensor:
-        """Like `add_gradients`. Each thread keeps its own sums, so the result does not depend on which is faster."""
+        """Overwrite each `.grad` with the two threads' sum, in a fixed order. Returns the targets' logprobs."""
         threads, has_failed = torch.get_num_threads(), Event()
         until_failure = takewhile(lambda _: not has_failed.is_set(), second)
         other = self._worker.submit(self._run_half, until_failure, threads // 2, scale, routing)

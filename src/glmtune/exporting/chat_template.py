@@ -113,7 +113,7 @@ _PYTHON_CALL = r"""{%- macro write_call(arguments) %}
 """
 
 
-class Framing(NamedTuple):
+class PromptDefaults(NamedTuple):
     """What training added to each record."""
 
     system: str | None
@@ -121,7 +121,7 @@ class Framing(NamedTuple):
     usage: PromptSettings
 
 
-def write_chat_template(folder: Path, template: Template, framing: Framing) -> None:
+def write_chat_template(folder: Path, template: Template, framing: PromptDefaults) -> None:
     """Rewrite the chat template in `folder` so that it adds what training added."""
     path = folder / "chat_template.jinja"
     own = source_of(template.tokenizer) if isinstance(template, JinjaTemplate) else path.read_text(encoding="utf-8")

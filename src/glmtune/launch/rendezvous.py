@@ -17,7 +17,12 @@ from glmtune.core.errors import FailedOnOtherRank, InputError, RunError, first_l
 from glmtune.core.system.environment import environment
 from glmtune.core.system.launcher_environment import OWN_LAUNCHER, RankInfo
 from glmtune.core.system.progress import Progress
-from glmtune.distributed.context import DistributedContext, ProcessGroupContext, card_settings, start_process_group
+from glmtune.distributed.context import (
+    DistributedContext,
+    ProcessGroupContext,
+    deepspeed_device_env,
+    start_process_group,
+)
 from glmtune.launch.heartbeat_store import HeartbeatStore
 from glmtune.launch.network_interface import gloo_settings
 from glmtune.launch.watchdog import Watchdog
@@ -41,7 +46,7 @@ def join_job(
     try:
         with _quiet(not world.is_main), ExitStack() as stack:
             _take_device(info, device)
-            stack.enter_context(environment(card_settings(device)))
+            stack.enter_context(environment(deepspeed_device_env(device)))
             if not distributed.is_initialized():
                 store = distributed.PrefixStore(name, store)
                 os.environ.update(gloo_settings(store, world.rank, world.size))  # For later groups too.

@@ -190,7 +190,7 @@ def read_adapter(name: str | Path) -> Adapter:
 
 
 def _may_be_an_edit(path: Path, manifest: Manifest) -> bool:
-    """Whether a LoRA adapter's changed file is worth reading, for a more exact refusal."""
+    """Whether a checksum failure may be a user's edit, which parsing the file could report more precisely."""
     is_resized = path.is_file() and path.stat().st_size != manifest.files.get(path.name)
     is_config = path.name == "adapter_config.json" and path.is_file()
     return is_config or (path.name == "adapter_model.safetensors" and is_resized)

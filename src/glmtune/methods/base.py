@@ -15,7 +15,7 @@ class Method:
     trains_base = False
     """Whether the result is a whole model rather than an adapter."""
     file_stem = "model"
-    allows_narrow_weights = True
+    allows_half_precision_weights = True
     prefix_length = 0
 
     def base_weights(self, network: Network) -> list[nn.Parameter]:

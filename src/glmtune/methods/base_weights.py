@@ -8,7 +8,7 @@ from glmtune.models.network import Network
 
 class Full(Method):
     trains_base = True
-    allows_narrow_weights = False
+    allows_half_precision_weights = False
 
     def base_weights(self, network: Network) -> list[nn.Parameter]:
         frozen = network.untrainable_weights()
@@ -19,7 +19,7 @@ class Freeze(Method):
     """Trains all but the embeddings, the lowest layers, and a head that is tied to the embedding."""
 
     trains_base = True
-    allows_narrow_weights = False
+    allows_half_precision_weights = False
 
     def __init__(self, frozen_layers: int) -> None:
         self._frozen_layers = frozen_layers

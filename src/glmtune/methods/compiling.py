@@ -30,8 +30,6 @@ def compile_layers(network: Network) -> None:
         return (compiled if torch.is_grad_enabled() else eager)(*arguments, **named)
 
     share_graphs_between_layers()
-    for mixture in network.mixtures:  # Their shapes depend on the routing.
-        wrap_forward(mixture.experts, torch.compiler.disable(lambda forward, *arguments: forward(*arguments)))
     routing = [module for mixture in network.mixtures for module in (mixture.router, mixture.experts)]
     for module in (*routing, *network.indexers):
         vars(module)["untraced_forward"] = module.forward

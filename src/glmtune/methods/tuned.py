@@ -54,7 +54,7 @@ class TunedModel:
         self.attention_kernel = ATTENTION.plain
 
     def load(self, store: WeightStore | None = None, seed: int = 0) -> Self:
-        """Take the base weights from `store`, by default the checkpoint, and give the method's their first values."""
+        """Load the base weights from `store` (default: the checkpoint), then initialize the adapter's weights."""
         store = store or ResidentWeights(self._family)
         store.load_into(self.network, self.placement, self.plan.device)
         if store.has_values:

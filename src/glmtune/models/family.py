@@ -19,7 +19,7 @@ from glmtune.weights.joined import StoredTensor
 StoredTensors = Iterable[tuple[str, StoredTensor]]
 PrefixFormat = Literal["ptuning", "peft"]
 Layout = Literal["transformers", "original"]
-"""Whose code reads the files: that of transformers, or that which the model was published with."""
+"""The checkpoint format: stock transformers, or the one that the model's original code reads."""
 _RELEASES = {
     "ChatGLM-6B": r"chatglm[-_]6b",
     "ChatGLM2": r"chatglm2",

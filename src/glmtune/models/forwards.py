@@ -1,4 +1,4 @@
-"""The one way in which glmtune changes what a module computes: a `forward` on the instance, which can be undone."""
+"""Replace, wrap and restore the `forward` of a module instance."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -14,7 +14,7 @@ from glmtune.ops.kernels import Sizes
 from glmtune.weights.quantization.small_floats import SmallFloats
 
 ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
-"""How far two correct passes through a network may differ: the root of the mean square, over the values' spread.
+"""The tolerance, by dtype, for the relative RMS error between two implementations of a forward pass.
 docs/measurements.md gives what rounding causes in real models."""
 
 

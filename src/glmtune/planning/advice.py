@@ -13,7 +13,7 @@ from glmtune.core.plan import Plan
 from glmtune.core.system.sizes import MIB, show_size
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
-from glmtune.planning.search import Room, explain_margin, fastest_plans, leanest_plan, limit_for
+from glmtune.planning.search import MemoryBudget, explain_margin, fastest_plans, leanest_plan, limit_for
 from glmtune.planning.workload import Steps, longest
 
 _SHORTEST_SUGGESTED = 64
@@ -35,7 +35,7 @@ class Advice:
         return "\n".join(["Each of these would fit, with this peak:", *lines])
 
 
-def advise(estimator: MemoryEstimator, leanest: MemoryEstimate, options: PlanOptions, room: Room) -> Advice:
+def advise(estimator: MemoryEstimator, leanest: MemoryEstimate, options: PlanOptions, room: MemoryBudget) -> Advice:
     job, plan = estimator.job, leanest.plan
     remedies: list[Remedy] = []
     shorter = _shorter(estimator, plan, room)
@@ -60,7 +60,7 @@ def advise(estimator: MemoryEstimator, leanest: MemoryEstimate, options: PlanOpt
     return Advice(_cause(job, leanest, room, blames_length=shorter is not None), remedies)
 
 
-def _cause(job: Job, estimate: MemoryEstimate, room: Room, blames_length: bool) -> str:
+def _cause(job: Job, estimate: MemoryEstimate, room: MemoryBudget, blames_length: bool) -> str:
     if room.limit is None or limit_for(estimate) <= room.limit:
         return f"It needs {show_size(estimate.host_bytes)} of host memory, and {show_size(room.host or 0)} is free."
     parts = asdict(estimate.phases[estimate.peak_phase])
@@ -78,7 +78,7 @@ def _cause(job: Job, estimate: MemoryEstimate, room: Room, blames_length: bool) 
     return "\n".join(lines)
 
 
-def _shorter(estimator: MemoryEstimator, plan: Plan, room: Room) -> Remedy | None:
+def _shorter(estimator: MemoryEstimator, plan: Plan, room: MemoryBudget) -> Remedy | None:
     """Suggest the largest --max-length that fits, among powers of two."""
     job = estimator.job
     prompts = [[job.generation.prompt]] if job.generation else []

@@ -8,7 +8,7 @@ from glmtune.core.system.sizes import show_size
 from glmtune.planning.advice import Remedy, advise
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
-from glmtune.planning.search import Room, leanest_plan
+from glmtune.planning.search import MemoryBudget, leanest_plan
 
 
 def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
@@ -46,7 +46,9 @@ def time_costs(job: Job, estimate: MemoryEstimate, fastest: Plan) -> list[str]:
     return costs
 
 
-def without_offload(estimator: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: Room) -> list[Remedy]:
+def without_offload(
+    estimator: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: MemoryBudget
+) -> list[Remedy]:
     """The changes that would let a job fit on the device alone. Empty if the options ask for offloading."""
     job, on_device = estimator.job, [plan for plan in plans if not plan.layout.offload]
     if not on_device or not job.training:

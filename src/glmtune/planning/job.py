@@ -7,12 +7,12 @@ from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.registry import make_method
 from glmtune.models.family import Family
-from glmtune.planning.workload import Shape, Steps
+from glmtune.planning.workload import ExampleSize, Steps
 
 
 @dataclass(frozen=True)
 class Generation:
-    prompt: Shape
+    prompt: ExampleSize
     """The longest prompt."""
     new_tokens: int
     beams: int = 1

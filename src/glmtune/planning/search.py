@@ -31,7 +31,7 @@ _ROOM_TO_REUSE_MEMORY = 1.5
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """A memory budget in bytes. None where it is unknown."""
 
     limit: int | None
@@ -98,7 +98,7 @@ def leanest_plan(job: Job, options: PlanOptions, fastest: Plan) -> Plan:
     )
 
 
-def choose(estimate: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: Room) -> MemoryEstimate:
+def choose(estimate: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: MemoryBudget) -> MemoryEstimate:
     """Estimate the fastest plan that fits or, if none does, the nearest miss."""
 
     def is_roomy(plan: Plan) -> bool:
@@ -128,7 +128,7 @@ def _concurrent_plan(estimate: MemoryEstimator, options: PlanOptions, plan: Plan
 
 
 def _fastest_that_fits(
-    estimate: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: Room
+    estimate: MemoryEstimator, options: PlanOptions, plans: list[Plan], room: MemoryBudget
 ) -> MemoryEstimate:
     """Search within the first layout whose smallest plan fits."""
 
@@ -152,7 +152,7 @@ def _fastest_that_fits(
 
 
 def _fewest_checkpointed(
-    estimate: MemoryEstimator, too_few: MemoryEstimate, enough: MemoryEstimate, room: Room
+    estimate: MemoryEstimator, too_few: MemoryEstimate, enough: MemoryEstimate, room: MemoryBudget
 ) -> MemoryEstimate:
     """Find the fewest layers to checkpoint. All save about the same, so interpolation needs few dry runs."""
     while (span := enough.plan.checkpointed_layers - too_few.plan.checkpointed_layers) > 1:
@@ -175,4 +175,6 @@ def _savings(options: PlanOptions, plan: Plan, leanest: Plan) -> Iterator[Plan]:
 
 def _narrow_dtype(job: Job, dtype: torch.dtype) -> torch.dtype | None:
     stored = job.family.matrix_dtype
-    return stored if stored and stored.itemsize < dtype.itemsize and job.method().allows_narrow_weights else None
+    return (
+        stored if stored and stored.itemsize < dtype.itemsize and job.method().allows_half_precision_weights else None
+    )

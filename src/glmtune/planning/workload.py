@@ -17,7 +17,7 @@ _MOST_SAMPLES_WALKED, _MOST_SAMPLE_TOKENS_WALKED = 2048, 2**19
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class ExampleSize:
     tokens: int
     targets: int
     bidirectional: int = 0
@@ -26,7 +26,7 @@ class Shape:
     shared: int = 0
 
     @classmethod
-    def of(cls, example: Example) -> "Shape":
+    def of(cls, example: Example) -> "ExampleSize":
         return cls(
             len(example), example.target_count, example.bidirectional, example.origin, example.parts, example.shared
         )
@@ -38,7 +38,7 @@ class Shape:
     def segments(self) -> int:
         return sum(1 + bool(bidirectional) for _, bidirectional in self.parts or [(self.tokens, self.bidirectional)])
 
-    def cut_to(self, tokens: int) -> "Shape":
+    def cut_to(self, tokens: int) -> "ExampleSize":
         share = min(tokens / self.tokens, 1)
         targets, bidirectional = max(int(self.targets * share), 1), int(self.bidirectional * share)
         parts, room = [], tokens
@@ -46,7 +46,7 @@ class Shape:
             if room > 0:
                 parts.append((min(length, room), min(seeing, room)))
             room -= length
-        return Shape(min(tokens, self.tokens), targets, bidirectional, self.origin, tuple(parts))
+        return ExampleSize(min(tokens, self.tokens), targets, bidirectional, self.origin, tuple(parts))
 
     def blank_example(self) -> Example:
         targets = np.full(self.tokens, NO_TARGET, dtype=np.int32)
@@ -58,7 +58,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    shapes: tuple[Shape, ...]
+    shapes: tuple[ExampleSize, ...]
     follows_another: bool
     """Whether it is not its step's first, so that gradients already exist."""
 
@@ -86,7 +86,7 @@ class MicroBatch:
         return [shape.blank_example() for shape in self.shapes]
 
 
-Steps = list[list[Shape]]
+Steps = list[list[ExampleSize]]
 
 
 def steps_of(examples: Sequence[Example], schedule: Schedule) -> Steps:
@@ -97,9 +97,9 @@ def steps_of(examples: Sequence[Example], schedule: Schedule) -> Steps:
     walked = min(schedule.total, max(_MOST_EXAMPLES_WALKED // size, 1))
     arrange = with_shared_prefixes if schedule.options.shares_prefixes else list
     in_steps = ([examples[index] for index in schedule.indices(step)] for step in range(1, walked + 1))
-    steps = [list(map(Shape.of, arrange(step))) for step in in_steps]
+    steps = [list(map(ExampleSize.of, arrange(step))) for step in in_steps]
     if walked < schedule.total:
-        longest = [Shape.of(example) for example in _longest(examples, size)]
+        longest = [ExampleSize.of(example) for example in _longest(examples, size)]
         steps += [longest, longest[::-1]]
     return steps
 
@@ -107,14 +107,16 @@ def steps_of(examples: Sequence[Example], schedule: Schedule) -> Steps:
 def steps_of_scoring(examples: Sequence[Example]) -> Steps:
     if isinstance(examples, Samples):
         return _steps_of_samples(examples, 0, len(examples), len(examples))
-    steps = [[Shape.of(examples[index]) for index in range(min(len(examples), _MOST_EXAMPLES_WALKED))]]
-    return [*steps, [Shape.of(_longest(examples, 1)[0])]] if examples else []
+    steps = [[ExampleSize.of(examples[index]) for index in range(min(len(examples), _MOST_EXAMPLES_WALKED))]]
+    return [*steps, [ExampleSize.of(_longest(examples, 1)[0])]] if examples else []
 
 
 def assumed_steps(max_length: int, batch_size: int, bidirectional: bool) -> Steps:
     """The worst step without data: full-length examples with the most targets."""
     shape = (
-        Shape(max_length, max(max_length // 2, 1), max_length // 2) if bidirectional else Shape(max_length, max_length)
+        ExampleSize(max_length, max(max_length // 2, 1), max_length // 2)
+        if bidirectional
+        else ExampleSize(max_length, max_length)
     )
     return [[shape] * batch_size]
 
@@ -123,7 +125,7 @@ def heaviest(steps: Steps, budget: int, weight: Callable[[MicroBatch], float]) -
     return max(_micro_batches(steps, budget), key=weight)
 
 
-def longest(steps: Steps) -> Shape:
+def longest(steps: Steps) -> ExampleSize:
     return max((shape for step in steps for shape in step), key=len)
 
 
@@ -137,10 +139,10 @@ def _steps_of_samples(samples: Samples, first: int, count: int, batch_size: int)
     """Two worst steps: one long document is worst for attention, and many short ones for P-tuning."""
     tokens = samples.most_tokens
     walked = min(count, _MOST_SAMPLES_WALKED, _MOST_SAMPLE_TOKENS_WALKED // tokens + 1)
-    shapes = [Shape.of(samples[index]) for index in range(first, first + walked) if samples.has(index)]
+    shapes = [ExampleSize.of(samples[index]) for index in range(first, first + walked) if samples.has(index)]
     # Just past the middle, a bidirectional part makes its child need the largest mask.
     bidirectional = tokens // 2 + 1 if any(shape.bidirectional for shape in shapes) else 0
-    whole = Shape(tokens, max(tokens - bool(bidirectional), 1), min(bidirectional, tokens - 1), shapes[0].origin)
+    whole = ExampleSize(tokens, max(tokens - bool(bidirectional), 1), min(bidirectional, tokens - 1), shapes[0].origin)
     # No micro-batch is larger than this, so more copies would tell nothing.
     copies = min(batch_size, _MOST_SAMPLE_TOKENS_WALKED // tokens + 2)
     return [[whole] * copies, [max(shapes, key=lambda shape: shape.segments)] * copies]

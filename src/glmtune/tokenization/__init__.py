@@ -1,1 +1,1 @@
-"""Tokenizers and chat templates. Start at `jinja/template.py`, or `sentence_piece.py` for older GLMs."""
+"""Tokenizers and chat templates. Start at `jinja/template.py`; the older GLMs' templates are in `models/glm`."""

@@ -157,7 +157,7 @@ class TrainingLoop:
         self._saved_step = step
 
     def _prune_checkpoints(self) -> None:
-        """Remove old checkpoints, now that the newest has given a finite loss. Finite weights alone may not."""
+        """Remove old checkpoints. Call it once the newest gave a finite loss: finite weights can still give NaN."""
         self.folder.remove_old_checkpoints(self._saved_step, self.schedule.options.keep_checkpoints)
 
     def _finish(self) -> dict[str, Any]:

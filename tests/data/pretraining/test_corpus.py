@@ -17,7 +17,7 @@ from glmtune.data.batching.order import seeded
 from glmtune.data.pretraining import corpus as corpus_module
 from glmtune.data.pretraining.indexed import IndexedDataset
 from glmtune.data.pretraining.streams import Documents, Stream
-from glmtune.planning.workload import Shape, steps_of
+from glmtune.planning.workload import ExampleSize, steps_of
 from glmtune.training.schedule import Schedule
 
 from support import plain, runs, tiny
@@ -155,6 +155,6 @@ def test_the_planner_sees_the_longest_document_and_the_most_documents(job):
     examples = load_training_data(options, Setup(options))[0].examples
     shapes = [step[0] for step in steps_of(examples, Schedule(options, len(examples)))]
     assert (shapes[0].tokens, shapes[0].targets, shapes[0].segments) == (16, 16, 1)
-    assert shapes[1].segments >= max(Shape.of(examples[at]).segments for at in range(100)) > 3
+    assert shapes[1].segments >= max(ExampleSize.of(examples[at]).segments for at in range(100)) > 3
     assert shapes[1].blank_example().parts == shapes[1].parts
     assert sum(length for length, _ in shapes[1].cut_to(9).parts) == 9

@@ -18,7 +18,7 @@ from glmtune.methods.base import Method
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.weight_store import SharedWeights
 from glmtune.models.registry import open_family
-from glmtune.weights.quantization.codecs import Narrow, codec_named
+from glmtune.weights.quantization.codecs import HalfPrecisionCodec, codec_named
 from glmtune.weights.quantization.layers import PackedExperts, PackedMatrix
 from glmtune.weights.quantization.small_floats import Float8, MicroscaledFloat4
 
@@ -155,7 +155,7 @@ def test_narrow_weights_round_nothing_that_the_release_scaled(release):
     folder, same = release("glm_moe_dsa", dtype=torch.bfloat16)
     assert open_family(str(folder)).matrix_dtype == torch.bfloat16
     ours = tuned(folder, narrow=torch.bfloat16)
-    assert codecs_of(ours)[f"{SKIPPED}.weight"] == Narrow(torch.bfloat16)
+    assert codecs_of(ours)[f"{SKIPPED}.weight"] == HalfPrecisionCodec(torch.bfloat16)
     torch.testing.assert_close(weights_of(ours), weights_of(tuned(same)), rtol=0, atol=0)
 
 

@@ -247,7 +247,9 @@ def test_a_step_that_is_redone_counts_once(job, tmp_path, monkeypatch):
 
     monkeypatch.setattr(ChunkedHead, "backward", fail_once)
     monkeypatch.setattr(
-        planner, "_choose", lambda job, options, plans, room: planner.Fit(replace(plans[0], concurrency=2), room, None)
+        planner,
+        "_choose",
+        lambda job, options, plans, room: planner.PlanSelection(replace(plans[0], concurrency=2), room, None),
     )
     glmtune.train(**job, output=tmp_path / "failing")
     many.assert_close_run(tmp_path / "failing", tmp_path / "plain")

@@ -11,7 +11,7 @@ import transformers
 import glmtune
 from glmtune.core.chat.reasoning import split_reasoning
 from glmtune.core.chat.usage import PromptSettings
-from glmtune.exporting.chat_template import Framing, write_chat_template
+from glmtune.exporting.chat_template import PromptDefaults, write_chat_template
 from glmtune.exporting.checks.prompts import compare_prompts
 from glmtune.generation.detokenizer import IncrementalDetokenizer
 
@@ -219,7 +219,7 @@ def test_a_generated_reply_reads_back_into_its_parts_and_streams_without_retract
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_exported_template_gives_the_prompts_of_training(template_model, name, tmp_path):
     template = build.template_of(template_model(name), today=date.today())
-    framing = Framing("Mind the harbour.", "Say: ", PromptSettings(thinks=False, tools="bare"))
+    framing = PromptDefaults("Mind the harbour.", "Say: ", PromptSettings(thinks=False, tools="bare"))
     template.tokenizer.save_pretrained(tmp_path)
     write_chat_template(tmp_path, template, framing)
     same, found = compare_prompts(tmp_path, template, framing)

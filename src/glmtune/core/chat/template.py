@@ -73,7 +73,7 @@ class Template(ABC):
 
     @abstractmethod
     def is_one_sequence(self, conversation: Conversation) -> bool:
-        """Whether one sequence gives every trained reply its generation prompt."""
+        """Whether all trained replies fit one sequence; false if the template rewrites earlier turns."""
 
     def with_tools(self, conversation: Conversation) -> Conversation:
         """Convert tools, calls and results to the form that `encode` and `prompt` take."""

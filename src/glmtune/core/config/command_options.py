@@ -26,7 +26,7 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".zip
 
 
 def command_options(kind: type[OptionsT], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> OptionsT:
-    """Lay `given` over the YAML file. To a command that uses a model, a training file stands for its run."""
+    """Override the YAML with `given`. For eval, chat, export and serve, a training YAML selects its run's output."""
     given = check_names(kind, given)
     values, places = read_config(Path(config)) if config is not None else ({}, {})
     if config is not None and kind in _USE_A_RESULT and (file := TrainingFile.of(Path(config), values, kind)):

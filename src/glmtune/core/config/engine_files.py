@@ -61,9 +61,9 @@ class DeepSpeedFile:
     tuning: dict[str, Any] = field(default_factory=dict)
     unused: tuple[str, ...] = ()
     is_full_precision: bool = False
-    """Whether it turns half precision off, and leaves no kind of it to the options."""
+    """Whether the file has an fp16 or bf16 section, and each one sets `enabled` to false rather than auto."""
     not_honoured: tuple[str, ...] = ()
-    """Each way in which DeepSpeed would learn something else from this file."""
+    """One message for each optimizer or scheduler setting on which glmtune would differ from DeepSpeed."""
 
     def batch_size(self, replicas: int, per_device: int | None = None, accumulation: int = 1) -> int | None:
         each = self.batches.get("train_micro_batch_size_per_gpu", per_device)

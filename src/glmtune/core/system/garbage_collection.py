@@ -7,7 +7,7 @@ _FULL_THRESHOLD = 1000
 
 
 def collect_less_often() -> None:
-    """Make full collections rare. Young cycles are freed as before. Not for a caller's process."""
+    """Make full collections rare for the rest of the process. Do not call it when glmtune is used as a library."""
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, _FULL_THRESHOLD)
     atexit.register(gc.freeze)

@@ -60,7 +60,7 @@ def split_concurrent(examples: Sequence[Item], concurrency: int) -> list[list[It
 
 
 def _cheapest_cut(pack: Sequence[Packable], tokens: int, budget: int) -> int:
-    """Find the cut with the shortest shared prefix that uses half the budget."""
+    """Choose where to end a micro-batch: recompute the least shared prefix, but keep it half full if possible."""
     best = None
     for place in range(len(pack) - 1, 0, -1):
         tokens -= len(pack[place]) - pack[place].shared

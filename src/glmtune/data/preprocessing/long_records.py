@@ -131,5 +131,5 @@ def _next_cut(template: Template, text: str, start: int) -> tuple[int, int]:
 
 
 def _words(json_text: str) -> str:
-    """Make a text that needs no escaping and has no fewer tokens."""
+    """Make filler to stand in for oversized tool JSON: nothing to escape, and doubled so it stays over the limit."""
     return json_text.replace("\\", "/").replace('"', "'") * 2

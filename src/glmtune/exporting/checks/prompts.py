@@ -11,7 +11,7 @@ from glmtune.core.chat.conversation import Call, Conversation, Message
 from glmtune.core.chat.template import Template
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.errors import BadRecord, first_line
-from glmtune.exporting.chat_template import Framing
+from glmtune.exporting.chat_template import PromptDefaults
 from glmtune.tokenization.jinja.renderer import Entry
 from glmtune.tokenization.jinja.template import JinjaTemplate
 from glmtune.tokenization.jinja.tool_format import ToolFormat
@@ -37,7 +37,7 @@ _REASONED = [Message("user", "Why?"), Message("assistant", "So.", reasoning="Hmm
 _IDS_SHOWN = 6
 
 
-def compare_prompts(folder: Path, template: Template, framing: Framing) -> tuple[bool, list[str]]:
+def compare_prompts(folder: Path, template: Template, framing: PromptDefaults) -> tuple[bool, list[str]]:
     """Return whether stock `apply_chat_template` gives the token ids of training, and what differs."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     chats = {name: Conversation(tuple(messages)) for name, messages in SAMPLES.items()}
@@ -72,7 +72,7 @@ def _openai_messages(chat: Conversation, template: Template) -> list[Entry]:
     return ToolFormat("argument", "mapping", result_role="tool").entries(chat.messages)[0]
 
 
-def _difference(tokenizer: Any, template: Template, framing: Framing, chat: Conversation) -> str | None:
+def _difference(tokenizer: Any, template: Template, framing: PromptDefaults, chat: Conversation) -> str | None:
     try:
         framed = framing.usage.applied_to(chat.framed(framing.system, None))
         framed = template.with_tools(framed) if chat.uses_tools else framed

@@ -13,7 +13,7 @@ from glmtune.weights.quantization.layers import PackedLinear, PackedMatrix
 
 
 def fuse_lora_layers(network: Network) -> None:
-    """A model converter. peft's layers keep their own forward pass for DoRA, for dropout and for a trained bias."""
+    """Fuse each frozen linear layer with its LoRA update. DoRA, active dropout and trained biases stay unfused."""
     layers: list[Any] = [module for module in network.module.modules() if hasattr(module, "lora_A")]
     for layer in layers:
         is_plain = type(layer.base_layer) in (nn.Linear, PackedLinear) and not layer.lora_variant

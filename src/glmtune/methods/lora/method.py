@@ -44,8 +44,8 @@ class Lora(Method):
         self._start = start
 
     @property
-    def allows_narrow_weights(self) -> bool:  # type: ignore[override]
-        """False if a stored adapter reaches the embedding or replaces whole modules."""
+    def allows_half_precision_weights(self) -> bool:  # type: ignore[override]
+        """Whether frozen weights may stay in 16 bits: not if the adapter has embedding LoRA or whole saved modules."""
         plain = (".lora_A.", ".lora_B.", ".lora_magnitude_vector", ROWS_SUFFIX)
         return not self._start or all(any(part in name for part in plain) for name in self._start.tensors)
 

@@ -1,4 +1,4 @@
-"""Set the weights' dtypes and packing, then copy the checkpoint in a tile at a time, so that loading has no peak."""
+"""Set weight dtypes, swap in quantized layers, and copy the checkpoint in row blocks to limit peak memory."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -13,7 +13,7 @@ from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
 from glmtune.models.network import Network, Slot
 from glmtune.weights.joined import JoinedTensor, StoredTensor
-from glmtune.weights.quantization.codecs import Codec, Narrow, RowScaled, codec_named
+from glmtune.weights.quantization.codecs import Codec, HalfPrecisionCodec, RowScaled, codec_named
 from glmtune.weights.quantization.layers import PackedEmbedding, PackedExperts, PackedLinear, PackedMatrix
 from glmtune.weights.quantization.releases import RELEASE_FORMATS
 from glmtune.weights.quantization.small_floats import SmallFloats
@@ -58,7 +58,7 @@ def pack_frozen_weights(network: Network, plan: Plan, quantization: str | None) 
                 path = name.rpartition(".")[0]
                 raise InputError(f"--quantize int4: {path} has an odd width, {inputs}.", "Use int8.")
             return codec
-        return Narrow(plan.narrow_dtype) if plan.narrow_dtype and name not in unnarrowed else None
+        return HalfPrecisionCodec(plan.narrow_dtype) if plan.narrow_dtype and name not in unnarrowed else None
 
     for paths in _sharing_a_matrix(network):
         inputs = _matrix_shape(module.get_submodule(paths[0]))[1]
@@ -165,7 +165,7 @@ def _pack(root: nn.Module, paths: list[str], codec: Codec, dtype: torch.dtype, o
 
 
 def _has_scales(slot: Slot) -> bool:
-    return isinstance(slot.owner, PackedMatrix) and not isinstance(slot.owner.codec, Narrow)
+    return isinstance(slot.owner, PackedMatrix) and not isinstance(slot.owner.codec, HalfPrecisionCodec)
 
 
 def _is_transposed(layer: nn.Module) -> bool:

@@ -25,7 +25,7 @@ class Placement:
         allocate(network.module, device)
 
     def adopt_prefix(self, encoder: nn.Module, device: torch.device) -> None:
-        """Place a P-tuning encoder, which comes whole and initialized, on the CPU."""
+        """Move an initialized, unsharded P-tuning encoder from the CPU to `device`."""
         allocate(encoder, device)
 
     def own_groups(self, keys_or_values: Tensor) -> Tensor:

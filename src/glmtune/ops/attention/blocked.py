@@ -1,4 +1,4 @@
-"""The attention rule on a CPU, for examples of ordinary length: a block of queries at a time, by plain matmuls.
+"""`SegmentAttention` on a CPU, for examples of ordinary length: a block of queries at a time, by plain matmuls.
 
 Up to 512 keys, SDPA's CPU kernel also computes the half of the scores that the causal edge hides. It would keep its
 output too, and a copy of the keys and values that a segment shares.

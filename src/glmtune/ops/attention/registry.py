@@ -1,4 +1,4 @@
-"""The kernels that compute the attention rule for a micro-batch without a KV cache."""
+"""Faster implementations of `SegmentAttention`, for micro-batches without a KV cache."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""The attention rule for a whole micro-batch in one or two calls of FlashAttention's variable-length kernel."""
+"""`SegmentAttention` for a whole micro-batch in one or two calls of FlashAttention's variable-length kernel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

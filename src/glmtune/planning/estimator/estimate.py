@@ -11,9 +11,9 @@ from glmtune.data.batching.packing import split_concurrent, split_evenly
 from glmtune.devices import allocator, memory
 from glmtune.planning.estimator.dry_run import DryRun, Timeline
 from glmtune.planning.estimator.memory_tracker import PARTS
-from glmtune.planning.estimator.sharding import Share, share_of
+from glmtune.planning.estimator.sharding import RankMemory, rank_memory
 from glmtune.planning.job import Generation, Job
-from glmtune.planning.workload import MicroBatch, Shape, Steps, heaviest
+from glmtune.planning.workload import ExampleSize, MicroBatch, Steps, heaviest
 
 # What a first real pass adds outside any tensor: the kernels' code, their threads and their scratch space.
 # docs/memory.md says how it was measured.
@@ -199,8 +199,8 @@ class MemoryEstimator:
         other_phase = self._at_peak(plan, share.gradients(dry_run.training(plan, other)))
         return (other, other_phase) if other_phase.total > phase.total else (fullest, phase)
 
-    def _share(self, plan: Plan) -> Share:
-        return share_of(self.dry_run(plan), plan.layout, plan.device.type == "cuda")
+    def _share(self, plan: Plan) -> RankMemory:
+        return rank_memory(self.dry_run(plan), plan.layout, plan.device.type == "cuda")
 
     def _at_rest(self, plan: Plan) -> Phase:
         share = self._share(plan)
@@ -220,5 +220,5 @@ class MemoryEstimator:
         return memory.resident_bytes()
 
 
-def _segments(shapes: tuple[Shape, ...]) -> int:
+def _segments(shapes: tuple[ExampleSize, ...]) -> int:
     return sum(shape.segments for shape in shapes)

@@ -11,7 +11,7 @@ from glmtune.planning.estimator.pinned import ZERO_BUCKET_BYTES, pinned_bytes
 
 
 @dataclass(frozen=True)
-class Share:
+class RankMemory:
     """One rank's memory, in bytes."""
 
     weights: int
@@ -23,7 +23,7 @@ class Share:
     gradient_share: float = 1.0
     gradient_buffers: int = 0
     last_reduction: int = 0
-    """More buffers, once the activations have gone."""
+    """Extra bytes for the step's last gradient reduction, which runs after the activations are freed."""
 
     def gradients(self, timeline: Timeline) -> Timeline:
         shared, column = timeline.copy(), PARTS.index("gradients")
@@ -32,10 +32,10 @@ class Share:
         return shared
 
 
-def share_of(dry_run: DryRun, layout: ParallelLayout, on_gpu: bool) -> Share:
+def rank_memory(dry_run: DryRun, layout: ParallelLayout, on_gpu: bool) -> RankMemory:
     weights, optimizer, n = dry_run.weight_bytes, dry_run.optimizer_bytes, layout.replicas
     if layout.engine == "ddp" or (layout.engine == "deepspeed" and layout.zero_stage == 0):
-        return Share(weights, optimizer)
+        return RankMemory(weights, optimizer)
     layers = [list(layer.parameters()) for layer in dry_run.model.network.layers]
     trained = sum(weight.nbytes for weight in dry_run.trainable.values())
     layer = max(sum(weight.nbytes for weight in each) for each in layers)
@@ -48,7 +48,7 @@ def share_of(dry_run: DryRun, layout: ParallelLayout, on_gpu: bool) -> Share:
     every, own_trained = dry_run.model.tensors, list(dry_run.trainable.values())
     on_host = pinned_bytes(every, own_trained, layout) + optimizer // n if away else 0
     if layout.engine == "fsdp":
-        return Share(
+        return RankMemory(
             weights=0 if away else weights // n,
             optimizer=0 if away else optimizer // n,
             on_host=on_host,
@@ -60,7 +60,7 @@ def share_of(dry_run: DryRun, layout: ParallelLayout, on_gpu: bool) -> Share:
     # DeepSpeed keeps a second copy of its part of the trained weights, and of their gradients.
     state, is_third = (optimizer + 2 * trained) // n, layout.zero_stage == 3
     largest = max((weight.nbytes for weight in dry_run.trainable.values()), default=0)
-    return Share(
+    return RankMemory(
         weights=weights if not is_third else 0 if away else weights // n,
         optimizer=0 if away else state,
         on_host=on_host,

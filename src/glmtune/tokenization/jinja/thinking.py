@@ -48,7 +48,7 @@ def thinking_asked(kwargs: Mapping[str, Any]) -> bool | None:
 
 
 @dataclass(frozen=True)
-class Notation:
+class ReasoningFormat:
     markers: Markers
     before: str
     """What precedes reasoning when the prompt has not opened the block: the opening marker, with its white space."""
@@ -60,7 +60,7 @@ class Notation:
     """Whether the template copes with reasoning that is left in a message's content."""
 
     @classmethod
-    def of(cls, renderer: Renderer, switch: Switch | None, tools: ToolFormat) -> "Notation | None":
+    def of(cls, renderer: Renderer, switch: Switch | None, tools: ToolFormat) -> "ReasoningFormat | None":
         on, off = ({switch.name: value} for value in switch[1:]) if switch else ({}, {})
         found = _as_written(renderer, on, tools) or _as_prompted(renderer, on, off)
         opening, closing = (found.markers.opening, found.markers.closing) if found else (THINK.opening, THINK.closing)
@@ -108,7 +108,7 @@ class Notation:
         return re.sub(rf"\A\s*(?:{opening}\s*)?{closing}\s*", "", written)
 
     def in_front_of(self, body: str, reply: Message, prompt: str) -> str:
-        """Prepend to `body` what the prompt leaves of the reasoning block."""
+        """Prepend the reply's reasoning and markers to `body`, omitting whatever the prompt has already written."""
         state = self.state_after(prompt)
         if state == "closed" or not (state or reply.reasoning):
             return body
@@ -133,14 +133,14 @@ class Notation:
         return closed == opened + (state == "open") and closed <= blocks_allowed
 
 
-def _as_written(renderer: Renderer, on: Mapping[str, Any], tools: ToolFormat) -> Notation | None:
+def _as_written(renderer: Renderer, on: Mapping[str, Any], tools: ToolFormat) -> ReasoningFormat | None:
     """Detect the notation of a template that writes reasoning."""
     answer = Message("assistant", REPLY["content"])
     chats = [[ASKED, answer], *([[*[OFFER] * bool(tools.tools), ASKED, CALL]] if tools.calls else [])]
     for *asked, reply in chats:
         (*context, entry), offered = tools.entries([*asked, replace(reply, reasoning=_REASONING)])
         prompt = renderer.attempt(context, True, offered, on)
-        for probe in (Notation(THINK, "", "", "field"), Notation(THINK, "", "", "parts")):
+        for probe in (ReasoningFormat(THINK, "", "", "field"), ReasoningFormat(THINK, "", "", "parts")):
             whole = renderer.attempt([*context, probe.carried(entry)], False, offered, on)
             head, found, tail = whole.partition(_REASONING)
             after = tail.partition(reply.content or reply.calls[0].name)[0]
@@ -155,11 +155,11 @@ def _as_written(renderer: Renderer, on: Mapping[str, Any], tools: ToolFormat) ->
             if markers.answer_header:  # A reply without reasoning starts with the end of it too.
                 plain = renderer.attempt([*context, REPLY], False, offered, on).removeprefix(prompt)
                 after = after.removesuffix(plain.partition(reply.content)[0])
-            return Notation(markers, before, after if reply.content else after[: closing.end()], probe.carrier)
+            return ReasoningFormat(markers, before, after if reply.content else after[: closing.end()], probe.carrier)
     return None
 
 
-def _as_prompted(renderer: Renderer, on: Mapping[str, Any], off: Mapping[str, Any]) -> Notation | None:
+def _as_prompted(renderer: Renderer, on: Mapping[str, Any], off: Mapping[str, Any]) -> ReasoningFormat | None:
     """Detect the notation of a template that only opens a block, or writes an empty one."""
     head = renderer.attempt([QUESTION, REPLY], False, kwargs=on).rpartition(REPLY["content"])[0]
     opened, closed = (renderer.attempt([QUESTION], True, kwargs=kwargs) for kwargs in (on, off))
@@ -167,10 +167,12 @@ def _as_prompted(renderer: Renderer, on: Mapping[str, Any], off: Mapping[str, An
         if (block := _BLOCK_AT_THE_END.search(text)) and block["gap"] is not None:
             inner, half = block["inner"], len(block["inner"]) // 2
             markers = Markers(f"<{block['name']}>", f"</{block['name']}>")
-            return Notation(markers, markers.opening + inner[:half], inner[half:] + markers.closing + block["gap"])
+            return ReasoningFormat(
+                markers, markers.opening + inner[:half], inner[half:] + markers.closing + block["gap"]
+            )
     block = _BLOCK_AT_THE_END.search(opened)
     # A tag that a finished answer follows too is the role's.
     if not block or head.rstrip().endswith(f"<{block['name']}>"):
         return None
     markers, inner = Markers(f"<{block['name']}>", f"</{block['name']}>"), block["inner"]
-    return Notation(markers, markers.opening + inner, inner + markers.closing + (2 * inner or block["lead"]))
+    return ReasoningFormat(markers, markers.opening + inner, inner + markers.closing + (2 * inner or block["lead"]))

@@ -19,7 +19,7 @@ from glmtune.tokenization.jinja import completeness
 from glmtune.tokenization.jinja.encoder import ChatEncoder
 from glmtune.tokenization.jinja.endings import Endings
 from glmtune.tokenization.jinja.renderer import NEXT_QUESTION, QUESTION, REPLY, Entry, Renderer
-from glmtune.tokenization.jinja.thinking import SWITCHES, Notation, find_switch, thinking_asked
+from glmtune.tokenization.jinja.thinking import SWITCHES, ReasoningFormat, find_switch, thinking_asked
 from glmtune.tokenization.jinja.tool_format import ASKED, CALL, OFFER, RESULT, ToolFormat, typed_tools
 
 _PLACEHOLDER = "Sample text of a message"
@@ -38,7 +38,7 @@ class Writer:
         )
         self.tools = ToolFormat.of(renderer)
         self.switch = find_switch(renderer)
-        self.notation = Notation.of(renderer, self.switch, self.tools)
+        self.notation = ReasoningFormat.of(renderer, self.switch, self.tools)
         self.endings = Endings(renderer, self.encoder, self.tools, tokenizer, declared_stops)
         # What the model writes before a reply's text, such as GLM-4's line feed.
         head = renderer.render([QUESTION, REPLY], False).rpartition(REPLY["content"])[0]

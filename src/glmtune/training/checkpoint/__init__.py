@@ -1,1 +1,1 @@
-"""Save checkpoints and resume from them. Start with `run_folder`."""
+"""Checkpoint storage; start at `run_folder`. Resuming is driven by `_train` in `commands/train.py`."""

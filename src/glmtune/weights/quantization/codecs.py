@@ -29,7 +29,7 @@ class Codec(ABC):
 
 
 @dataclass(frozen=True)
-class Narrow(Codec):
+class HalfPrecisionCodec(Codec):
     """Keeps a matrix in the checkpoint's own half-precision dtype, so nothing is lost."""
 
     dtype: torch.dtype

@@ -11,7 +11,7 @@ ALTERNATIVES = [("epochs", "max_steps"), ("eval_data", "eval_fraction"), ("warmu
 
 
 class OptionSpec(NamedTuple):
-    """An option's role. The recipe must match on resuming and across ranks."""
+    """An option's metadata. Options with the role RECIPE affect the result, so must match on resume and on ranks."""
 
     role: str
     indirect: bool = False

@@ -32,7 +32,7 @@ def hub_versions(options: TrainOptions, folder: ModelFolder, stored: Record | No
 
 
 def keep_release_1_settings(options: TrainOptions, stored: Record | None) -> TrainOptions:
-    """Ignore DeepSpeed's warm-up shape and accelerate's clipping in a run from release 1, as it did."""
+    """Keep a resumed release-1 run's warm-up and clipping; that release ignored DeepSpeed's and accelerate's."""
     if not stored:
         return options
     kept: dict[str, Any] = {}
