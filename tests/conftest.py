@@ -36,6 +36,7 @@ VARIANTS = {
     "chatglm": tiny.write_chatglm,
     "glm10b": tiny.write_glm,
     "mistral": lambda folder: tiny.write_causal(folder, "mistral", sliding_window=6),
+    "qwen3_moe": lambda folder: tiny.write_causal(folder, "qwen3_moe", num_experts=8, moe_intermediate_size=24),
     "qwen3": lambda folder: tiny.write_causal(folder, "qwen3", tie_word_embeddings=True),
 }
 

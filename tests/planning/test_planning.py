@@ -94,6 +94,30 @@ def test_the_short_dry_run_peaks_as_the_whole_one_and_the_real_step(deep, method
     assert dry_run.weight_bytes == sum(tensor.nbytes for tensor in model.tensors)
 
 
+@pytest.mark.parametrize(("method", "checkpointed"), [("experts", 0), ("full", 6)])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gpt_oss", {"num_local_experts": 8, "sliding_window": 16}),
+        ("qwen3_next", {"num_experts": 8, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 24}),
+    ],
+)
+def test_the_dry_run_follows_experts_and_layers_of_alternating_kinds(
+    model_type, settings, method, checkpointed, tmp_path
+):
+    linear = {f"linear_{name}": 4 for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
+    settings = settings | (linear if model_type == "qwen3_next" else {})
+    folder = tiny.write_causal(tmp_path, model_type, num_hidden_layers=12, num_experts_per_tok=2, **settings)
+    plan = replace(build.plan(chunk=128), checkpointed_layers=checkpointed)
+    options = TrainOptions(data="unread", **build.METHODS[method])
+    dry_run = DryRun(Job(open_family(str(folder)), None, None, options), plan)
+    batch = MicroBatch((ExampleSize(200, 100),) * 3, follows_another=False)
+    model = build.tuned(folder, method)
+    model.plan = plan
+    real = real_peak(lambda: accumulate_gradients(model, batch.blank_examples()))
+    assert dry_run.training(plan, batch).sum(axis=1).max() == pytest.approx(real, rel=0.05)
+
+
 def test_the_first_tile_of_a_packed_matrix_shows_what_all_need(deep, monkeypatch):
     monkeypatch.setattr(layers, "_SMALL_TILE", 32 * 7)
     plan, batch = build.plan(chunk=128), MicroBatch((ExampleSize(150, 100),) * 12, follows_another=False)

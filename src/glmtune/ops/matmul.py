@@ -16,7 +16,7 @@ from glmtune.ops.kernels import Draw, Kernel, Operation, Sizes
 
 # oneDNN compiles a kernel for each shape, which small matmuls would not repay.
 _FEWEST_ROWS, _SMALLEST_WEIGHT = 4, 2**16
-_SPARE_VALUES = 128
+_SPARE_VALUES, _ROWS_ROUNDED_TO = 128, 8
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -31,6 +31,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # little to spare their holes take the tensors that stay.
     output = input.new_empty(len(input) * len(weight) + _SPARE_VALUES).resize_(len(input), len(weight))
     return torch.mm(input, weight.T, out=output) if bias is None else torch.addmm(bias, input, weight.T, out=output)
+
+
+def linear_of_any_height(input: Tensor, weight: Tensor) -> Tensor:
+    """`linear` for an expert, whose number of rows is new each time. Padding lets oneDNN reuse its compiled kernels."""
+    if (spare := -len(input) % _ROWS_ROUNDED_TO) and (kernel := _kernel_for(input, weight)):
+        return kernel(functional.pad(input, (0, 0, 0, spare)), weight, None)[: len(input)]
+    return linear(input, weight, None)
 
 
 def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:

@@ -60,7 +60,9 @@ def _by_expert(left: Tensor, right: Tensor, block: Block) -> Tensor:
     if right.ndim == 2:
         parts = [(left[:, run] @ right[run])[None] for run in block.runs]
     else:
-        parts = [matmul.linear(left[run], matrix.T, None) for run, matrix in zip(block.runs, right, strict=True)]
+        parts = [
+            matmul.linear_of_any_height(left[run], matrix.T) for run, matrix in zip(block.runs, right, strict=True)
+        ]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 

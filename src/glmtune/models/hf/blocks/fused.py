@@ -19,19 +19,28 @@ _CLASS_PREFIXES = {
     "qwen3": "Qwen3",
     "glm": "Glm",
     "glm4": "Glm4",
+    "granitemoe": "GraniteMoe",
+    "mixtral": "Mixtral",
+    "qwen3_moe": "Qwen3Moe",
 }
+_WITH_OWN_ATTENTION = {
+    "glm4_moe": "Glm4Moe",
+    "glm4_moe_lite": "Glm4MoeLite",
+    "glm_moe_dsa": "GlmMoeDsa",
+    "deepseek_v3": "DeepseekV3",
+}
+"""Only their norms and MLPs are Llama's."""
 
 
 def use_fused_blocks(model: Any) -> None:
     """Replace the norm, attention, rotary embedding and MLP passes of a known architecture. Others stay as they are."""
     config = model.config
-    if not (prefix := _CLASS_PREFIXES.get(config.model_type)):
+    if not (prefix := (_CLASS_PREFIXES | _WITH_OWN_ATTENTION).get(config.model_type)):
         return
-    forwards: dict[str, Callable[..., Any]] = {
-        "RMSNorm": _norm,
-        "Attention": _attention,
-        "RotaryEmbedding": _rotation_of_neighbours if prefix.startswith("Glm") else _rotation_of_halves,
-    }
+    forwards: dict[str, Callable[..., Any]] = {"RMSNorm": _norm}
+    if config.model_type in _CLASS_PREFIXES:
+        forwards["Attention"] = _attention
+        forwards["RotaryEmbedding"] = _rotation_of_neighbours if prefix.startswith("Glm") else _rotation_of_halves
     if config.hidden_act == "silu":
         forwards["MLP"] = _feed_forward
     for module in model.modules():
@@ -56,8 +65,8 @@ def _attention(
     query, key, value = (each(hidden).unflatten(1, shape) for each in (module.q_proj, module.k_proj, module.v_proj))
     if hasattr(module, "q_norm"):
         query, key = module.q_norm(query), module.k_norm(key)
-    config = module.config
-    window = config.sliding_window if config.model_type == "mistral" else getattr(module, "sliding_window", None)
+    has_one_window = module.config.model_type in ("mistral", "mixtral")
+    window = getattr(module.config if has_one_window else module, "sliding_window", None)
     mixed = segment_attention(
         module.layer_idx,
         *(each.transpose(0, 1) for each in (position_embeddings(query), position_embeddings(key), value)),
