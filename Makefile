@@ -33,4 +33,4 @@ benchmark: install
 	$(BIN)/python benchmarks/speed.py --alpaca $(DATA)/alpaca_en_demo.json --spider $(DATA)/spider_sql_en.jsonl
 
 demo: install
-	$(BIN)/python examples/text_to_sql/demo.py
+	$(BIN)/python examples/text_to_sql/demo.py $(MODEL)

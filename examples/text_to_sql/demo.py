@@ -1,4 +1,7 @@
-"""Teach a small model text-to-SQL, and score it on held-out questions with and without what it learnt."""
+"""Teach a small model text-to-SQL, and score it on held-out questions with and without what it learnt.
+
+An argument names another model than the one in train.yaml.
+"""
 
 import json
 import logging
@@ -19,7 +22,7 @@ def main() -> None:
     output = Path(config["output"])
     heldout, predictions = HERE / "heldout.jsonl", output / "predictions.jsonl"
 
-    glmtune.train(HERE / "train.yaml", overwrite=True)
+    glmtune.train(HERE / "train.yaml", model=sys.argv[1] if sys.argv[1:] else config["model"], overwrite=True)
     after = glmtune.evaluate(
         adapter=output / "final",
         compare_base=True,

@@ -16,10 +16,10 @@ template mask_token quantize num_attention_heads system prompt_prefix thinking a
 text_column text_unit task prompt_column response_column history_column reasoning_column overflow split
 cross_document_attention boundary_loss data_weights order consumed_samples eval_fraction method batch_size learning_rate
 schedule final_rate_ratio warmup_ratio warmup_steps warmup_shape weight_decay optimizer adam_beta1 adam_beta2
-adam_epsilon model_dropout max_grad_norm label_smoothing seed
+adam_epsilon model_dropout max_grad_norm label_smoothing seed router_loss
 """
 METHODS = {
-    "lora": "lora_rank lora_alpha lora_dropout lora_targets dora rslora trainable_tokens",
+    "lora": "lora_rank lora_alpha lora_dropout lora_targets lora_experts dora rslora trainable_tokens",
     "ptuning": "prefix_length prefix_projection prefix_dropout",
     "freeze": "freeze_layers",
     "full": "",
@@ -34,7 +34,11 @@ def test_the_roles_give_the_recipe_that_saved_runs_have(method):
 
 
 def test_the_recipes_checksum_is_stable():
-    assert checksum_comment(TrainOptions(data="a").model_dump()) == "# Checksum of the recipe: 34c3c6ef\n"
+    """A run that began before an option existed has no such key."""
+    assert (
+        checksum_comment(TrainOptions(data="a").model_dump(exclude={"lora_experts", "router_loss"}))
+        == "# Checksum of the recipe: 34c3c6ef\n"
+    )
 
 
 @pytest.mark.parametrize("declared", [1, Field(1, description="a size"), option("speed", 1, "a size")])

@@ -42,7 +42,7 @@ def check_a_plan(folder, family, method, device, drawn):
         plain.assert_gradients(model, expected)
 
 
-@pytest.mark.parametrize("method", build.METHODS)
+@pytest.mark.parametrize("method", build.DENSE_METHODS)
 @pytest.mark.parametrize("family", ["llama", "chatglm", "gpt2", "mistral"])
 @settings(max_examples=10)
 @given(drawn=st.data())
@@ -51,7 +51,7 @@ def test_any_split_with_or_without_recomputation(model_folder, family, method, d
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", build.METHODS)
+@pytest.mark.parametrize("method", build.DENSE_METHODS)
 @pytest.mark.parametrize("family", ["llama", "chatglm"])
 @settings(max_examples=5)
 @given(drawn=st.data())

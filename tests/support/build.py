@@ -27,6 +27,7 @@ METHODS = {
     "freeze": {"method": "freeze", "freeze_layers": 1},
     "full": {"method": "full"},
 }
+DENSE_METHODS = [name for name in METHODS if name != "experts"]
 
 
 def plan(device="cpu", dtype=torch.float32, tokens=4096, chunk=16, recompute=False, narrow=None):

@@ -73,7 +73,7 @@ def test_kill_9_at_every_change_to_the_disk(job, options, stride, resumes_copies
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("method", build.METHODS)
+@pytest.mark.parametrize("method", build.DENSE_METHODS)
 @pytest.mark.parametrize("family", ["gpt2", "chatglm"])
 def test_every_method_resumes_exactly(job, interrupt, model_folder, family, method, dtype, tmp_path):
     model = shutil.copytree(model_folder(family), tmp_path / "model")

@@ -24,7 +24,7 @@ def result_of(run, method):
     return {"model" if method in ("full", "freeze") else "adapter": run / "final"}
 
 
-@pytest.mark.parametrize("method", build.METHODS)
+@pytest.mark.parametrize("method", build.DENSE_METHODS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_learns_and_the_result_reloads_to_the_same_loss(model_folder, data, family, method, tmp_path):
     job = {"model": model_folder(family), "data": data}

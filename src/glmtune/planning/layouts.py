@@ -48,7 +48,8 @@ def _obstacle(layout: ParallelLayout, quantization: str | None, options: EngineO
     if layout.offload and layout.engine != "fsdp" and not layout.zero_stage:
         return "it shards nothing, so it cannot offload.\nUse --engine fsdp, or DeepSpeed from stage 1."
     if quantization and not layout.holds_whole_layers:
-        return f"weights in {quantization} cannot be sharded.\nUse --engine ddp or ZeRO up to 2, or full precision."
+        remedy = "Use --engine ddp or ZeRO up to 2, or full precision, which glmtune export writes from a release."
+        return f"weights in {quantization} cannot be sharded.\n{remedy}"
     if getattr(options, "optimizer", None) == "adamw-8bit" and layout.in_lockstep:
         return "--optimizer adamw-8bit cannot be sharded.\nUse --engine ddp without --tensor-parallel, or adamw."
     if getattr(options, "compile", False) and (layout.engine == "deepspeed" or layout.tensor_parallel > 1):

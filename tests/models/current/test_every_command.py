@@ -36,7 +36,7 @@ def test_every_command(current_model, model_type, data, tmp_path):
     assert loss == pytest.approx(plain.stock_loss(stock, rows), abs=1e-4)
 
     reply = glmtune.chat(adapter=adapter, prompt=PROMPT, max_new_tokens=8)["reply"]
-    assert reply.strip() == stock_reply(stock, folder).strip()
+    assert reply.strip() == stock_reply(stock, folder).rstrip("\ufffd").strip()  # We leave out a cut-off character.
     with running(adapter=[adapter]) as server:
         served = server.client.chat.completions.create(
             model="run", messages=[{"role": "user", "content": PROMPT}], temperature=0

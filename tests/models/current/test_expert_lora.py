@@ -46,8 +46,24 @@ def test_pefts_adapter_has_its_loss_here_and_again_in_peft(current_model, name, 
 
 def test_an_adapted_router_is_refused_and_not_left_out(current_model, data, tmp_path):
     peft_adapter(current_model("glm4_moe_lite"), tmp_path, target_modules="all-linear")
-    with pytest.raises(glmtune.InputError, match=r"no place for .*mlp\.gate\.lora_A"):
+    with pytest.raises(glmtune.InputError, match=r"(?s)adapts the router .*mlp\.gate,.*Merge"):
         glmtune.evaluate(model=current_model("glm4_moe_lite"), adapter=tmp_path, data=data)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "target", "is_trained"), [("gemma4", "proj", True), ("glm_moe_dsa", "wk", False)]
+)
+def test_pefts_dora_on_a_linear_router_or_an_indexer_runs_in_bfloat16(
+    current_model, model_type, target, is_trained, tmp_path
+):
+    folder = current_model(model_type)
+    peft_adapter(
+        folder, tmp_path, target_modules=rf".*(router|indexer)\.{target}|.*model\.layers.*o_proj", use_dora=True
+    )
+    model = Setup(ModelOptions(model=folder, adapter=tmp_path)).load(build.plan(dtype=torch.bfloat16))
+    assert accumulate_gradients(model, parity.tree_of_examples()).isfinite().all()
+    assert all(weight.grad is not None for weight in model.trainable.values())
+    assert any(f".{target}." in name for name in model.trainable) == is_trained
 
 
 def test_a_run_resumes_to_the_same_weights(current_model, data, tmp_path):

@@ -13,7 +13,7 @@ from glmtune.weights.joined import JoinedTensor
 from glmtune.weights.writing import DeferredTensor, write_tensors
 
 from support import build, parity, tiny
-from support.checkpoints import in_bfloat16, rewritten, tensors_in, with_prediction_layer
+from support.data.checkpoints import in_bfloat16, rewritten, tensors_in, with_prediction_layer
 
 MIXTURES = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm5_next", "qwen3_moe", "qwen3_next", "qwen3_5_moe"]
 MIXTURES += ["deepseek_v3", "gpt_oss", "gemma4", "mixtral", "granitemoe"]

@@ -19,7 +19,7 @@ from glmtune.weights.quantization.layers import PackedExperts, PackedLinear
 from glmtune.weights.writing import DeferredTensor
 
 from support import build, parity
-from support.checkpoints import in_bfloat16, rewritten, tensors_in, with_prediction_layer
+from support.data.checkpoints import in_bfloat16, rewritten, tensors_in, with_prediction_layer
 
 TOWERS = ["gemma3", "mistral3", "glm4v", "glm4v_moe", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl"]
 LAYOUTS = ["glm4_moe", "mixtral", "granitemoe", "gpt_oss", "qwen3_5_moe", "qwen3_5_moe_text", "glm5_next", "gemma4"]
@@ -169,3 +169,30 @@ def test_splitting_reads_a_tensor_once_in_order_and_rightly_in_any(piece):
     assert torch.equal(torch.stack([part.whole() for part in parts]), wanted) and len(reads) == 1
     assert all(torch.equal(parts[index].whole(), wanted[index]) for index in (4, 1, 1, 5, 0, 3))
     assert torch.equal(transposed(source).whole(), whole.mT)
+
+
+def test_a_prediction_layer_that_the_index_omits_passes_through(published, data, tmp_path):
+    folder = rewritten(published("glm4_moe"), tmp_path / "model", shards=2)
+    own = tensors_in(folder)
+    extra = {name: tensor for name, tensor in with_prediction_layer(own).items() if name not in own}
+    save_file(extra, folder / "mtp.safetensors")
+    glmtune.export(model=folder, output=tmp_path / "export")
+    exported = tensors_in(tmp_path / "export")
+    assert extra and all(torch.equal(exported[name], tensor) for name, tensor in extra.items())
+
+
+def test_building_a_model_allocates_no_stack_of_experts(shared, tmp_path):
+    config = json.loads((shared / "reference" / "current" / "configs" / "GLM-4.5-Air.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2, "n_routed_experts": 2**18}))
+    [mixture] = open_family(str(tmp_path)).build(torch.float32).mixtures
+    assert mixture.experts.gate_up_proj.is_meta and mixture.experts.gate_up_proj.nbytes > 2**43
+
+
+def test_half_precision_leaves_decay_rates_and_hyper_connections_in_float32(published):
+    model = build.tuned(published("qwen3_5"), "freeze", dtype=torch.bfloat16)
+    assert model.network.recurrent[0].A_log.dtype == torch.float32
+    mixer = build.tuned(published("glm5_next"), "lora", dtype=torch.bfloat16).network.layers[0].attn_hc
+    streams = torch.randn(1, 5, mixer.hc_mult, 64).bfloat16()
+    wanted = type(mixer).forward(mixer, streams)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(mixer(streams), wanted, rtol=0, atol=0)

@@ -81,6 +81,20 @@ def test_revision_chooses_and_belongs_to_its_model(hub, llama, newer, job, data,
     assert glmtune.inspect(tmp_path / "v1/run.yaml", model="someone/else")["examples"] == 10
 
 
+def test_the_index_says_which_shards_to_fetch(hub, llama, data, tmp_path):
+    folder, tensors = shutil.copytree(llama, tmp_path / "model"), load_file(llama / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    files = {name: "layers-0.safetensors" if ".layers." in name else "outside.safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    hub.push("someone/sharded", folder, **{"consolidated.safetensors": b"the same weights for another program"})
+    assert (
+        glmtune.evaluate(model="someone/sharded", data=data)["loss"] == glmtune.evaluate(model=llama, data=data)["loss"]
+    )
+    assert not any("consolidated" in path for path in hub.requests)
+
+
 def test_a_gated_or_private_model_gets_advice_on_logging_in(hub, llama, data, monkeypatch):
     hub.push(NAME, llama)
     hub.gated.add(NAME)

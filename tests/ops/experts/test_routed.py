@@ -92,3 +92,14 @@ def test_packed_experts_compute_with_the_weights_that_they_stand_for(quantizatio
         return replace(each, weight=packed)
 
     check(9, 2, per_block, (False, True, True, transposed), pack=pack)
+
+
+def test_decoding_unpacks_only_the_chosen_experts():
+    class Noting:
+        def matrices(self, experts):
+            unpacked.extend(range(64)[experts])
+            return torch.ones(experts.stop - experts.start, HIDDEN, HIDDEN)
+
+    unpacked, each = [], Projection(Noting())
+    Experts(64, each, torch.tanh, each, per_block=32)(torch.ones(1, HIDDEN), torch.tensor([[40, 3]]), torch.ones(1, 2))
+    assert unpacked == [3, 3, 40, 40]

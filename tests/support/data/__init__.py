@@ -1,1 +1,1 @@
-"""Write and read the data files and chat templates that tests use."""
+"""Write and read the data files, chat templates and checkpoints that tests use."""

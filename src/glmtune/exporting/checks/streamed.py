@@ -64,8 +64,11 @@ class StreamedModel:
             dequantized = {f"{path}.weight" for path in network.linear_layers()}
             dequantized |= {f"{each.path}.{name}" for each in network.mixtures for name in each.shapes}
             return wide - dequantized
-        parts = float32_patterns(network.module) if isinstance(network, CausalNetwork) else []
-        return {name for name in wide if any(part in name for part in parts)}
+        kept = network.float32_weights()
+        if not isinstance(network, CausalNetwork):
+            return set()
+        own = {name for name, weight in network.module.named_parameters() if weight in kept}
+        return {name for name in wide if name in own or any(part in name for part in float32_patterns(network.module))}
 
     def logits(self, prompts: Sequence[Example]) -> Tensor:
         """The logits at the last positions of each prompt, from one pass through the files."""

@@ -24,6 +24,8 @@ class ExpertLora:
 
     def __init__(self, options: MethodOptions, network: Network, start: Adapter | None) -> None:
         self._options, self._start = options, start
+        if start:
+            _check_leaves_routers(start, network)
         self._targets = [(mixture, names) for mixture in network.mixtures if (names := self._adapted(mixture))]
         self._slots: dict[str, Slot] = {}
         self.shapes: dict[str, torch.Size] = {}
@@ -86,3 +88,13 @@ class ExpertLora:
         default = self._options.lora_rank if kind == "rank" else self._options.lora_alpha
         patterns = (self._start.config.get(f"{kind}_pattern") if self._start else None) or {}
         return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", path)), default)
+
+
+def _check_leaves_routers(adapter: Adapter, network: Network) -> None:
+    routers = {mixture.router for mixture in network.mixtures}
+    for path, module in network.module.named_modules():
+        if module in routers and f"{FILE_PREFIX}{path}.lora_A.weight" in adapter.tensors:
+            raise InputError(
+                f"{adapter.folder} adapts the router {path}, which glmtune cannot do.",
+                "Merge the adapter into its model with peft, and use the result as --model.",
+            )

@@ -74,9 +74,13 @@ class Lora(Method):
         for weight in network.module.parameters():
             if weight.requires_grad:
                 weight.data = weight.data.float()
+        for unreached in network.untrainable_weights():  # Another tool's adapter may cover an indexer.
+            unreached.requires_grad_(False)
+        gating = {inner for module in network.gating_modules() for inner in module.modules()}
         for layer in network.module.modules():
             if isinstance(layer, LoraLayer):
-                layer.cast_input_dtype_enabled = False  # Autocast would only cast the float32 copy back.
+                # Autocast would only cast the float32 copy back, but it is off in a router.
+                layer.cast_input_dtype_enabled = layer in gating
                 for magnitude in layer.lora_magnitude_vector.values():
                     magnitude.get_lora_weight = _update_of  # type: ignore[assignment]
         # Now, because an engine replaces the weights, and peft would then hand out copies of them.
@@ -170,7 +174,8 @@ def _apart_from_experts(network: Network, targets: list[str] | str) -> list[str]
     """Name each target with its parent, since peft takes a bare `up_proj` or `gate` to mean experts or router."""
     linear = network.linear_layers()
     if isinstance(targets, str):
-        return linear if targets == "all-linear" else [path for path in linear if re.fullmatch(targets, path)]
+        every = [path for path, module in network.module.named_modules() if network.is_linear(module)]
+        return linear if targets == "all-linear" else [path for path in every if re.fullmatch(targets, path)]
     named = set()
     for target in targets:
         if target in ("gate_proj", "up_proj", "down_proj", "gate", "w1", "w2", "w3"):

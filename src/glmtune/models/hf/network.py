@@ -1,6 +1,6 @@
 """A transformers model, run with our attention and with its head applied apart."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from glmtune.compat.transformers import float32_patterns, torch_recurrences
 from glmtune.core.batch import Batch, Segment
 from glmtune.core.example import causal_example
-from glmtune.models.forwards import original_forwards
+from glmtune.models.forwards import original_forwards, wrap_forward
 from glmtune.models.hf.blocks.experts import find_mixtures, use_routed_experts
 from glmtune.models.hf.blocks.fused import use_fused_blocks
 from glmtune.models.hf.blocks.recurrent import find_recurrent, state_bytes, use_delta_rule
@@ -108,7 +108,9 @@ class CausalNetwork(Network):
 
     def float32_weights(self) -> set[Tensor]:
         parts = float32_patterns(self.module)
-        return {weight for name, weight in self.module.named_parameters() if any(part in name for part in parts)}
+        named = {weight for name, weight in self.module.named_parameters() if any(part in name for part in parts)}
+        # Qwen3.5 publishes its decay rates in float32.
+        return named | {weight for block in self.recurrent.values() for weight in block.parameters() if weight.ndim < 2}
 
     def use_fused_blocks(self, device: torch.device) -> None:
         use_fused_blocks(self.module)
@@ -118,6 +120,9 @@ class CausalNetwork(Network):
             use_delta_rule(block, device)
         for block in self._sparse:
             use_sparse_attention(block)
+        for module in self.module.modules():
+            if type(module).__name__.endswith("HyperConnection"):  # It mixes the residual streams in float32.
+                wrap_forward(module, _without_autocast)
 
     @contextmanager
     def as_stock(self) -> Iterator[None]:
@@ -147,6 +152,11 @@ class _Recorder(SegmentAttention):
         shapes = (key.shape[0], key.shape[2]), (value.shape[0], value.shape[2])
         self.calls.append(AttentionCall(layer, *shapes, settings.get("window"), "sinks" in settings))
         return super().__call__(layer, query, key, value, **settings)
+
+
+def _without_autocast(forward: Callable[..., Any], hidden: Tensor, *arguments: Any, **named: Any) -> Any:
+    with torch.autocast(hidden.device.type, enabled=False):
+        return forward(hidden, *arguments, **named)
 
 
 def _find_layers(decoder: nn.Module, count: int) -> list[nn.Module]:

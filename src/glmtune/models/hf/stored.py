@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
 from glmtune.compat.transformers import checkpoint_renamer, ignored_checkpoint_keys, mark_initialized
@@ -324,5 +325,14 @@ def _weights_on_meta() -> Iterator[None]:
         mark_initialized(empty)
         return empty
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _LargeTensorsOnMeta():
         yield
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """A weight is allocated before it is registered, and a stack of experts can be larger than the host's memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty and (blank := func(*args, **(kwargs or {}) | {"device": "meta"})).numel() > 2**24:
+            return blank
+        return func(*args, **(kwargs or {}))

@@ -1,5 +1,6 @@
 """A model's files, on this disk or on the hub. Python files are never fetched or read."""
 
+import glob
 import hashlib
 import logging
 from functools import cached_property
@@ -19,6 +20,8 @@ from glmtune.weights.files import can_be_mapped, find_weight_files, read_tensors
 log = logging.getLogger(__name__)
 
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
+_PREDICTION_FILE = "mtp.safetensors"
+"""Some releases keep their multi-token-prediction layer here, and not all list it in their index."""
 
 
 class ModelFolder:
@@ -92,10 +95,11 @@ class ModelFolder:
             if not any(self.path.glob(pattern)):
                 log.info("Fetching %s of %s.", pattern, self.name)
             # The weights must belong to the config already read.
-            download("--model", self.name, [pattern], self.commit, show_bars=True)
-            if any(self.path.glob(pattern)):
+            names = _names_in_index(self.path / f"{pattern.replace('*', '')}.index.json")
+            download("--model", self.name, [pattern, _PREDICTION_FILE, *names], self.commit, show_bars=True)
+            if any(self.path.glob(pattern)) or any((self.path / name).is_file() for name in names):
                 break
-        paths = find_weight_files(self.path)
+        paths = _find_files(self.path)
         check_weights(self.path, self.manifest)
         return paths
 
@@ -138,7 +142,7 @@ class ModelFolder:
     @property
     def _local_files(self) -> list[Path]:
         try:
-            return find_shards(self.shard_folder) if self.shard_folder else find_weight_files(self.path)
+            return find_shards(self.shard_folder) if self.shard_folder else _find_files(self.path)
         except InputError:  # `weight_files` reports it when they are needed.
             return []
 
@@ -159,3 +163,14 @@ class ModelFolder:
 def _licences_in(folder: Path) -> list[Path]:
     paths = {path for pattern in LICENCE_FILES for path in folder.glob(pattern)}
     return sorted(path for path in paths if path.is_file() and path.suffix != ".py")
+
+
+def _names_in_index(index: Path) -> list[str]:
+    """The shards that an index lists, which need not follow the usual pattern."""
+    listed = read_json_object(index).get("weight_map") if index.is_file() else None
+    return sorted({glob.escape(str(name)) for name in listed.values()}) if isinstance(listed, dict) else []
+
+
+def _find_files(folder: Path) -> list[Path]:
+    paths, prediction = find_weight_files(folder), folder / _PREDICTION_FILE
+    return [*paths, prediction] if prediction.is_file() and prediction not in paths else paths

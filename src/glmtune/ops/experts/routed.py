@@ -122,30 +122,29 @@ class _Pass:
         self._projection, self._dtype, self.is_trained = projection, dtype, any(needs)
         self._a = self._b = None
         if projection.lora_a is not None and projection.lora_b is not None:
-            self._a = projection.lora_a.unflatten(0, (count, -1)).to(dtype)  # [experts, rank, in]
-            by_expert = projection.lora_b.unflatten(1, (-1, count)).permute(2, 1, 0)  # [experts, rank, out]
-            self._b = (by_expert * projection.lora_scale).to(dtype).contiguous()
+            self._a = projection.lora_a.unflatten(0, (count, -1))  # [experts, rank, in]
+            self._b = projection.lora_b.unflatten(1, (-1, count)).permute(2, 1, 0)  # [experts, rank, out]
         self._grad_weight, self._grad_bias, self._grad_a, self._grad_b = (
-            torch.zeros_like(like, dtype=torch.float32) if needed and like is not None else None
+            like.new_zeros(like.shape, dtype=torch.float32) if needed and like is not None else None
             for like, needed in zip((*projection.tensors[:2], self._a, self._b), needs or [False] * 4, strict=True)
         )
 
     def forward(self, input: Tensor, block: Block) -> Tensor:
         output = grouped_matmul(input, self._matrices(block).mT, block)
-        if self._a is not None and self._b is not None:
-            _add_matmul(output, grouped_matmul(input, self._a[block.experts].mT, block), self._b[block.experts], block)
+        if factors := self._factors(block):
+            _add_matmul(output, grouped_matmul(input, factors[0].mT, block), factors[1], block)
         bias = self.bias_of_rows(block)
         return output if bias is None else output.add_(bias)
 
     def backward(self, input: Tensor | None, gradient: Tensor, block: Block, gate: Tensor | None = None) -> Tensor:
         """Store the block's weight gradients, for which `input` is needed, and return the input's gradient."""
         own, grad_input = block.experts, grouped_matmul(gradient, self._matrices(block), block)
-        if self._a is not None and self._b is not None:
-            grad_narrow = grouped_matmul(gradient, self._b[own].mT, block)
-            _add_matmul(grad_input, grad_narrow, self._a[own], block)
+        if factors := self._factors(block):
+            grad_narrow = grouped_matmul(gradient, factors[1].mT, block)
+            _add_matmul(grad_input, grad_narrow, factors[0], block)
             if input is not None and self._grad_a is not None and self._grad_b is not None:
                 self._grad_a[own] = grouped_matmul(grad_narrow.T, input, block)
-                self._grad_b[own] = grouped_matmul(grouped_matmul(input, self._a[own].mT, block).T, gradient, block)
+                self._grad_b[own] = grouped_matmul(grouped_matmul(input, factors[0].mT, block).T, gradient, block)
         if input is not None and self._grad_weight is not None:
             left, right = (input, gradient) if self._projection.transposed else (gradient, input)
             self._grad_weight[own] = grouped_matmul(left.T, right, block)
@@ -170,6 +169,13 @@ class _Pass:
         rows = torch.arange(block.runs[-1].stop, dtype=torch.int32, device=own.device)
         return own[torch.searchsorted(block.offsets, rows, right=True)]
 
+    def _factors(self, block: Block) -> tuple[Tensor, Tensor] | None:
+        """The block's A, and its B with the scale. Decoding uses few experts, so the others are not converted."""
+        if self._a is None or self._b is None:
+            return None
+        scaled = self._b[block.experts].contiguous() * self._projection.lora_scale
+        return self._a[block.experts].to(self._dtype), scaled.to(self._dtype)
+
     def _matrices(self, block: Block) -> Tensor:
         weight = self._projection.weight
         if not isinstance(weight, Tensor):
@@ -193,8 +199,14 @@ def _blocks(choices: Tensor, experts: Experts) -> list[Block]:
         )
         return [Block(0, [rows * index // size for index in range(size + 1)], choices.device)]
     bounds = [0, *accumulate(torch.bincount(choices.flatten(), minlength=experts.count).tolist())]
-    blocks = (Block(first, bounds[first : first + size + 1], choices.device) for first in range(0, experts.count, size))
-    return [block for block in blocks if block.bounds[0] < block.bounds[-1]]
+    blocks = []
+    for first in range(0, experts.count, size):
+        span = range(first, min(first + size, experts.count))
+        busy = [expert for expert in span if bounds[expert] < bounds[expert + 1]]
+        # A block's weights are dequantized or cast together, which is wasted if most are idle, as in decoding.
+        ends = [(first, span.stop)] if 2 * len(busy) >= len(span) else [(expert, expert + 1) for expert in busy]
+        blocks += [Block(start, bounds[start : stop + 1], choices.device) for start, stop in ends]
+    return blocks
 
 
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor, block: Block) -> None:
