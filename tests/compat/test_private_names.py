@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import glmtune
 from glmtune.compat import peft as peft_names
@@ -47,7 +48,7 @@ def test_peft(llama):
 
 def test_transformers():
     assert transformers_names.ignored_checkpoint_keys(transformers.Glm4MoeForCausalLM)
-    assert "_is_hf_initialized" in inspect.getsource(transformers.initialization)
+    assert "_is_hf_initialized" in inspect.getsource(importlib.import_module("transformers.initialization"))
     transformers_names.use_eager_attention(config := transformers.LlamaConfig())
     assert config._attn_implementation_internal == "eager"
     generation = transformers.GenerationConfig.from_model_config(config).to_diff_dict()
@@ -61,7 +62,7 @@ def test_the_conversion_mapping_of_transformers():
     name, converter, pattern = rename("layers.0.block_sparse_moe.experts.3.w3.weight")
     assert name == "layers.0.mlp.experts.gate_up_proj" and converter.source_patterns.index(pattern) == 1
     assert transformers_names.conversion_steps(converter) == [("MergeModulelist", 0), ("Concatenate", 1)]
-    transposing, *_ = transformers.conversion_mapping.get_checkpoint_conversion_mapping("qwen3_vl_moe")
+    transposing, *_ = get_checkpoint_conversion_mapping("qwen3_vl_moe")
     assert transformers_names.transposes_only_misfits(transposing)
 
 
