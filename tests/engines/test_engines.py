@@ -80,12 +80,12 @@ def nine(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def table(request, model_folder, nine, tmp_path_factory):
-    folder, rank_info = tmp_path_factory.mktemp("table"), set()
+    folder, launched = tmp_path_factory.mktemp("table"), set()
 
     def run_of(cell):
         on_four = cell[0] in ON_FOUR
-        if on_four not in rank_info:
-            rank_info.add(on_four)
+        if on_four not in launched:
+            launched.add(on_four)
             chosen = [item.callspec.params["cell"] for item in request.session.items if "cell" in item.fixturenames]
             jobs = [
                 (

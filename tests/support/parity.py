@@ -11,7 +11,7 @@ from glmtune.core.example import causal_example
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.engines.gradients import accumulate_gradients
 
-from support import build
+from support import build, plain
 
 MIXTURES = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm5_next", "qwen3_moe", "qwen3_next", "qwen3_5_moe"]
 MIXTURES += ["deepseek_v3", "gpt_oss", "gemma4", "mixtral", "granitemoe"]
@@ -63,8 +63,5 @@ def check_step(folder, method, scratch, **plan):
     torch.testing.assert_close(loss, wanted.detach(), rtol=0, atol=1e-4)
     theirs = {name.replace(".default", ""): w.grad for name, w in stock.named_parameters() if w.grad is not None}
     assert ours.keys() == theirs.keys()
-    largest = max(float(gradient.abs().max()) for gradient in theirs.values())
-    for name, weight in ours.items():
-        scale = max(float(theirs[name].abs().max()), 1e-2 * largest)  # The floor is for what is zero but for rounding.
-        assert float((weight.grad - theirs[name]).abs().max()) <= 1e-4 * scale, name
+    plain.assert_gradients_of(ours, theirs)
     return model

@@ -86,9 +86,13 @@ def stock_loss(model, rows):
 
 
 def assert_gradients(model, expected, tolerance=1e-4):
+    assert_gradients_of(model.trainable, expected, tolerance)
+
+
+def assert_gradients_of(weights, expected, tolerance=1e-4):
     largest = max(float(gradient.abs().max()) for gradient in expected.values())
     assert largest > 0
-    for name, weight in model.trainable.items():
+    for name, weight in weights.items():
         assert weight.dtype == weight.grad.dtype == torch.float32
         # The floor is for gradients that are zero but for rounding, such as a key's bias.
         scale = max(float(expected[name].abs().max()), 1e-2 * largest)

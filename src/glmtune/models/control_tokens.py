@@ -12,6 +12,7 @@ from glmtune.models.family import Family
 from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.network import Network
 from glmtune.tokenization.sentence_piece import PieceTemplate
+from glmtune.weights.files import SAME_MODEL
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.layers import PackedEmbedding, PackedLinear
 
@@ -68,7 +69,7 @@ def stored_rows(family: Family, layers: TokenLayers, ids: Sequence[int]) -> dict
     if missing := layers.shapes.keys() - found.keys():
         raise InputError(
             f"{family.folder.path}: the weights lack {min(missing)}.weight, or have another shape for it.",
-            "config.json and the weight files must come from the same model.",
+            SAME_MODEL,
         )
     return found
 

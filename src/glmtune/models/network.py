@@ -101,7 +101,7 @@ class Network(ABC):
         return set()
 
     def float32_weights(self) -> set[Tensor]:
-        """The weights that stay in float32 when the other frozen ones are in half precision."""
+        """The weights and buffers that stay in float32 when the other frozen ones are in half precision."""
         return set()
 
     def linear_layers(self) -> list[str]:

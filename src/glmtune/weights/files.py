@@ -17,6 +17,7 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 # Mapping a tensor touches its first pages, which adds up over a mixture's tens of thousands.
 _TENSORS_BETWEEN_RELEASES = 64
+SAME_MODEL = "config.json and the weight files must come from the same model."
 _FETCH_AGAIN = "Download or copy it again."
 _RUNS_NO_CODE = "glmtune runs no code from a file. Use the original weights, or convert them to safetensors."
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from glmtune.compat.transformers import float32_patterns
 from glmtune.core.batch import Batch
 from glmtune.core.config.options import MethodOptions
 from glmtune.core.example import Example
@@ -18,7 +17,6 @@ from glmtune.methods.base import Method
 from glmtune.methods.registry import make_method
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.family import Family
-from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.loading.unloaded import unloaded_weights
 from glmtune.models.loading.weight_store import LazyWeights
 from glmtune.ops.experts.routed import experts_per_block
@@ -64,11 +62,8 @@ class StreamedModel:
             dequantized = {f"{path}.weight" for path in network.linear_layers()}
             dequantized |= {f"{each.path}.{name}" for each in network.mixtures for name in each.shapes}
             return wide - dequantized
-        kept = network.float32_weights()
-        if not isinstance(network, CausalNetwork):
-            return set()
-        own = {name for name, weight in network.module.named_parameters() if weight in kept}
-        return {name for name in wide if name in own or any(part in name for part in float32_patterns(network.module))}
+        kept, tensors = network.float32_weights(), (*network.module.named_parameters(), *network.module.named_buffers())
+        return wide & {name for name, tensor in tensors if tensor in kept}
 
     def logits(self, prompts: Sequence[Example]) -> Tensor:
         """The logits at the last positions of each prompt, from one pass through the files."""

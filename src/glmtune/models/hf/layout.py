@@ -16,10 +16,10 @@ from torch import Tensor
 from glmtune.compat.transformers import conversion_steps, transposes_only_misfits
 from glmtune.core.errors import InputError, first_few
 from glmtune.models.hf.towers import is_inside
+from glmtune.weights.files import SAME_MODEL
 from glmtune.weights.joined import JoinedTensor, StoredTensor, split_into, transposed
 from glmtune.weights.writing import DeferredTensor
 
-SAME_MODEL = "config.json and the weight files must come from the same model."
 # Old checkpoints hold these, and every model now computes them.
 _COMPUTED = re.compile(r"inv_freq$|position_ids$|\.attn\.(masked_)?bias$")
 _LAST_NUMBER = re.compile(r"(.*[._])(\d+)(\..*)")

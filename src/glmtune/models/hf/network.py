@@ -108,7 +108,8 @@ class CausalNetwork(Network):
 
     def float32_weights(self) -> set[Tensor]:
         parts = float32_patterns(self.module)
-        named = {weight for name, weight in self.module.named_parameters() if any(part in name for part in parts)}
+        tensors = *self.module.named_parameters(), *self.module.named_buffers()
+        named = {tensor for name, tensor in tensors if any(part in name for part in parts)}
         # Qwen3.5 publishes its decay rates in float32.
         return named | {weight for block in self.recurrent.values() for weight in block.parameters() if weight.ndim < 2}
 

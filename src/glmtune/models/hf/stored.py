@@ -19,12 +19,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from glmtune.compat.transformers import checkpoint_renamer, ignored_checkpoint_keys, mark_initialized
 from glmtune.core.errors import InputError, first_few
 from glmtune.models.family import StoredTensors
-from glmtune.models.hf.layout import SAME_MODEL, Blueprint, FileLayout
+from glmtune.models.hf.layout import Blueprint, FileLayout
 from glmtune.models.hf.towers import is_inside, language_model, model_class, remove_towers
 from glmtune.models.loading.folder import ModelFolder
 from glmtune.models.network import Mixture, Network
 from glmtune.models.state_dict_adapter import PeftLora, StateDict, StateDictAdapter
-from glmtune.weights.files import can_be_mapped, read_tensors
+from glmtune.weights.files import SAME_MODEL, can_be_mapped, read_tensors
 from glmtune.weights.mapped import release_pages, row_tiles
 from glmtune.weights.quantization.releases import Release
 from glmtune.weights.quantization.small_floats import SmallFloats

@@ -12,14 +12,13 @@ from glmtune.core.plan import Plan
 from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
 from glmtune.models.network import Network, Slot
+from glmtune.weights.files import SAME_MODEL
 from glmtune.weights.joined import JoinedTensor, StoredTensor
 from glmtune.weights.quantization.codecs import Codec, HalfPrecisionCodec, RowScaled, codec_named
 from glmtune.weights.quantization.layers import PackedEmbedding, PackedExperts, PackedLinear, PackedMatrix
 from glmtune.weights.quantization.releases import RELEASE_FORMATS
 from glmtune.weights.quantization.small_floats import SmallFloats
 from glmtune.weights.writing import DeferredTensor
-
-_REMEDY = "config.json and the weight files must come from the same model."
 
 
 def slots_of(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Slot]:
@@ -97,7 +96,7 @@ def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
     for path, tensors in family.stored_tensors(slots.keys()):
         for name, tensor in tensors:
             if name not in waiting:
-                raise InputError(f"{path} has {name}, which the model has no place for, or has already.", _REMEDY)
+                raise InputError(f"{path} has {name}, which the model has no place for, or has already.", SAME_MODEL)
             slot, place = waiting.pop(name), f"{path}: {name}"
             if isinstance(slot.owner, PackedExperts):
                 _check_fits(tensor, slot.owner.stored_shape, True, place)
@@ -112,7 +111,7 @@ def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
                 else:
                     placement.put(slot.tensor, tensor.detach())
     if waiting:
-        raise InputError(f"{family.folder.path}: the weights lack {first_few(waiting)}.", _REMEDY)
+        raise InputError(f"{family.folder.path}: the weights lack {first_few(waiting)}.", SAME_MODEL)
 
 
 def _fill_experts(packed: PackedExperts, tensor: StoredTensor) -> None:
@@ -182,5 +181,5 @@ def _check_fits(tensor: StoredTensor, shape: Sequence[int], floats: bool, place:
         raise InputError(
             f"{place} is {tensor.dtype} {list(tensor.shape)}, but config.json implies "
             f"{'floats' if floats else 'integers'} of shape {list(shape)}.",
-            _REMEDY,
+            SAME_MODEL,
         )

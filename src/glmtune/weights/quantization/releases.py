@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from glmtune.core.errors import InputError
+from glmtune.weights.files import SAME_MODEL
 from glmtune.weights.quantization.small_floats import Float8, MicroscaledFloat4, SmallFloats
 from glmtune.weights.quantization.tensor import Blocks, QuantizedTensor
 
 RELEASE_FORMATS = ("fp8", "mxfp4")
 _OTHER_MODEL = "Use its full-precision version, with --quantize to save memory. FP8 and MXFP4 releases load too."
-_SAME_MODEL = "config.json and the weight files must come from the same model."
 _ACTIVATION_SCALES = (".input_scale", "activation_scale")
 
 
@@ -29,7 +29,7 @@ class Release(ABC):
         """`path` is that of config.json, and `skipped` its list of the modules that are not quantized."""
         self._path = path
         if not isinstance(skipped, list) or not all(isinstance(each, str) for each in skipped):
-            raise InputError(f"{path}: quantization_config's skipped modules are not a list of names.", _SAME_MODEL)
+            raise InputError(f"{path}: quantization_config's skipped modules are not a list of names.", SAME_MODEL)
         self._names = {_without_wrapper(each) for each in skipped}
         try:
             self._patterns = [
@@ -38,7 +38,7 @@ class Release(ABC):
                 if each.startswith("re:") or "*" in each
             ]
         except re.error as error:
-            raise InputError(f"{path}: quantization_config has a bad pattern: {error}.", _SAME_MODEL) from error
+            raise InputError(f"{path}: quantization_config has a bad pattern: {error}.", SAME_MODEL) from error
 
     def quantizes(self, name: str, is_experts: bool) -> bool:
         """Whether config.json has this weight of a linear layer, or of experts, quantized."""
@@ -52,7 +52,7 @@ class Release(ABC):
         """The tensors of the full-precision checkpoint, given those of all the files. Reads nothing."""
 
     def _misfit(self, problem: str) -> InputError:
-        return InputError(f"{self._path.parent}: {problem}.", _SAME_MODEL)
+        return InputError(f"{self._path.parent}: {problem}.", SAME_MODEL)
 
 
 class Fp8Release(Release):
@@ -124,7 +124,7 @@ def read_release(config: Mapping[str, Any], path: Path) -> Release | None:
     if not settings:
         return None
     if not isinstance(settings, dict):
-        raise InputError(f"{path}: quantization_config is not an object.", _SAME_MODEL)
+        raise InputError(f"{path}: quantization_config is not an object.", SAME_MODEL)
     method = settings.get("quant_method")
     skipped = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or settings.get("ignore") or []
     if method == "mxfp4":
@@ -154,7 +154,7 @@ def _block(size: object, path: Path) -> tuple[int | None, int | None]:
             return None, None
         case [int(rows), int(columns)] if rows > 0 and columns > 0:
             return rows, columns
-    raise InputError(f"{path}: the block size in quantization_config is {size}, not two positive numbers.", _SAME_MODEL)
+    raise InputError(f"{path}: the block size in quantization_config is {size}, not two positive numbers.", SAME_MODEL)
 
 
 def _fp8_weights(settings: Mapping[str, Any]) -> dict[str, Any] | None:
