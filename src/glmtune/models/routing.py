@@ -63,6 +63,13 @@ def observed_by(observer: RoutingObserver) -> Iterator[None]:
         _observer.reset(token)
 
 
+def gates_for_held(held: Tensor, held_gates: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
+    """The gates for a reference's `held` experts. A token that chose the same keeps its own, to be checked too."""
+    same = held[:, :, None] == choices[:, None]
+    agrees = same.any(dim=2).all(dim=1, keepdim=True)
+    return torch.where(agrees, (same * gates[:, None]).sum(dim=2), held_gates).to(gates.dtype)
+
+
 def make_routing_observable(network: Network) -> None:
     """A model converter."""
     for layer, mixture in enumerate(network.mixtures):

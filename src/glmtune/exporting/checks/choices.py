@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from glmtune.models.network import Network
+from glmtune.models.routing import gates_for_held
 from glmtune.ops.attention.segments import Selection
 
 
@@ -38,11 +39,8 @@ class HeldChoices:
     def _route(self, layer: int, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         hidden, choices, gates = inputs
         held, held_gates = self._routes.setdefault(layer, (choices, gates))
-        same = held[:, :, None] == choices[:, None]
-        self._count(same.any(dim=2))
-        # A token that chose the same experts keeps its own gates, so that they are checked too.
-        agrees = same.any(dim=2).all(dim=1, keepdim=True)
-        return hidden, held, torch.where(agrees, (same * gates[:, None]).sum(dim=2), held_gates)
+        self._count((held[:, :, None] == choices[:, None]).any(dim=2))
+        return hidden, held, gates_for_held(held, held_gates, choices, gates)
 
     def _select(self, layer: int, _: nn.Module, __: Any, own: Selection | None) -> Selection | None:
         if own is None:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from glmtune.models.hf.blocks.sparse import pool_size
 from glmtune.models.hf.network import CausalNetwork
+from glmtune.models.routing import gates_for_held
 from glmtune.ops.attention.segments import Selection
 
 _BUDGET = 8
@@ -56,10 +56,7 @@ class Replay:
         hidden, choices, gates = inputs
         held, held_gates = (each[self._positions] for each in self._routes.setdefault(experts, (choices, gates)))
         self.own_choices.append(choices)
-        # A token that chose the same experts keeps its own gates, so that they are checked too.
-        same = held[:, :, None] == choices[:, None]
-        agrees = same.any(dim=2).all(dim=1, keepdim=True)
-        return hidden, held, torch.where(agrees, (same * gates[:, None]).sum(dim=2), held_gates).to(gates.dtype)
+        return hidden, held, gates_for_held(held, held_gates, choices, gates)
 
     def _select(self, indexer: nn.Module, _: Any, own: Selection | Tensor | None) -> Selection | Tensor | None:
         if isinstance(own, Tensor):  # transformers' indexer, with a batch of one.
