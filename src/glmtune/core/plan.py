@@ -1,7 +1,7 @@
 """How a job is computed. With dropout off, no plan changes the result beyond rounding."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -13,6 +13,22 @@ _RESULT_KEYS = {
     "generation_batch_size": "replies_at_once",
 }
 """The released names of fields in results and in run.yaml."""
+
+Tier = Literal["host", "disk"]
+"""Where tensors wait outside the device: in host memory beside a GPU, or in files."""
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """Which frozen matrices are not resident, but fetched when they are needed."""
+
+    layers: int
+    """How many layers are streamed. They are the lowest: a backward pass follows the highest at once."""
+    embeddings: bool = False
+    """Whether the embeddings and the head are streamed too."""
+    source: Tier = "disk"
+    whole_layers: bool = True
+    """Whether a layer is fetched whole and ahead of its turn. Otherwise each matmul reads its own tiles."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +48,18 @@ class Plan:
     """How many micro-batches a CPU computes concurrently: one, or two on half of its threads each."""
     reuses_memory: bool = False
     """Whether the CPU allocator keeps freed memory for the next tensor. That is faster, but fragments it."""
+    streaming: Streaming | None = None
+    offloaded_activations: Tier | None = None
+    """Where the layers' inputs wait for the backward pass, if not on the device."""
+    feed_forward_tokens: int | None = None
+    """The most tokens in a tile of a feed-forward block, if that is tiled along the sequence."""
 
     def as_json(self) -> dict[str, Any]:
         named = {
             name: str(value).removeprefix("torch.") for name, value in vars(self).items() if "dtype" in name and value
         }
         values = vars(self) | named | {"device": self.device.type, "layout": asdict(self.layout)}
+        values["streaming"] = self.streaming and asdict(self.streaming)
         return {_RESULT_KEYS.get(name, name): value for name, value in values.items()}
 
     def summary(self) -> str:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -49,6 +50,14 @@ class Mixture:
     """Whether the weights are [experts, inputs, outputs]."""
 
 
+class LayerWeights:
+    """Makes a layer's frozen weights ready for several uses. This base class is for weights that are always ready."""
+
+    def holding(self, layer: int, following: int | None) -> AbstractContextManager[None]:
+        """Keep `layer`'s weights on the device, and begin to fetch those of the layer that will be held next."""
+        return nullcontext()
+
+
 class Network(ABC):
     """A model's modules, and how to run them on a packed micro-batch."""
 
@@ -61,6 +70,7 @@ class Network(ABC):
     indexers: Sequence[nn.Module] = ()
     """The modules that choose the keys for sparse attention."""
     checkpointed_layers = 0
+    layer_weights = LayerWeights()
     in_other_dtypes: frozenset[str] = frozenset()
     """The names of the few matrices that are not stored in the family's `matrix_dtype`."""
     packed_in_files: Mapping[str, SmallFloats] = {}

@@ -13,6 +13,9 @@ class PlanOptions(Options):
     memory_limit: Size | None = option(PLAN, None, "memory per process, such as 24GiB (default: what is free)")
     micro_batch_tokens: Count | None = option(PLAN, None, "tokens per forward pass (default: planned)")
     loss_chunk_tokens: Count | None = option(PLAN, None, "tokens whose logits exist at once (default: planned)")
+    stream_weights: bool | None = option(
+        PLAN, None, "fetch frozen layers from the model's files as they are needed (default: planned)"
+    )
 
 
 class EngineOptions(Options):
