@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import contenders
-from contenders import GLMTUNE, LLAMA_FACTORY, PADDED, TRL_ONE_BY_ONE, TRL_WHOLE_BATCH, UNPADDED, Contender
+from contenders import BUCKETED, GLMTUNE, LLAMA_FACTORY, PADDED, TRL_ONE_BY_ONE, TRL_WHOLE_BATCH, UNPADDED, Contender
 from harness import GIB, HERE, WORK, model, python, uneven_records
 
 RECIPE = {"epochs": 1, "learning_rate": 2e-4, "schedule": "constant", "warmup_steps": 0}
@@ -52,6 +52,8 @@ JOBS = {
     ),
     "chatglm-lora": Job("chatglm", 8, {"batch_size": 4}, [PADDED]),
     "chatglm-ptuning": Job("chatglm", 8, {"batch_size": 4} | PREFIX, [PADDED]),
+    "gpu-glm4": Job("glm4-9b", 320, ON_A_GPU, [BUCKETED]),
+    "gpu-moe": Job("moe-wide", 640, ON_A_GPU | ATTENTION | {"batch_size": 32}, [BUCKETED]),
     "gpu-chatglm-lora": Job("chatglm-wide", 640, ON_A_GPU, [PADDED]),
     "gpu-chatglm-ptuning": Job("chatglm-wide", 640, ON_A_GPU | PREFIX, [PADDED]),
     "gpu-chatglm3-lora": Job("chatglm3-wide", 640, ON_A_GPU, [PADDED]),

@@ -46,6 +46,20 @@ CAUSAL = {
     "qwen2": {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "vocab_size": 250000}
     | {"dtype": "bfloat16"},
 }
+_GLM4_9B = {
+    **{"hidden_size": 4096, "intermediate_size": 13696, "num_hidden_layers": 40, "vocab_size": 151552},
+    **{"num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128},
+}
+_QWEN3_30B = {
+    **{"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8},
+    **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936},
+}
+# Drawn on a GPU, in bfloat16. The "wide" ones have the published widths and fewer layers.
+FOR_A_GPU = {
+    "glm4-9b": ("glm4", _GLM4_9B),
+    "glm4-wide": ("glm4", _GLM4_9B | {"num_hidden_layers": 8}),
+    "moe-wide": ("qwen3_moe", _QWEN3_30B | {"num_hidden_layers": 4}),
+}
 _SHARD_BYTES = 1_800_000_000
 
 
@@ -101,6 +115,12 @@ if __name__ == "__main__":
     name, target = sys.argv[1], Path(sys.argv[2])
     if name in CAUSAL:
         tiny.write_causal(target, name, max_position_embeddings=4096, initializer_range=0.02, **CAUSAL[name])
+    elif name in FOR_A_GPU:
+        model_type, sizes = FOR_A_GPU[name]
+        with torch.device("cuda"):
+            tiny.write_causal(
+                target, model_type, max_position_embeddings=32768, initializer_range=0.02, dtype="bfloat16", **sizes
+            )
     elif name == "tiny":
         tiny.write_causal(target, "llama", max_position_embeddings=4096)
     elif name in PUBLISHED_LAYOUTS:
