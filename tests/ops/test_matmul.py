@@ -46,3 +46,17 @@ def test_a_kernel_that_is_wrong_or_missing_is_not_used(kernel, cause, monkeypatc
     torch.testing.assert_close(matmul.linear(rows, weight, None), rows @ weight.T)
     torch.testing.assert_close(matmul.input_gradient(rows, weight), rows @ weight)
     assert caplog.text.count("oneDNN's matmul is off") == 1 and cause in caplog.text
+
+
+@pytest.mark.parametrize("by_onednn", [False, True])
+def test_a_weights_tiles_give_the_matmuls_of_the_whole(by_onednn, monkeypatch):
+    if by_onednn:
+        onednn.use_for_every_matmul(monkeypatch)
+    rows, weight, gradient = torch.randn(9, 7), torch.randn(20, 7), torch.randn(9, 20)
+    output, total = torch.full((9, 20), torch.nan), torch.full((9, 7), torch.nan)
+    for start in range(0, 20, 8):
+        tile = slice(start, start + 8)
+        matmul.linear_into(output[:, tile], rows, weight[tile])
+        matmul.add_input_gradient(total, gradient[:, tile], weight[tile], first=not start)
+    torch.testing.assert_close(output, rows @ weight.T)
+    torch.testing.assert_close(total, gradient @ weight)

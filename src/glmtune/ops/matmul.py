@@ -45,6 +45,22 @@ def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
     return kernel(gradient, weight.T, None) if (kernel := _kernel_for(gradient, weight)) else gradient @ weight
 
 
+def linear_into(output: Tensor, input: Tensor, weight: Tensor) -> None:
+    """`linear` for a tile of a weight's rows. `output` is the columns of the whole output that they make."""
+    if kernel := _kernel_for(input, weight):
+        output.copy_(kernel(input, weight, None))
+    else:
+        torch.mm(input, weight.T, out=output)
+
+
+def add_input_gradient(total: Tensor, gradient: Tensor, weight: Tensor, first: bool) -> None:
+    """Add the `input_gradient` of a tile of a weight's rows to `total`. The `first` tile overwrites it."""
+    if kernel := _kernel_for(gradient, weight):
+        (total.copy_ if first else total.add_)(kernel(gradient.contiguous(), weight.T, None))
+    else:
+        total.addmm_(gradient, weight, beta=int(not first))
+
+
 def may_be_faster(weight: Tensor) -> bool:
     """Whether `linear_forward` can beat `nn.Linear` with this weight, on this processor."""
     return weight.numel() >= _SMALLEST_WEIGHT and _onednn_is_faster()
