@@ -41,6 +41,8 @@ class PlanSelection:
             peak = self.estimate.phases[self.estimate.peak_phase]
             before_a_chunk = _MOST_WITH_A_CHUNK * peak.total - peak.chunk(self.plan)
             return allocator.reusing(int(min(_MOST_OF_THE_PREDICTION * peak.total, before_a_chunk)))
+        if self.estimate and self.plan.device.type == "cpu":
+            return allocator.reusing_near_the_limit(self.estimate.peak_bytes, self.room.limit)
         return nullcontext()
 
 

@@ -2,12 +2,13 @@
 
 import ctypes
 import mmap
+import os
 import platform
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
-import psutil
 import torch
 
 from glmtune.core.system.sizes import MIB
@@ -18,7 +19,10 @@ _THREAD_HEAP = 64 * MIB
 """The size of the heaps of any thread but the main one."""
 _HEAPS_OF_HUGE_PAGES = 48
 _STRICT, _SMALL_BLOCK, _LARGEST_THRESHOLD = 64 * 1024, MIB, 32 * MIB
-_POLL_THREAD_SECONDS = 0.02
+# For one thread. More threads touch new pages faster, so the pause is divided by their number.
+_ROOMY_POLL_SECONDS, _TIGHT_POLL_SECONDS, _SHORTEST_POLL_SECONDS = 0.02, 0.004, 0.0005
+_TOUCHED_BEFORE_A_TRIM = 48 * MIB
+"""What a pass may add between two polls, if the scheduler also keeps the polling thread waiting."""
 _GROWTH_WORTH_A_TRIM = 4 * MIB
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -52,32 +56,56 @@ def reusing_small_blocks() -> Iterator[None]:
 
 @contextmanager
 def reusing(budget: int) -> Iterator[None]:
-    """Within `strict`, reuse freed memory, and trim it when the process passes `budget`."""
-    done, process = threading.Event(), psutil.Process()
-    pause = _POLL_THREAD_SECONDS / torch.get_num_threads()
+    """Within `strict`, reuse freed memory in huge pages, and trim it soon after the process passes `budget`."""
+    with _trimming_past(budget, _ROOMY_POLL_SECONDS, top_pad=_THREAD_HEAP):  # The pad keeps empty heaps.
+        last = ask_for_huge_pages()
+        try:
+            yield
+        finally:
+            if _libc:
+                _libc.free(last)
 
-    def watch() -> None:
-        ceiling = budget
-        while _libc and not done.wait(pause):
-            if (resident := process.memory_info().rss) <= budget:
-                ceiling = budget
-            elif resident > ceiling:
-                give_back_free_memory()
-                ceiling = max(budget, process.memory_info().rss + _GROWTH_WORTH_A_TRIM)
 
-    thread = threading.Thread(target=watch, daemon=True)
-    _set_thresholds(_LARGEST_THRESHOLD, 2**31 - 1, top_pad=_THREAD_HEAP, mappings=0)  # The pad keeps empty heaps.
-    last = ask_for_huge_pages()
-    thread.start()
-    try:
+def reusing_near_the_limit(peak: int, limit: int | None) -> AbstractContextManager[None]:
+    """Within `strict`, reuse freed memory while the process is below its predicted `peak`, and trim it at once there.
+
+    The peak stays that of `strict`, with a fraction of the page faults: most of a pass is far below its peak.
+    """
+    # Huge pages would fill the trimmed holes again, and be touched faster than the process can be watched.
+    return _trimming_past(min(peak, limit - _TOUCHED_BEFORE_A_TRIM) if limit else peak, _TIGHT_POLL_SECONDS)
+
+
+@contextmanager
+def _trimming_past(budget: int, poll_seconds: float, top_pad: int = _DEFAULT_TOP_PAD) -> Iterator[None]:
+    if not _libc:
         yield
-    finally:
-        done.set()
-        thread.join()
-        if _libc:
-            _libc.free(last)
-        _set_thresholds(_STRICT, 128 * 1024)
-        give_back_free_memory()
+        return
+    done = threading.Event()
+    pause = max(poll_seconds / torch.get_num_threads(), _SHORTEST_POLL_SECONDS)
+
+    def watch(statm: int) -> None:
+        def resident() -> int:  # One system call. psutil makes several, and after each it waits for the GIL.
+            return int(os.pread(statm, 64, 0).split()[1]) * mmap.PAGESIZE
+
+        ceiling = budget
+        while not done.wait(pause):
+            if (now := resident()) <= budget:
+                ceiling = budget
+            elif now > ceiling:
+                give_back_free_memory()
+                ceiling = max(budget, resident() + _GROWTH_WORTH_A_TRIM)
+
+    with Path("/proc/self/statm").open("rb") as file:
+        thread = threading.Thread(target=watch, args=[file.fileno()], daemon=True)
+        _set_thresholds(_LARGEST_THRESHOLD, 2**31 - 1, top_pad, mappings=0)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            _set_thresholds(_STRICT, 128 * 1024)
+            give_back_free_memory()
 
 
 def ask_for_huge_pages() -> ctypes.c_void_p | None:
