@@ -73,6 +73,9 @@ class Pieces:
             for named, run in groupby(known, names.__contains__)
         )
 
+    def names(self) -> list[str]:
+        return [*map(self._processor.id_to_piece, range(self._processor.get_piece_size())), *self._added.values()]
+
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
         """Matches special token names. ChatGLM's bare `sop` counts only after a mask."""
@@ -117,6 +120,9 @@ class PieceTemplate(Template):
 
     def decode(self, ids: Sequence[int], show_special: bool = False) -> str:
         return self.pieces.decode(ids, show_special)
+
+    def token_names(self) -> list[str]:
+        return self.pieces.names()
 
 
 class OneReplyTemplate(PieceTemplate):

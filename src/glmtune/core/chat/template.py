@@ -111,6 +111,10 @@ class Template(ABC):
     def decode(self, ids: Sequence[int], show_special: bool = False) -> str:
         """Decode ids, skipping unknown ones."""
 
+    @abstractmethod
+    def token_names(self) -> list[str]:
+        """List the vocabulary's entries by id, as the tokenizer writes them. An unused id has the empty name."""
+
     def format_warnings(self, conversation: Conversation) -> list[str]:
         """Return warnings about how the output of `with_tools` is rendered."""
         return []

@@ -110,6 +110,9 @@ class JinjaTemplate(Template):
         known = [token for token in ids if token < self._size]
         return self.tokenizer.backend_tokenizer.decode(known, skip_special_tokens=not show_special)
 
+    def token_names(self) -> list[str]:
+        return [self.tokenizer.backend_tokenizer.id_to_token(token) or "" for token in range(self._size)]
+
     def _example(self, sections: list[str], conversation: Conversation) -> Example:
         parts = self._encoder.encode(sections)
         if not parts[0]:

@@ -43,6 +43,9 @@ class IceText(Pieces):
         text_ids = [token - self._offset for token in ids if token >= self._offset]
         return _restore_white_space(super().decode(text_ids, show_special))
 
+    def names(self) -> list[str]:
+        return [""] * self._offset + super().names()
+
 
 def _name_white_space(text: str) -> str:
     text = text.replace("\n", "<n>").replace("\t", "<|tab|>")
