@@ -7,7 +7,7 @@ from glmtune.core.config.options import DecodingOptions
 from glmtune.core.example import Example
 from glmtune.generation.beam_search import BeamSearch
 from glmtune.generation.continuation import Continuation, Reply, next_logits
-from glmtune.generation.sampling import Sampler
+from glmtune.generation.sampling import PLAIN, Sampler, Steering
 from glmtune.methods.tuned import TunedModel
 from glmtune.ops.attention.kv_cache import KVCache
 
@@ -16,7 +16,13 @@ class Request:
     """A prompt to answer, and how to decode it. `reply` is set when it finishes."""
 
     def __init__(
-        self, template: Template, prompt: Example, options: DecodingOptions, position_limit: int | None, number: int = 0
+        self,
+        template: Template,
+        prompt: Example,
+        options: DecodingOptions,
+        position_limit: int | None,
+        number: int = 0,
+        steering: Steering = PLAIN,
     ) -> None:
         """Sampling is seeded by `options.seed` and `number`."""
         self.prompt, self.uses_beams = prompt, options.num_beams > 1
@@ -24,7 +30,8 @@ class Request:
         position = int(prompt.positions[:, -1] @ template.position_step)
         limit = min(options.max_new_tokens, position_limit - position) if position_limit else options.max_new_tokens
         self.max_length, settings = len(prompt) + limit, (template, options, limit)
-        self._decoder = BeamSearch(*settings) if self.uses_beams else Sampler(*settings, number)
+        self.sampler = None if self.uses_beams else Sampler(*settings, number, prompt, steering)
+        self._decoder = self.sampler or BeamSearch(*settings)
 
     def advance(self, sequences: list[Continuation], logits: torch.Tensor) -> list[Continuation]:
         result = self._decoder.advance(sequences, logits)

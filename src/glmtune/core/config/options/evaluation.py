@@ -6,7 +6,18 @@ from pydantic import model_validator
 
 from glmtune.core.config.options.base import OUTPUT, PLAN, RECIPE, Options, option
 from glmtune.core.config.options.data import DataOptions
-from glmtune.core.config.options.fields import Count, Fraction, Index, NonNegative, Paths, PathText, Positive, Seed
+from glmtune.core.config.options.fields import (
+    Biases,
+    Count,
+    Fraction,
+    Index,
+    NonNegative,
+    Paths,
+    PathText,
+    Penalty,
+    Positive,
+    Seed,
+)
 from glmtune.core.config.options.model import ModelOptions
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
 from glmtune.core.config.options.training import RecipeOptions
@@ -17,9 +28,12 @@ class DecodingOptions(Options):
 
     max_new_tokens: Count = option(RECIPE, 256, "maximum tokens per reply")
     temperature: NonNegative = option(RECIPE, 0.0, "sampling temperature; 0 is greedy")
-    top_p: Positive = option(RECIPE, 1.0, "probability mass for nucleus sampling", le=1)
+    top_p: NonNegative = option(RECIPE, 1.0, "probability mass for nucleus sampling", le=1)
     top_k: Index = option(RECIPE, 0, "sample from the k likeliest tokens; 0 for all")
     repetition_penalty: Positive = option(RECIPE, 1.0, "above 1 penalises tokens already in the reply")
+    presence_penalty: Penalty = option(RECIPE, 0.0, "subtracted from the logit of each token already in the reply")
+    frequency_penalty: Penalty = option(RECIPE, 0.0, "subtracted from a token's logit for each time it is in the reply")
+    logit_bias: Biases = option(RECIPE, [], "ID=BIAS: add BIAS, from -100 to 100, to that token's logit; repeatable")
     no_repeat_ngram_size: Index = option(RECIPE, 0, "never repeat an n-gram of this size in a reply; 0 for off")
     min_new_tokens: Index = option(RECIPE, 0, "minimum tokens per reply")
     num_beams: Count = option(RECIPE, 1, "beam search width; 1 for off")

@@ -49,6 +49,18 @@ def _tokens(value: Any) -> list[Any]:
     return [int(item) if re.fullmatch(r"-?[0-9]{1,18}", item) else _encodable(item) for item in items]
 
 
+def _biases(value: Any) -> list[str]:
+    """Normalize `ID=BIAS` pairs, or a mapping of them."""
+    items = [f"{token}={bias}" for token, bias in value.items()] if isinstance(value, dict) else value
+    pairs = {}
+    for item in split_commas(items if isinstance(items, list | tuple) else [items]):
+        match = re.fullmatch(r"([0-9]{1,9}) *= *([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?)", item)
+        if not match or abs(float(match[2])) > 100:
+            raise ValueError(f"should give a token's id and a bias from -100 to 100, not {item[:40]}")
+        pairs[int(match[1])] = float(match[2])
+    return [f"{token}={bias}" for token, bias in pairs.items()]
+
+
 def _in_brackets(value: Any) -> Any:
     """Restore the brackets of [sMASK], which YAML reads as a list."""
     name = value[0] if isinstance(value, list) and len(value) == 1 else value
@@ -70,6 +82,8 @@ Index = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
+Penalty = Annotated[float, Field(ge=-2, le=2), BeforeValidator(_not_boolean)]
+Biases = Annotated[list[str], BeforeValidator(_biases)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_boolean)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 MaskToken = Annotated[Literal["[MASK]", "[sMASK]", "[gMASK]"], BeforeValidator(_in_brackets)]
