@@ -4,12 +4,19 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from glmtune.core.chat.conversation import Conversation
+from glmtune.core.chat.parsing.notation import ReplyFormat
 from glmtune.core.chat.reasoning import Markers
 from glmtune.core.chat.tools import as_text
 from glmtune.core.example import Example
+
+PARTIAL_CHARACTER = "\ufffd"
+"""What the bytes of an incomplete character decode to."""
+_IDS_SEARCHED_FOR_A_BYTE = 2048  # Byte tokens have low ids.
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,17 @@ class Template(ABC):
     def format_warnings(self, conversation: Conversation) -> list[str]:
         """Return warnings about how the output of `with_tools` is rendered."""
         return []
+
+    @cached_property
+    def reply_format(self) -> ReplyFormat:
+        """How the model writes reasoning and tool calls."""
+        return ReplyFormat()
+
+    @cached_property
+    def stray_byte(self) -> list[int]:
+        """One token that is only part of a character, or none if the tokenizer has no such tokens."""
+        ids = range(_IDS_SEARCHED_FOR_A_BYTE)
+        return list(islice((token for token in ids if self.decode([token]) == PARTIAL_CHARACTER), 1))
 
     def opens_reasoning(self, prompt: Example) -> bool:
         """Whether a prompt ends inside the block of reasoning."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from glmtune.core.chat.conversation import Call, Conversation, Message
 
@@ -74,6 +75,16 @@ def as_text(conversation: Conversation, offer_as_system: bool) -> Conversation:
         messages.append(replace(message, role=role, content=content, metadata="", tools="", calls=(), uncut=uncut))
         joins_next = role == "user" and message.role != "user"
     return replace(conversation, messages=tuple(messages))
+
+
+def tools_in_text(message: Message) -> list[Any]:
+    """Return the tools that `as_text` has listed in a message."""
+    opening, closing = HERMES_OFFER.format("\0").split("\0")
+    listed, found, _ = message.content.rpartition(opening)[2].partition(closing)
+    try:
+        return [json.loads(line) for line in listed.split("\n") if line] if found and message.uncut else []
+    except ValueError:  # The user's own text has these words.
+        return []
 
 
 def is_question(message: Message) -> bool:

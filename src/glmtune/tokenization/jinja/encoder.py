@@ -25,6 +25,7 @@ class ChatEncoder:
         tokens = {token: added[token] for token in controls if token in added}
         self._ids = {added_token.content: token for token, added_token in tokens.items()}
         self._names = {token: name for name, token in self._ids.items()}
+        self._escaped = {name: name.replace('"', '\\"') for name in self._ids if '"' in name}
         self.control_pattern = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
         self._never_from_text = self._names.keys() - {unknown}
         self._secret = "\ue000" + secrets.token_hex(8)
@@ -58,6 +59,12 @@ class ChatEncoder:
     def hide(self, content: str) -> str:
         """Disguise control token names in user text before rendering."""
         return self.control_pattern.sub(lambda match: f"{self._disguise}h{self._ids[match[0]]}h", content)
+
+    def hide_in_json(self, text: str) -> str:
+        """As `hide`, but also where JSON has escaped a name, as it does Gemma's `<|"|>`."""
+        for name, escaped in self._escaped.items():
+            text = text.replace(escaped, self.hide(name))
+        return self.hide(text)
 
     def unhide(self, text: str) -> str:
         return self._hidden.sub(lambda match: self._names[int(match[1])], text)

@@ -3,16 +3,19 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from datetime import date
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from glmtune.core.chat.conversation import Conversation
+from glmtune.core.chat.parsing.notation import ReplyFormat
 from glmtune.core.chat.template import Template, TextFormat
 from glmtune.core.chat.tools import as_text
 from glmtune.core.errors import BadRecord
 from glmtune.core.example import Example, causal_example
 from glmtune.tokenization.jinja.reader import Reader
 from glmtune.tokenization.jinja.renderer import QUESTION, opening_ids
+from glmtune.tokenization.jinja.reply_format import find_reply_format
 from glmtune.tokenization.jinja.thinking import SWITCHES, thinking_asked
 from glmtune.tokenization.jinja.writer import Writer
 
@@ -93,6 +96,10 @@ class JinjaTemplate(Template):
 
     def round_trip(self, text: str) -> str:
         return self.decode(self._encoder.encode_text(text))
+
+    @cached_property
+    def reply_format(self) -> ReplyFormat:
+        return find_reply_format(self.writer, self.tokenizer)
 
     def opens_reasoning(self, prompt: Example) -> bool:
         return self._reader.opens_reasoning(prompt.input_ids.tolist())

@@ -188,7 +188,7 @@ class Writer:
     def _hidden(self, message: Message) -> Message:
         if self.encoder.reads_control_names and message.role != "assistant":
             return message  # The template may look for one, as GLM-4.6's does for /nothink.
-        hide = self.encoder.hide
+        hide, hide_in_json = self.encoder.hide, self.encoder.hide_in_json
         stays_inline = message.inline and self.notation and self.notation.reads_inline and not self.has_control_markers
         if not stays_inline:
             content = message.content.lstrip() if message.inline else message.content
@@ -198,8 +198,8 @@ class Writer:
             content=hide(message.content),
             reasoning=hide(message.reasoning),
             metadata=hide(message.metadata),
-            tools=hide(message.tools),
-            calls=tuple(Call(*map(hide, call)) for call in message.calls),
+            tools=hide_in_json(message.tools),
+            calls=tuple(Call(hide(call.name), hide_in_json(call.arguments)) for call in message.calls),
         )
 
     def _inlined(self, message: Message) -> Message:

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from glmtune.core.chat.conversation import Call, Conversation, Message
+from glmtune.core.chat.parsing.notation import CallNotation, Literals, ReplyFormat
 from glmtune.core.chat.template import TextFormat
 from glmtune.core.chat.tools import as_metadata
 from glmtune.core.example import Example, causal_example
@@ -62,6 +65,16 @@ class ChatGLM3Template(PieceTemplate):
 
     def is_one_sequence(self, conversation: Conversation) -> bool:
         return True
+
+    @cached_property
+    def reply_format(self) -> ReplyFormat:
+        turn, keywords = "<|assistant|>", Literals("python", "(", "=", ", ", ")", "'")
+        python = CallNotation("", "\n```python\ntool_call", keywords, "\n```", between=turn)
+        as_json = replace(python, after_name="\n", arguments=Literals(), after="")  # Data in GLM-4's layout has this.
+        controls = {self._roles["assistant"]: turn}
+        return ReplyFormat(
+            (python, as_json), header="\n", turn_header=turn, controls=controls, header_end=self._line_feed
+        )
 
     def reply_text(self, ids: Sequence[int], opened: bool = False) -> str:
         if self._line_feed not in ids:

@@ -1,0 +1,1 @@
+"""Parse a generated reply into reasoning, text and tool calls. Start at `parser.py`."""
