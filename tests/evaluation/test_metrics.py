@@ -12,7 +12,7 @@ import torch
 import glmtune
 from glmtune.builders.setup import Setup
 from glmtune.evaluation.metrics import repetition, text_metrics
-from glmtune.generation.decoding import generate
+from glmtune.generation import generator
 
 from support import build, runs, tiny
 
@@ -118,14 +118,14 @@ def test_a_prompt_gets_its_prefix_once(llama, tmp_path):
 def test_generation_is_retried_smaller_with_the_same_replies(cli, llama, data, decoding, tmp_path, monkeypatch):
     job = {"model": llama, "data": data, "max_new_tokens": 4, **decoding}
     glmtune.evaluate(**job, predictions=tmp_path / "plain.jsonl")
-    real, capacity = generate, 2
+    real, capacity = generator.next_logits, 2
 
-    def failing(model, template, prompts, *rest):
-        if len(prompts) > capacity:
+    def failing(model, sequences):
+        if len(sequences) > capacity * decoding.get("num_beams", 1) and (sequences[0].ids or not capacity):
             torch.empty(2**60, dtype=torch.uint8)
-        return real(model, template, prompts, *rest)
+        return real(model, sequences)
 
-    monkeypatch.setattr("glmtune.generation.decoding.generate", failing)
+    monkeypatch.setattr(generator, "next_logits", failing)
     assert cli("eval", *runs.flags(job), "--predictions", tmp_path / "p.jsonl").err.count("ran out in generation") == 2
     assert tiny.read_jsonl(tmp_path / "p.jsonl") == tiny.read_jsonl(tmp_path / "plain.jsonl")
     capacity = 0

@@ -21,12 +21,12 @@ from support import build, tiny
 
 def deltas_of(model, streams):
     pieces = {stream: [] for stream in streams}
-    batch = generator.Generator(model)
+    batch = generator.Generator([model], 4096, len(streams))
     with model.evaluating():
         for waiting in itertools.chain(streams, itertools.repeat(None)):  # Each joins a step after the one before.
             if waiting:
                 batch.add(waiting)
-            if not (live := list(batch.running)):
+            if not (live := list(batch.requests)):
                 break
             batch.step()
             for stream in live:
@@ -162,9 +162,15 @@ def test_the_terminal_keeps_history_until_cleared_and_forgets_an_interrupted_tur
     asked, typed = [], io.StringIO("a cat\n\nstop\nthe dog\n/clear\nthe dog\n/exit\nnever\n")
     template, next_logits = build.template_of(llama), generator.next_logits
 
+    prompts, add = [], generator.Generator.add
+
+    def added(self, request):
+        prompts.append(request.prompt)
+        add(self, request)
+
     def watched(model, continuations):
         if not continuations[0].ids:
-            asked.append(template.decode(continuations[0].uncached.input_ids.tolist()))
+            asked.append(template.decode(prompts[-1].input_ids.tolist()))
         elif "stop" in asked[-1]:
             raise KeyboardInterrupt
         return next_logits(model, continuations)
@@ -173,5 +179,6 @@ def test_the_terminal_keeps_history_until_cleared_and_forgets_an_interrupted_tur
     typed.isatty = lambda: True
     monkeypatch.setattr("sys.stdin", typed)
     monkeypatch.setattr(generator, "next_logits", watched)
+    monkeypatch.setattr(generator.Generator, "add", added)
     assert cli("chat", "--model", llama, "--max-new-tokens", 6).status == 0
     assert asked[2:] == [f"user\na cat\nassistant\n{first}\nuser\nthe dog\nassistant\n", "user\nthe dog\nassistant\n"]

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 from glmtune.core.batch import Segment
 from glmtune.ops.attention import blocked
 from glmtune.ops.attention import segments as segment_attention
-from glmtune.ops.attention.kv_cache import KVCache
 from glmtune.ops.attention.segments import SegmentAttention
 
 from support.segments import check_against_dense, forests
@@ -79,20 +78,6 @@ def test_cuda_kernels_equal_one_dense_mask(segments, prefix, groups, size, sinks
     check_against_dense(SegmentAttention, segments, prefix, groups, device="cuda", value_size=size, has_sinks=sinks)
 
 
-@pytest.mark.parametrize("sinks", [None, torch.tensor([1.0, -0.5])], ids=["plain", "sinks"])
-@pytest.mark.parametrize("window", [None, 3])
-def test_a_cache_gives_what_the_whole_sequence_gives(window, sinks):
-    torch.manual_seed(0)
-    query, key, value, *prefix = torch.randn(5, 2, 9, 8)
-    whole = SegmentAttention([Segment(9)], [prefix])(0, query, key, value, window=window, sinks=sinks)
-    caches = {0: KVCache(32)}
-    parts = [
-        SegmentAttention([Segment(part[0].shape[1])], [prefix], caches)(0, *part, window=window, sinks=sinks)
-        for part in zip(*(tensor.split([6, 1, 2], dim=1) for tensor in (query, key, value)), strict=True)
-    ]
-    torch.testing.assert_close(torch.cat(parts), whole)
-
-
 def test_a_long_example_behind_a_prefix_keeps_nothing_quadratic():
     query, key, value = torch.randn(3, 2, 600, 8, requires_grad=True)
     kept = []
@@ -123,20 +108,3 @@ def test_sinks_windows_and_unequal_sizes_make_nothing_quadratic(device, size, ha
             0, *inputs, window=window, sinks=sinks if has_sinks else None
         ).sum().backward()
     assert largest.size < 1000 * 1000 / 5
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("options", [{}, {"window": 5}, {"softcap": 2.0}], ids=str)
-def test_decoding_reads_grouped_keys_without_a_copy_for_each_head(device, options):
-    torch.manual_seed(0)
-    query, (key, value) = torch.randn(6, 1, 8, device=device), torch.randn(2, 2, 40, 8, device=device)
-    cache = KVCache(40)
-    cache.append(0, key[:, :-1], value[:, :-1])
-    attention = SegmentAttention([Segment(1)], caches={0: cache}, target_device=torch.device("cuda"))
-    with LargestTensor() as largest:
-        ours = attention(0, query, key[:, -1:], value[:, -1:], **options)
-    assert largest.size == key.numel()
-    keys, values = (each[:, -options.get("window", 40) :].repeat_interleave(3, dim=0) for each in (key, value))
-    scores = query @ keys.mT / 8**0.5
-    scores = 2 * torch.tanh(scores / 2) if "softcap" in options else scores
-    torch.testing.assert_close(ours, (scores.softmax(dim=-1) @ values).transpose(0, 1))

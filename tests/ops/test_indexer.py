@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from glmtune.core.batch import Segment
 from glmtune.ops.attention import indexer, segments
 from glmtune.ops.attention.blocked import BlockedAttention
+from glmtune.ops.attention.cached import CachedAttention
 from glmtune.ops.attention.indexer import Indexer
-from glmtune.ops.attention.kv_cache import KVCache
+from glmtune.ops.attention.kv_cache import CachePath, KVCache
 from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.attention.varlen import VarlenAttention
 
@@ -62,14 +63,17 @@ def test_each_token_attends_to_the_best_keys_on_its_own_path(device, tree, size,
 @pytest.mark.parametrize("size", [1, 3])
 def test_a_cache_gives_what_the_whole_sequence_gives(size):
     inputs, heads = drawn_inputs(20), torch.randn(3, 20, 2, 8)
-    rule, caches = Indexer(0, 6, torch.randn(size, 4) if size > 1 else None), {0: KVCache(20)}
+    rule, cache = Indexer(0, 6, torch.randn(size, 4) if size > 1 else None), KVCache(20)
 
     def attend(attention, *parts):
         selection = select(rule, attention, *parts[3:])
         return attention(0, *(each.transpose(0, 1) for each in parts[:3]), selection=selection)
 
     steps = zip(*(each.split([4, 1, 6, 1, 1, 7]) for each in (*heads, *inputs)), strict=True)
-    parts = [attend(SegmentAttention([Segment(len(step[0]))], caches=caches), *step) for step in steps]
+    parts, slots = [], torch.randperm(20).numpy()
+    for step, end in zip(steps, [4, 5, 11, 12, 13, 20], strict=True):
+        attention = CachedAttention([Segment(len(step[0]))], [CachePath(cache, slots[:end])], torch.device("cpu"))
+        parts.append(attend(attention, *step))
     torch.testing.assert_close(torch.cat(parts), attend(VarlenAttention([Segment(20)]), *heads, *inputs))
 
 

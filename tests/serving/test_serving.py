@@ -217,7 +217,7 @@ def test_generation_stops_when_the_client_disconnects(server, gate, stream):
     connection.close()
     until(lambda: not server.worker._tasks)
     gate.release(1000)
-    until(lambda: not any(generator.running for generator in server.worker._generators.values()))
+    until(lambda: not server.worker._generator.requests)
     assert answer(send(server, HELLO))[0] == 200
     assert task.stream.tokens <= 4
 

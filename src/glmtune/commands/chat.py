@@ -39,7 +39,10 @@ class Chat:
                 texts = (options.prompt, setup.system or "", setup.prompt_prefix or "")
                 length = min(len("".join(texts).encode()) + _TEMPLATE_TOKENS, length)
             generation = Generation(prompt_shape(setup, length), options.max_new_tokens, options.num_beams)
-            self._model = setup.load(fit(setup.job(generation=generation), options, options.dtype).plan)
+            self._fitted = fit(setup.job(generation=generation), options, options.dtype)
+            self._model = setup.load(self._fitted.plan)
+        self._cache_tokens = generation.cache_tokens(self._model.plan)
+        self._generator: Generator | None = None
         self._detokenizer = IncrementalDetokenizer(setup.template)
         self.history: list[Message] = []
 
@@ -52,17 +55,24 @@ class Chat:
         if shortened:
             log.warning("The chat is too long, so the model sees %d tokens of it. See --max-length.", len(prompt))
         stream = Stream(self._detokenizer, prompt, options, setup.position_limit, len(self.history))
-        generator = Generator(self._model)
-        generator.add(stream)
-        with managing_memory(options, _LESS_MEMORY), self._model.evaluating():
-            while generator.running:
-                generator.step()
-                if show:
-                    show(stream.delta, not generator.running)
+        with managing_memory(options, _LESS_MEMORY), self._fitted.fastest_allocator(), self._model.evaluating():
+            self._run(stream, show)
         if not stream.stopped:
             log.info("The reply was cut off after %d tokens. See --max-new-tokens.", stream.tokens)
         self.history += [asked, Message("assistant", stream.text)]
         return stream.text
+
+    def _run(self, stream: Stream, show: Callable[[str, bool], None] | None) -> None:
+        generator = self._generator or Generator([self._model], self._cache_tokens)
+        self._generator = None  # Its cache serves the next turn only if this one is not interrupted.
+        generator.add(stream)
+        while generator.requests:
+            has_moved_on = generator.step()
+            if stream.error:
+                raise stream.error
+            if show and has_moved_on:
+                show(stream.delta, bool(stream.reply))
+        self._generator = generator
 
 
 def run(options: ChatOptions) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def open_server(options: ServeOptions) -> Iterator["Server"]:
     with bind(options) as listener, managing_memory(options, _LESS_MEMORY):
         setups = _open_models(options)
         *tuned, base = setups.values()
-        plan = _plan(tuned, base, options)
+        plan, cache_tokens = _plan(tuned, base, options)
         loaded = base.load(plan)
         models = [*(_load_adapter(loaded, setup) for setup in tuned), loaded]
         served = {
@@ -55,7 +55,7 @@ def open_server(options: ServeOptions) -> Iterator["Server"]:
             )
             for (name, each), model in zip(setups.items(), models, strict=True)
         }
-        yield Server(listener, served, plan.generation_batch_size, options)
+        yield Server(listener, served, cache_tokens, options)
 
 
 def _open_models(options: ServeOptions) -> dict[str, Setup]:
@@ -105,11 +105,13 @@ def _without_adapter(tuned: Setup, options: ModelOptions) -> Setup:
     return Setup(options.model_copy(update={"template": tuned.template.name}) if told else options, model=model)
 
 
-def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> Plan:
-    """Plan for the most demanding adapter, and check that the others' weights fit too."""
+def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> tuple[Plan, int]:
+    """Plan for the most demanding adapter, and check that the others' weights fit too. Also return the cache's size."""
 
     def size(setup: Setup) -> int:
-        return 4 * sum(tensor.numel() for tensor in setup.adapter.tensors.values()) if setup.adapter else 0
+        values = sum(tensor.numel() for tensor in setup.adapter.tensors.values()) if setup.adapter else 0
+        # A P-tuning prefix is held as weights, as their output, and in the cache.
+        return 4 * values * (3 if setup.job().method().prefix_length else 1)
 
     planned = max(
         tuned, key=lambda each: (not each.job().method().allows_half_precision_weights, size(each)), default=base
@@ -123,7 +125,7 @@ def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> Plan:
         if needed > fitted.room.limit:
             limit = f"{fitted.room.source} is {show_size(fitted.room.limit)}"
             raise InputError(f"With all its adapters the server needs {show_size(needed)}, and {limit}.", _LESS_MEMORY)
-    return fitted.plan
+    return fitted.plan, generation.cache_tokens(fitted.plan)
 
 
 def _load_adapter(base: TunedModel, setup: Setup) -> TunedModel:

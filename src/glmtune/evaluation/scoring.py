@@ -3,17 +3,15 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from glmtune.core.chat.reasoning import THINK, Parts, split_reasoning
 from glmtune.core.chat.template import Template
 from glmtune.core.config.options import DecodingOptions
 from glmtune.core.errors import RunError
 from glmtune.core.example import Example
-from glmtune.core.plan import Plan
 from glmtune.core.system.progress import Progress
 from glmtune.data.batching.packing import micro_batches
-from glmtune.devices.out_of_memory import retry_on_oom
 from glmtune.distributed.context import DistributedContext
 from glmtune.engines.eval_loss import distributed_mean_loss
 from glmtune.evaluation.metrics import text_metrics
@@ -61,21 +59,10 @@ def score(
     # Replicas divide the prompts, but the ranks of a sharded model must generate the same tokens together.
     ways = 1 if model.plan.layout.in_lockstep else world.size
     first, last = (len(prompts) * (world.rank % ways + end) // ways for end in (0, 1))
-    own: list[Reply] = []
-
-    def next_batch() -> list[Reply]:
-        start = first + len(own)
-        batch = prompts[start : min(start + model.plan.generation_batch_size, last)]
-        return decoding.generate(model, template, batch, options, position_limit, start)
-
-    def halved() -> Plan | None:
-        size = min(model.plan.generation_batch_size, last - first - len(own)) // 2
-        return replace(model.plan, generation_batch_size=size) if size and not model.plan.layout.in_lockstep else None
-
     with Progress("generating", last - first) as progress:
-        while first + len(own) < last:
-            own += retry_on_oom(next_batch, "generation", model, halved)
-            progress.update(len(own))
+        batch_size = model.plan.generation_batch_size
+        settings = options, position_limit, first, batch_size, progress.update
+        own = decoding.generate(model, template, prompts[first:last], *settings)
     replies = [reply for each in world.gather("the replies", own)[:ways] for reply in each]
     parts = [_split(reply, prompt, template) for reply, prompt in zip(replies, prompts, strict=True)]
     return Outputs(loss, parts, [reply.stopped for reply in replies])

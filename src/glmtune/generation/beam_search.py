@@ -11,6 +11,9 @@ from glmtune.generation.sampling import apply_penalties
 class BeamSearch:
     def __init__(self, template: Template, options: DecodingOptions, max_new_tokens: int) -> None:
         self._template, self._options, self._max_new_tokens = template, options, max_new_tokens
+        self.restart()
+
+    def restart(self) -> None:
         self._totals = [0.0]  # Each beam's summed log-probability.
         self._finished: list[tuple[float, Reply]] = []  # Best first.
 
@@ -22,12 +25,11 @@ class BeamSearch:
         # Enough candidates that `width` go on even if each beam's best ones are all stop tokens.
         totals, places = torch.topk(scores.flatten(), min((1 + len(template.stop_ids)) * width, scores.numel()))
         children: list[Continuation] = []
-        self._totals, extended = [], set()
+        self._totals = []
         for rank, (total, place) in enumerate(zip(totals.tolist(), places.tolist(), strict=True)):
             parent, token = divmod(place, scores.shape[1])
             if token not in template.stop_ids:
-                children.append(beams[parent].followed_by(token, template, fork=parent in extended))
-                extended.add(parent)
+                children.append(beams[parent].followed_by(token))
                 self._totals.append(total)
             elif rank < width:
                 self._finish(total, Reply(beams[parent].ids, stopped=True))

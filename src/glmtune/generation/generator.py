@@ -1,67 +1,161 @@
 """The token loop, with continuous batching: requests join and leave between any two steps."""
 
+import gc
+import logging
+import traceback
+from collections.abc import Sequence
+
 import torch
 
-from glmtune.core.chat.template import Template
-from glmtune.core.config.options import DecodingOptions
-from glmtune.core.example import Example
-from glmtune.generation.beam_search import BeamSearch
+from glmtune.core.errors import RunError
+from glmtune.devices.out_of_memory import is_out_of_memory
 from glmtune.generation.continuation import Continuation, Reply, next_logits
-from glmtune.generation.sampling import PLAIN, Sampler, Steering
+from glmtune.generation.request import Request
+from glmtune.generation.sampling import choose_tokens
+from glmtune.generation.scheduler import Row, Scheduler
 from glmtune.methods.tuned import TunedModel
-from glmtune.ops.attention.kv_cache import KVCache
 
-
-class Request:
-    """A prompt to answer, and how to decode it. `reply` is set when it finishes."""
-
-    def __init__(
-        self,
-        template: Template,
-        prompt: Example,
-        options: DecodingOptions,
-        position_limit: int | None,
-        number: int = 0,
-        steering: Steering = PLAIN,
-    ) -> None:
-        """Sampling is seeded by `options.seed` and `number`."""
-        self.prompt, self.uses_beams = prompt, options.num_beams > 1
-        self.reply: Reply | None = None
-        position = int(prompt.positions[:, -1] @ template.position_step)
-        limit = min(options.max_new_tokens, position_limit - position) if position_limit else options.max_new_tokens
-        self.max_length, settings = len(prompt) + limit, (template, options, limit)
-        self.sampler = None if self.uses_beams else Sampler(*settings, number, prompt, steering)
-        self._decoder = self.sampler or BeamSearch(*settings)
-
-    def advance(self, sequences: list[Continuation], logits: torch.Tensor) -> list[Continuation]:
-        result = self._decoder.advance(sequences, logits)
-        if isinstance(result, Reply):
-            self.reply, result = result, []
-        return result
+log = logging.getLogger(__name__)
 
 
 class Generator:
-    """Runs requests on one model, and owns their key-value caches. The caller decides how many fit in memory."""
+    """Runs requests on a model, or on several adapters of one, in a cache of fixed size.
 
-    def __init__(self, model: TunedModel) -> None:
-        self._model = model
-        self.running: dict[Request, list[Continuation]] = {}
+    Its cache outlives the requests, so make a new generator after a change of weights, or after an interrupted step.
+    """
 
-    def add(self, request: Request) -> None:
-        cache = KVCache(self._model.prefix_length + request.max_length)
-        self.running[request] = [Continuation(request.prompt, cache)]
+    def __init__(
+        self,
+        models: Sequence[TunedModel],
+        cache_tokens: int,
+        batch_size: int | None = None,
+        keeps_replies: bool = True,
+    ) -> None:
+        """Up to `batch_size` requests (default: the plan's) run at once, if they fit in `cache_tokens`.
 
-    def step(self) -> None:
-        """Give every running request a token, inside `model.evaluating()`. After an error, they must be aborted."""
-        running = list(self.running.items())
-        logits = next_logits(self._model, [each for _, sequences in running for each in sequences])
-        if not any(request.uses_beams for request in self.running):
-            logits = logits.cpu()  # One transfer, not one for each sampler.
-        for (request, sequences), rows in zip(running, logits.split([len(own) for _, own in running]), strict=True):
-            self.running[request] = request.advance(sequences, rows)
-            if request.reply:
-                del self.running[request]
+        A request that alone needs more gets a larger cache when its turn comes: callers limit the lengths.
+        `keeps_replies` leaves replies in the cache too, for dialogues.
+        """
+        self._models, self._keeps_replies = models, keeps_replies
+        capacity = cache_tokens + sum(model.prefix_length for model in models)
+        self._planned = batch_size or models[0].plan.generation_batch_size, capacity
+        self._scheduler = Scheduler(*self._planned)
+        self.requests: dict[Request, Row] = {}
+        """Those that have not finished, whether they run or wait."""
+
+    def add(self, request: Request, model: TunedModel | None = None) -> None:
+        """Queue a request for one of the models (default: the first)."""
+        if not self.requests:
+            self._restore_size()
+        self.requests[request] = row = Row(request, model or self._models[0])
+        self._scheduler.waiting.append(row)
 
     def abort(self, request: Request) -> None:
-        """Drop a request and free its cache, if it is still running."""
-        self.running.pop(request, None)
+        """Drop a request and free its cache, if it has not finished."""
+        if row := self.requests.pop(request, None):
+            self._scheduler.remove(row)
+
+    def step(self) -> list[Request]:
+        """Give every running request a token, inside each model's `evaluating()`. Return those that moved on or failed.
+
+        A failure is that request's `error`, and the others go on. Only a sharded model raises, since its ranks could
+        not agree on what to do. When memory runs out, the next step tries again with fewer requests.
+        """
+        scheduler = self._scheduler
+        continuing = set(scheduler.running)
+        scheduler.schedule()
+        batches: dict[object, list[Row]] = {}
+        for row in scheduler.running:
+            batches.setdefault(row if row.is_isolated and row not in continuing else row.model, []).append(row)
+        changed: list[Request] = []
+        try:
+            while batches:
+                rows = batches.pop(next(iter(batches)))
+                changed += self._advance(rows)
+        except Exception as error:
+            if self._models[0].plan.layout.in_lockstep:
+                raise
+            unfinished = [row for row in scheduler.running if row in rows or row.sequences[0].uncached]
+            scheduler.preempt(unfinished)
+            traceback.clear_frames(error.__traceback__)  # They hold the failed pass's tensors.
+            changed += self._recover([row for row in rows if row in unfinished], len(unfinished), error)
+        return changed
+
+    def _advance(self, rows: list[Row]) -> list[Request]:
+        logits = next_logits(rows[0].model, [sequence for row in rows for sequence in row.sequences])
+        is_finite = logits.sum(dim=1).isfinite().tolist()
+        sampled: dict[Row, int] = {}
+        outcomes: dict[Row, int | list[Continuation] | Reply | RunError] = {}
+        broken, end = [], 0
+        for row in rows:
+            own = slice(end, end := end + len(row.sequences))
+            if not all(is_finite[own]):
+                broken.append(row)
+            elif search := row.request.beam_search:
+                try:
+                    outcomes[row] = search.advance(row.sequences, logits[own])
+                except RunError as error:
+                    outcomes[row] = error
+            else:
+                sampled[row] = own.start
+        if samplers := [sampler for row in sampled if (sampler := row.request.sampler)]:
+            chosen = choose_tokens(samplers, logits if len(sampled) == end else logits[list(sampled.values())])
+            outcomes.update(zip(sampled, chosen, strict=True))
+        for row, outcome in outcomes.items():
+            self._apply(row, outcome)
+        return [row.request for row in outcomes] + (self._drop_broken(broken) if broken else [])
+
+    def _apply(self, row: Row, outcome: int | list[Continuation] | Reply | RunError) -> None:
+        if isinstance(outcome, RunError):
+            self._fail(row, outcome)
+            return
+        if not isinstance(outcome, Reply):
+            row.sequences = [row.sequences[0].followed_by(outcome)] if isinstance(outcome, int) else outcome
+        try:
+            row.request.accept(outcome if isinstance(outcome, Reply) else None)
+        except Exception as error:
+            self._fail(row, error)
+            return
+        if row.request.reply:
+            if self._keeps_replies:
+                self._scheduler.keep_reply(row)
+            self.abort(row.request)
+
+    def _drop_broken(self, rows: list[Row]) -> list[Request]:
+        """Fail the rows whose logits are not finite. One that reused a prefix may be another's victim: retry it."""
+        self._scheduler.preempt(rows)
+        failed = [row for row in rows if not row.request.cached_tokens]
+        for row in rows:
+            row.is_isolated = True
+        for row in failed:
+            self._fail(row, RunError("The model's logits are not finite.", "Try --dtype bfloat16 or float32."))
+        return [row.request for row in failed]
+
+    def _recover(self, rows: list[Row], preempted: int, error: Exception) -> list[Request]:
+        """Decide how the rows of a failed pass, which wait again, are retried. Return those that are not."""
+        scheduler = self._scheduler
+        if is_out_of_memory(error):
+            running, needed = preempted + len(scheduler.running), max(row.slots_needed for row in rows)
+            if running > 1 or scheduler.capacity > needed:
+                scheduler.resize(max(running // 2, 1), max(scheduler.capacity // 2, needed) if running > 1 else needed)
+                gc.collect()
+                torch.cuda.empty_cache()
+                message = "Memory ran out in generation. Nothing is lost: it is redone with %d replies at a time."
+                log.warning(message, scheduler.rows)
+                return []
+            self._restore_size()  # This request was the cause.
+        elif len(rows) > 1:
+            for row in rows:
+                row.is_isolated = True
+            return []
+        for row in rows:
+            self._fail(row, error)
+        return [row.request for row in rows]
+
+    def _fail(self, row: Row, error: Exception) -> None:
+        row.request.reply, row.request.error = None, error
+        self.abort(row.request)
+
+    def _restore_size(self) -> None:
+        if (self._scheduler.rows, self._scheduler.capacity) != self._planned:
+            self._scheduler.resize(*self._planned)

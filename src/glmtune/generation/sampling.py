@@ -14,7 +14,7 @@ from glmtune.core.config.options import DecodingOptions, flag
 from glmtune.core.errors import RunError
 from glmtune.core.example import Example
 from glmtune.generation.constraints.constraint import Constraint
-from glmtune.generation.continuation import Continuation, Reply
+from glmtune.generation.continuation import Reply
 
 log = logging.getLogger(__name__)
 
@@ -73,13 +73,6 @@ class Sampler:
     def takes_likeliest(self) -> bool:
         """Whether the next token is simply the one with the highest logit."""
         return not self._needs_scores and len(self.ids) >= self._options.min_new_tokens
-
-    def advance(self, sequences: list[Continuation], logits: torch.Tensor) -> list[Continuation] | Reply:
-        """Choose the next token. Return the sequences that go on, or the finished reply."""
-        [outcome] = choose_tokens([self], logits)
-        if isinstance(outcome, RunError):
-            raise outcome
-        return outcome if isinstance(outcome, Reply) else [sequences[0].followed_by(outcome, self._template)]
 
     def choose(self, logits: torch.Tensor) -> int:
         """Choose the next token from one row of logits on the CPU, which draws the same tokens for any device."""

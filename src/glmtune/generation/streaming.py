@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from glmtune.core.config.options import DecodingOptions
 from glmtune.core.example import Example
-from glmtune.generation.continuation import Continuation, Reply
+from glmtune.generation.continuation import Reply
 from glmtune.generation.detokenizer import IncrementalDetokenizer
-from glmtune.generation.generator import Request
+from glmtune.generation.request import Request
 
 
 class Stream(Request):
@@ -32,15 +30,15 @@ class Stream(Request):
     def stopped(self) -> bool:
         return self.reply is not None and self.reply.stopped
 
-    def advance(self, sequences: list[Continuation], logits: torch.Tensor) -> list[Continuation]:
-        sequences = super().advance(sequences, logits)
+    def accept(self, reply: Reply | None) -> None:
+        super().accept(reply)
         if self.reply:
             ids = self.reply.ids
             text = self._detokenizer.whole(ids) if self.stopped else self._detokenizer.truncated(ids)
-        elif self.uses_beams:  # Any beam may yet win, so there is no text until the end.
-            return sequences
-        else:
-            text = self._detokenizer.settled(ids := sequences[0].ids)
+        elif self.sampler:
+            text = self._detokenizer.settled(ids := self.sampler.ids)
+        else:  # Any beam may yet win, so there is no text until the end.
+            return
         self.tokens = len(ids) + self.stopped
         if found := [text.index(stop) for stop in self._stop_strings if stop in text]:
             text, self.reply = text[: min(found)], Reply(ids, stopped=True)
@@ -48,7 +46,6 @@ class Stream(Request):
             text = text[: min((_partial_match(stop, text) for stop in self._stop_strings), default=None)]
         self.delta = text[len(self.text) :]
         self.text += self.delta
-        return sequences
 
 
 def _partial_match(stop: str, text: str) -> int:

@@ -18,7 +18,8 @@ from glmtune.methods.lora.token_rows import EmbeddingRows
 from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
 from glmtune.models.loading.weight_store import ResidentWeights, WeightStore
-from glmtune.ops.attention.kv_cache import KVCache
+from glmtune.ops.attention.cached import CachedAttention
+from glmtune.ops.attention.kv_cache import CachePath
 from glmtune.ops.attention.registry import ATTENTION
 from glmtune.ops.attention.segments import KeysValues, SegmentAttention
 from glmtune.ops.chunked_head import ChunkedHead
@@ -121,8 +122,9 @@ class TunedModel:
                 tables.update(module.parameters(recurse=False))
         return tables
 
-    def hidden_states(self, batch: Batch, caches: Mapping[int, KVCache] | None = None) -> Tensor:
-        attention = self._attention(batch, caches)
+    def hidden_states(self, batch: Batch, paths: Sequence[CachePath] = ()) -> Tensor:
+        """In generation, `paths` has each segment's place in the cache."""
+        attention = self._attention(batch, paths)
         self.network.checkpointed_layers = self.plan.checkpointed_layers
         with self._autocast():
             return self.placement.run(lambda: self.network.hidden_states(batch, attention))
@@ -183,11 +185,11 @@ class TunedModel:
         else:
             self._method.save_settings(folder)
 
-    def _attention(self, batch: Batch, caches: Mapping[int, KVCache] | None) -> SegmentAttention:
+    def _attention(self, batch: Batch, paths: Sequence[CachePath]) -> SegmentAttention:
         prefix = self._prefix() if self._fixed_prefix is None else self._fixed_prefix
-        if not caches:
+        if not paths:
             return self.attention_kernel(batch.segments, prefix, target_device=self.plan.device)
-        return SegmentAttention(batch.segments, prefix, caches, self.plan.device)
+        return CachedAttention(batch.segments, paths, self.device, prefix)
 
     def _set_training(self, training: bool) -> None:
         for module in self._with_dropout:

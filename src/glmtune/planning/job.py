@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from glmtune.core.config.options import MethodOptions, TrainOptions
+from glmtune.core.plan import Plan
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.registry import make_method
@@ -18,6 +19,13 @@ class Generation:
     beams: int = 1
     replies: int = 1
     """The most replies wanted at once."""
+    mean_prompt_tokens: int | None = None
+    """Given this, the cache holds one longest prompt among mean ones. Longer ones then run fewer at a time."""
+
+    def cache_tokens(self, plan: Plan) -> int:
+        """The size of the generator's cache."""
+        others = (plan.generation_batch_size - 1) * ((self.mean_prompt_tokens or self.prompt.tokens) + self.new_tokens)
+        return self.beams * (self.prompt.tokens + self.new_tokens + others)
 
 
 @dataclass(frozen=True)

@@ -46,12 +46,12 @@ def bind(options: ServeOptions) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(
-        self, listener: socket.socket, models: Mapping[str, ServedModel], batch_size: int, options: ServeOptions
+        self, listener: socket.socket, models: Mapping[str, ServedModel], cache_tokens: int, options: ServeOptions
     ):
         self._listener, self.names = listener, list(models)
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        self.worker = Worker([served.model for served in models.values()], batch_size, options.max_queue)
+        self.worker = Worker([served.model for served in models.values()], cache_tokens, options.max_queue)
         config = uvicorn.Config(
             make_app(models, self.worker, options),
             lifespan="off",

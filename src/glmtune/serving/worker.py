@@ -3,14 +3,13 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import torch
-
 from glmtune.core.errors import first_line
 from glmtune.generation.generator import Generator
+from glmtune.generation.request import Request
 from glmtune.generation.streaming import Stream
 from glmtune.methods.tuned import TunedModel
 from glmtune.serving.errors import ApiError
@@ -31,11 +30,12 @@ class Task:
 
 
 class Worker:
-    def __init__(self, models: Collection[TunedModel], batch_size: int, max_queue: int) -> None:
-        self._generators = {model: Generator(model) for model in models}  # Used only on the worker's thread.
-        self._batch_size, self._capacity = batch_size, batch_size + max_queue
+    def __init__(self, models: Sequence[TunedModel], cache_tokens: int, max_queue: int) -> None:
+        self._models, self._cache_tokens = models, cache_tokens
+        self._generator = Generator(models, cache_tokens)  # Used only on the worker's thread.
+        self._capacity = models[0].plan.generation_batch_size + max_queue
         self._tasks: deque[Task] = deque()
-        """Open requests, oldest first. The first `batch_size` are running."""
+        """Open requests, oldest first."""
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="glmtune-worker", daemon=True)
@@ -71,7 +71,7 @@ class Worker:
     def _work(self) -> None:
         try:
             with ExitStack() as evaluating:  # Here, because gradient mode is thread-local.
-                for model in self._generators:
+                for model in self._models:
                     evaluating.enter_context(model.evaluating())
                 while self._step():
                     pass
@@ -83,42 +83,40 @@ class Worker:
 
     def _step(self) -> bool:
         with self._changed:
-            # An aborted task may still hold a cache.
-            is_busy = any(generator.running for generator in self._generators.values())
-            self._changed.wait_for(lambda: is_busy or self._tasks or self._closed)
+            # An aborted task may still hold its part of the cache.
+            self._changed.wait_for(lambda: self._generator.requests or self._tasks or self._closed)
             if self._closed:
                 return False
-            running = list(self._tasks)[: self._batch_size]
-        for generator in self._generators.values():
-            for aborted in generator.running.keys() - {task.stream for task in running}:
-                generator.abort(aborted)
-        for model in dict.fromkeys(task.model for task in running):
-            self._advance(self._generators[model], [task for task in running if task.model is model])
+            tasks: dict[Request, Task] = {task.stream: task for task in self._tasks}
+        for aborted in self._generator.requests.keys() - tasks.keys():
+            self._generator.abort(aborted)
+        for stream, task in tasks.items():
+            if stream not in self._generator.requests:
+                self._generator.add(stream, task.model)
+        try:
+            changed = self._generator.step()
+        except Exception as error:  # No one request's failure, so all fail. The server goes on.
+            self._generator, changed = Generator(self._models, self._cache_tokens), list(tasks)
+            for stream in changed:
+                stream.error = error
+        for stream in changed:
+            self._report(tasks[stream])
         return True
 
-    def _advance(self, generator: Generator, tasks: list[Task]) -> None:
-        for task in tasks:
-            if task.stream not in generator.running:
-                generator.add(task.stream)
-        try:
-            generator.step()
-        except Exception as error:  # Their caches are half updated, so these fail. The server goes on.
-            failure = f"Generation failed: {first_line(error)}"
-            log.warning("%s: %s", tasks[0].name, failure)
-            for task in tasks:
-                generator.abort(task.stream)
-                if self._remove(task):
-                    task.notify(ApiError(500, failure))
-            torch.cuda.empty_cache()
+    def _report(self, task: Task) -> None:
+        if task.stream.error:
+            failure = f"Generation failed: {first_line(task.stream.error)}"
+            log.warning("%s: %s", task.name, failure)
+            if self._remove(task):
+                task.notify(ApiError(500, failure))
             return
-        for task in tasks:
-            if task.stream.delta:
-                task.notify(task.stream.delta)
-            if task.stream.reply and self._remove(task):
-                self.replies += 1
-                self.tokens += task.stream.tokens
-                log.info("%s: %d tokens in, %d out.", task.name, len(task.stream.prompt), task.stream.tokens)
-                task.notify(None)
+        if task.stream.delta:
+            task.notify(task.stream.delta)
+        if task.stream.reply and self._remove(task):
+            self.replies += 1
+            self.tokens += task.stream.tokens
+            log.info("%s: %d tokens in, %d out.", task.name, len(task.stream.prompt), task.stream.tokens)
+            task.notify(None)
 
     def _remove(self, task: Task) -> bool:
         with self._changed:

@@ -13,7 +13,7 @@ from glmtune.core.batch import Batch
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.hf.blocks import sparse
-from glmtune.ops.attention.kv_cache import KVCache
+from glmtune.ops.attention.kv_cache import CachePath, KVCache
 from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.experts.routed import Experts
 
@@ -55,16 +55,17 @@ def test_some_or_all_paths_may_be_within_the_budget(current_model, model_type, b
 def test_greedy_replies_are_the_stock_ones(current_model, model_type):
     """The prompt is within the window and the indexer's budget, and the reply goes past them."""
     model, stock = build.tuned(current_model(model_type), "freeze"), parity.stock_model(current_model(model_type))
-    ids, caches, fed = list(range(40, 45)), {0: KVCache(32)}, 0
+    ids, cache, states, fed = list(range(40, 45)), KVCache(32), {}, 0
     wanted = stock.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False, eos_token_id=None)
     with model.evaluating():
         for _ in range(12):
             example = build.example_of(ids[fed:])
             example.positions[:] += fed
-            hidden, fed = model.hidden_states(Batch.of([example], model.device), caches), len(ids)
+            path = CachePath(cache, torch.arange(len(ids)).numpy(), states)
+            hidden, fed = model.hidden_states(Batch.of([example], model.device), [path]), len(ids)
             ids.append(int(model.logits(hidden[-1:]).argmax()))
     assert ids == wanted[0].tolist()
-    held = [(len(each), each.shape[2]) for pair in caches[0]._buffers.values() for each in pair]
+    held = [(len(each), each.shape[2]) for pair in cache.layers.values() for each in pair]
     assert sorted(held) == sorted(model.network.key_value_shapes())  # What the plan counts.
 
 

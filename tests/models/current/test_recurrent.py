@@ -15,7 +15,7 @@ from glmtune.core.example import causal_example
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.generation.decoding import generate
-from glmtune.ops.attention.kv_cache import KVCache
+from glmtune.ops.attention.kv_cache import CachePath, KVCache
 from glmtune.ops.recurrent import chunked
 
 from support import build, parity, tiny
@@ -76,8 +76,9 @@ def test_bfloat16_steps_and_caches_what_the_planner_counts(current_model, model_
     assert float(loss) == pytest.approx(parity.stock_mean_loss(parity.stock_model(folder), examples).item(), rel=0.01)
     assert all(weight.grad.isfinite().all() for weight in model.trainable.values())
     with model.evaluating():
-        model.hidden_states(Batch.of(examples[:1], model.device), {0: (cache := KVCache())})
-    held = sum(tensor.nbytes for entry in cache.recurrent.values() for tensor in entry)
+        path = CachePath(KVCache(len(examples[0])), torch.arange(len(examples[0])).numpy())
+        model.hidden_states(Batch.of(examples[:1], model.device), [path])
+    held = sum(tensor.nbytes for entry in path.states.values() for tensor in entry)
     assert held == model.network.recurrent_state_bytes(torch.bfloat16)
 
 

@@ -15,7 +15,8 @@ from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.hf.replay import Replay, probed_budget
 from glmtune.models.hf.support import Unsupported, declared_window
 from glmtune.models.network import ROUNDING
-from glmtune.ops.attention.kv_cache import KVCache
+from glmtune.ops.attention.cached import CachedAttention
+from glmtune.ops.attention.kv_cache import CachePath, KVCache
 from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.precision import in_float32, without_tf32
 
@@ -80,8 +81,10 @@ def _our_logits(network: CausalNetwork, replay: Replay, example: Example, other:
         packed, choices = run([_part(example, slice(start)), example]), replay.own_choices
         beside_other, choices_beside_other = run([other, example]), replay.own_choices
         forked = run([sibling, replace(example, shared=fork)])
-        cache = {0: KVCache(len(example))}
-        alone, decoded = (run([_part(example, span)], cache) for span in (slice(-1), slice(-1, None)))
+        # Scattered slots, so that the last token takes the kernel of a decoding batch.
+        whole = CachePath(KVCache(len(example)), np.roll(np.arange(len(example)), 1))
+        alone = run([_part(example, slice(-1))], replace(whole, slots=whole.slots[:-1]))
+        decoded = run([_part(example, slice(-1, None))], whole)
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -168,12 +171,11 @@ def _stock_logits(network: CausalNetwork, replay: Replay, example: Example, dtyp
     return torch.cat([_sampled_logits(network, hidden[:-1]), _sample(output)])
 
 
-def _logits(
-    network: CausalNetwork, replay: Replay, examples: list[Example], caches: dict[int, KVCache] | None = None
-) -> Tensor:
+def _logits(network: CausalNetwork, replay: Replay, examples: list[Example], path: CachePath | None = None) -> Tensor:
     batch = Batch.of(examples, network.device)
     replay.start_pass(batch.positions[0])
-    return _sampled_logits(network, network.hidden_states(batch, SegmentAttention(batch.segments, caches=caches)))
+    attention = CachedAttention(batch.segments, [path], network.device) if path else SegmentAttention(batch.segments)
+    return _sampled_logits(network, network.hidden_states(batch, attention))
 
 
 def _sampled_logits(network: CausalNetwork, hidden: Tensor) -> Tensor:

@@ -53,12 +53,12 @@ class Indexer:
         ZeRO 3 all ranks must call the same modules, however long their examples are.
         """
         lengths = [segment.length for segment in attention.segments]
-        tokens, is_sparse = sum(lengths), self._longest_path(attention) > self.dense_length
-        key, gate = keys(tokens if is_sparse or attention.caches else 1)
+        tokens, is_sparse = sum(lengths), attention.longest_path > self.dense_length
+        key, gate = keys(tokens if is_sparse or attention.paths else 1)
         query, weight = queries(tokens if is_sparse else 1)
-        if not is_sparse and not attention.caches:
+        if not is_sparse and not attention.paths:
             return None
-        paths = list(attention.along_paths(self.cache_key, key[None], gate[None]))
+        paths = attention.along_paths(self.cache_key, key[None], gate[None])  # A cache stores them now.
         if not is_sparse:
             return None
         places = key.new_full((tokens, self.dense_length), -1, dtype=torch.int32)
@@ -69,13 +69,6 @@ class Indexer:
                 if seen.shape[1] > self.dense_length:
                     self._choose(seen[0], gates[0], *own)
         return Selection(places, self.dense_length)
-
-    def _longest_path(self, attention: SegmentAttention) -> int:
-        ends: list[int] = []
-        for index, segment in enumerate(attention.segments):
-            cached = cache.length(self.cache_key) if (cache := attention.caches.get(index)) else 0
-            ends.append(segment.length + (cached or (0 if segment.parent is None else ends[segment.parent])))
-        return max(ends)
 
     def _choose(self, keys: Tensor, gates: Tensor, queries: Tensor, weights: Tensor, places: Tensor) -> None:
         """Fill `places` for one segment, whose tokens are the last of `keys`."""

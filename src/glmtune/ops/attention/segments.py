@@ -1,8 +1,8 @@
 """The attention mask: a token sees the P-tuning prefix, its segment's ancestors, and its own segment."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from glmtune.core.batch import Segment
-from glmtune.ops.attention.kv_cache import KVCache
+from glmtune.ops.attention.kv_cache import CachePath
 
 # cuDNN, the first choice on recent GPUs, compiles for 0.13 s at each new length.
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -37,27 +37,33 @@ class Selection(NamedTuple):
     dense_length: int
     """On a path of up to this many tokens every key is chosen, so the places are not read."""
 
+    def of(self, tokens: slice) -> "Selection":
+        return Selection(self.places[tokens], self.dense_length)
 
-class _Settings(NamedTuple):
+
+class Settings(NamedTuple):
     scale: float
-    dropout: float
-    window: int | None
-    softcap: float | None
-    sinks: Tensor | None
+    dropout: float = 0.0
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """A score for each head, which joins the softmax and has no value."""
+
+    @classmethod
+    def of(cls, query: Tensor, scale: float | None = None, **others: Any) -> "Settings":
+        return cls(query.shape[-1] ** -0.5 if scale is None else scale, **others)
 
 
 class SegmentAttention:
-    """Attention for one micro-batch, called by every layer.
+    """Attention for one micro-batch, called by every layer. It has no side effects, as checkpointing requires."""
 
-    Without `caches` it has no side effects, as gradient checkpointing requires. A segment that has a cache attends
-    to it and appends to it.
-    """
+    paths: Sequence[CachePath] = ()
+    """In generation, each segment's place in the cache."""
 
     def __init__(
         self,
         segments: Sequence[Segment],
         prefix: Sequence[KeysValues] = (),
-        caches: Mapping[int, KVCache] | None = None,
         target_device: torch.device | None = None,
     ) -> None:
         """`target_device` is the device to choose kernels for, if the tensors are elsewhere, as in a dry run."""
@@ -65,63 +71,58 @@ class SegmentAttention:
         self.segments = segments
         self._prefix = prefix
         self._prefix_length = prefix[0][0].shape[1] if prefix else 0
-        self.caches = caches or {}
         # The backward pass keeps every mask it was given, so layers share them.
         self._masks: dict[tuple[int, int, int | None, int, torch.dtype], Tensor] = {}
 
-    def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        scale: float | None = None,
-        dropout: float = 0.0,
-        window: int | None = None,
-        softcap: float | None = None,
-        sinks: Tensor | None = None,
-        selection: Selection | None = None,
-    ) -> Tensor:
+    @property
+    def longest_path(self) -> int:
+        """The most tokens that any token sees, without the P-tuning prefix."""
+        ends: list[int] = []
+        for segment in self.segments:
+            ends.append(segment.length + (0 if segment.parent is None else ends[segment.parent]))
+        return max(ends)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **named: Any) -> Tensor:
         """Take [heads or groups, tokens, head size] inputs, and return [tokens, heads, the values' head size].
 
-        `sinks` has a score for each head, which joins the softmax and has no value.
+        The `named` arguments are a `selection`, and any of the fields of `Settings`.
         """
-        dtype = value.dtype  # Under autocast, RoPE may have upcast the other two.
-        settings = _Settings(query.shape[-1] ** -0.5 if scale is None else scale, dropout, window, softcap, sinks)
+        selection: Selection | None = named.pop("selection", None)
+        dtype, settings = value.dtype, Settings.of(query, **named)  # Under autocast, RoPE may have upcast the others.
         prefix = (self._prefix[layer][0].to(dtype), self._prefix[layer][1].to(dtype)) if self._prefix else None
-        lengths = [segment.length for segment in self.segments]
-        queries = query.to(dtype).split(lengths, dim=1)
-        places = selection.places.split(lengths) if selection else ()
-        outputs = []
-        for index, visible in enumerate(self.along_paths(layer, key.to(dtype), value, prefix)):
-            if selection and visible[0].shape[1] > selection.dense_length:
-                output = self._attend_to_chosen(queries[index], *visible, places[index], settings)
-            else:
-                output = self._attend(queries[index], *visible, self.segments[index].causal, settings)
-            outputs.append(output.transpose(0, 1))
+        queries = query.to(dtype).split([segment.length for segment in self.segments], dim=1)
+        outputs, end = [], 0
+        paths = self.along_paths(layer, key.to(dtype), value, prefix)
+        for segment, own, visible in zip(self.segments, queries, paths, strict=True):
+            rows = slice(end, end := end + segment.length)
+            chosen = selection and selection.of(rows)
+            outputs.append(self._attend_segment(own, *visible, segment.causal, settings, chosen))
         return torch.cat(outputs)
 
     def along_paths(
         self, layer: int, key: Tensor, value: Tensor, prefix: KeysValues | None = None
     ) -> Iterator[KeysValues]:
-        """Yield each segment's keys and values behind its ancestors', and append them to its cache under `layer`."""
+        """Yield each segment's keys and values behind its ancestors'. A cache would keep them under `layer`."""
         lengths = [segment.length for segment in self.segments]
         # One split has one backward node; a slice for each segment would each allocate a full-size gradient.
         keys, values = key.split(lengths, dim=1), value.split(lengths, dim=1)
         seen: list[KeysValues] = []
         for index, segment in enumerate(self.segments):
-            cache = self.caches.get(index)
             before = prefix if segment.parent is None else seen[segment.parent]
             visible = keys[index], values[index]
-            if before is not None and not (cache and cache.length(layer)):
+            if before is not None:
                 visible = torch.cat([before[0], visible[0]], dim=1), torch.cat([before[1], visible[1]], dim=1)
-            if cache:
-                visible = cache.append(layer, *visible)
             seen.append(visible)
             yield visible
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: _Settings) -> Tensor:
+    def _attend_segment(
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: Settings, selection: Selection | None
+    ) -> Tensor:
+        if selection and key.shape[1] > selection.dense_length:
+            return self._attend_to_chosen(query, key, value, selection.places, settings).transpose(0, 1)
+        return self._attend(query, key, value, causal, settings).transpose(0, 1)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: Settings) -> Tensor:
         """Attend for one segment. Its tokens are the last keys, so a causal mask is aligned bottom right."""
         own, total, spared = query.shape[1], key.shape[1], self._prefix_length
         window = settings.window if causal and settings.window and total - spared > settings.window else None
@@ -148,7 +149,7 @@ class SegmentAttention:
         return output if output.shape[-1] == size else output[..., :size]
 
     def _attend_to_chosen(
-        self, query: Tensor, key: Tensor, value: Tensor, places: Tensor, settings: _Settings
+        self, query: Tensor, key: Tensor, value: Tensor, places: Tensor, settings: Settings
     ) -> Tensor:
         """Sparse attention for one segment. The backward pass builds each block's mask again, so none is kept."""
         assert not self._prefix and settings.sinks is None and settings.softcap is None and settings.window is None
@@ -167,7 +168,7 @@ class SegmentAttention:
             outputs.append(checkpoint(attend, *block, use_reentrant=False) if is_training else attend(*block))
         return torch.cat(outputs, dim=1)[..., :size]
 
-    def _for_fused_kernel(self, query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> Sequence[Tensor]:
+    def _for_fused_kernel(self, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Sequence[Tensor]:
         """Reshape the inputs so that SDPA does not fall back to its quadratic kernel. Sinks become the first key."""
         if settings.sinks is not None:
             query, key, value = _with_sink_key(query, key, value, settings.sinks.float() / settings.scale)
@@ -241,22 +242,22 @@ def _mask_of(places: Tensor, key: Tensor) -> Tensor:
     return mask.scatter_(1, places.long().remainder(total + 1), 0.0)[:, :total]
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, settings: _Settings) -> Tensor:
-    grouped = key.shape[0] != query.shape[0]
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, settings: Settings) -> Tensor:
+    return batched_sdpa(query[None], key[None], value[None], mask, causal, settings).squeeze(0)
+
+
+def batched_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, settings: Settings
+) -> Tensor:
+    """SDPA on [batch, heads or groups, tokens, head size] inputs. Of `settings`, it applies the scale and dropout."""
+    grouped = key.shape[1] != query.shape[1]
     with sdpa_kernel(_ALL_BUT_CUDNN) if query.is_cuda else nullcontext():
         return functional.scaled_dot_product_attention(
-            query[None],
-            key[None],
-            value[None],
-            mask,
-            settings.dropout,
-            causal,
-            scale=settings.scale,
-            enable_gqa=grouped,
-        ).squeeze(0)
+            query, key, value, mask, settings.dropout, causal, scale=settings.scale, enable_gqa=grouped
+        )
 
 
-def _attend_in_place(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: _Settings) -> Tensor:
+def _attend_in_place(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings) -> Tensor:
     """Attend without copying the keys: a group's heads are rows of one query. All the scores may be materialised.
 
     This is for one query, whose keys are in a cache, and for soft-capped scores, which no fused kernel computes.

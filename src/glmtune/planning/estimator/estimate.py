@@ -9,6 +9,9 @@ from glmtune.core.plan import Plan
 from glmtune.core.system.sizes import MIB
 from glmtune.data.batching.packing import split_concurrent, split_evenly
 from glmtune.devices import allocator, memory
+from glmtune.ops.attention.cached import KEYS_IN_A_CALL
+from glmtune.ops.attention.kv_cache import snapshots_for
+from glmtune.ops.attention.segments import MASKED_QUERIES
 from glmtune.planning.estimator.dry_run import DryRun, Timeline
 from glmtune.planning.estimator.memory_tracker import PARTS
 from glmtune.planning.estimator.sharding import RankMemory, rank_memory
@@ -101,16 +104,23 @@ class MemoryEstimator:
     def generating(self, plan: Plan, generation: Generation) -> Phase:
         dry_run, vocabulary = self.dry_run(plan), self.job.family.architecture.vocab_size
         prompt = replace(generation.prompt, targets=1)
-        together = max(min(plan.generation_batch_size, plan.micro_batch_tokens // prompt.tokens), 1)
-        reading = self._at_peak(plan, dry_run.scoring(plan, MicroBatch((prompt,) * together, False)))
-        # Beams keep their parents' caches until all have moved on, and a cache that grows is copied.
         sequences = generation.beams * plan.generation_batch_size
-        caches = 2 * sequences if generation.beams > 1 else sequences + 1
-        tokens = dry_run.model.prefix_length + prompt.tokens + generation.new_tokens
-        cached = caches * tokens * dry_run.key_value_width * plan.dtype.itemsize
-        if recurrent := dry_run.model.network.recurrent:  # Decoding holds one layer's new states beside the old.
-            state = dry_run.model.network.recurrent_state_bytes(plan.dtype)
-            cached += caches * state + sequences * state // len(recurrent)
+        # A pass fills its budget with prompts, or else holds a longer prompt or the decoding batch.
+        budget = min(plan.micro_batch_tokens, plan.generation_batch_size * prompt.tokens)
+        together, rest = divmod(max(budget, prompt.tokens, sequences), prompt.tokens)
+        batch = MicroBatch((prompt,) * together + (ExampleSize(rest, 1),) * bool(rest), False)
+        reading, network = self._at_peak(plan, dry_run.scoring(plan, batch)), dry_run.model.network
+        capacity = dry_run.model.prefix_length + generation.cache_tokens(plan)
+        token_bytes = dry_run.key_value_width * plan.dtype.itemsize
+        # Attention copies one layer's keys out of the cache, and masks a prompt's tokens behind a reused prefix.
+        longest = dry_run.model.prefix_length + prompt.tokens + generation.new_tokens
+        copied = min(sequences * longest, KEYS_IN_A_CALL * capacity) * token_bytes
+        cached = capacity * token_bytes + copied // max(len(network.layers) - len(network.recurrent), 1)
+        cached += min(prompt.tokens // 2, MASKED_QUERIES) * prompt.tokens * (plan.dtype.itemsize + 1)
+        if network.recurrent:  # A snapshot is made from a copy. Decoding holds one layer's new states beside the old.
+            state = network.recurrent_state_bytes(plan.dtype)
+            cached += (sequences + 2 * snapshots_for(plan.generation_batch_size)) * state
+            cached += sequences * state // len(network.recurrent)
         return replace(reading, optimizer=0, activations=reading.activations + cached, loss=12 * sequences * vocabulary)
 
     def _estimate(self, plan: Plan) -> MemoryEstimate:

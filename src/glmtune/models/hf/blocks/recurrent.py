@@ -89,19 +89,20 @@ def _sizes(block: Any) -> tuple[int, int, int, int]:
 def _recur(
     block: Any, mixed: Tensor, decay: Tensor, beta: Tensor, attention: SegmentAttention, device: torch.device
 ) -> Tensor:
-    segments, caches, layer = attention.segments, attention.caches, block.layer_idx
+    segments, paths, layer = attention.segments, attention.paths, block.layer_idx
     if not all(segment.causal for segment in segments):
         raise ValueError("A recurrent layer cannot read a bidirectional segment.")
-    cached = {index: entry for index, cache in caches.items() if (entry := cache.recurrent.get(layer))}
-    mixed, tails = block.conv1d(mixed, segments, {index: tail for index, (tail, _) in cached.items()}, [*caches])
+    cached = {index: entry for index, path in enumerate(paths) if (entry := path.states.get(layer))}
+    wanted = range(len(paths))
+    mixed, tails = block.conv1d(mixed, segments, {index: tail for index, (tail, _) in cached.items()}, wanted)
     key_heads, key_size, heads, value_size = _sizes(block)
     query, key, value = mixed.split([key_heads * key_size] * 2 + [heads * value_size], dim=1)
     by_head = zip((query, key, value, decay, beta), (key_heads, key_heads, heads, heads, heads), strict=True)
     inputs = DeltaInputs(*(each.reshape(len(each), count, -1) for each, count in by_head))
     initial = {index: state for index, (_, state) in cached.items()}
-    outputs, states = delta_rule(inputs, segments, initial, [*caches], device)
-    for cache, tail, state in zip(caches.values(), tails, states, strict=True):
-        cache.recurrent[layer] = tail, state
+    outputs, states = delta_rule(inputs, segments, initial, wanted, device)
+    for path, tail, state in zip(paths, tails, states, strict=True):
+        path.states[layer] = tail, state
     return outputs
 
 
