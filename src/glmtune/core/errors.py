@@ -22,7 +22,7 @@ class RunError(GlmtuneError):
 
 
 class Stopped(GlmtuneError):
-    """A signal stopped training. The same call resumes it."""
+    """A signal stopped the job. The same call resumes it."""
 
     def __init__(self, cause: str, remedy: str = "", signal_number: int = 2) -> None:
         super().__init__(cause, remedy)
@@ -35,6 +35,26 @@ class FailedOnOtherRank(SystemExit):
 
 class BadRecord(ValueError):
     """One record cannot be used. The reader collects these into one `InputError`."""
+
+
+class Tally:
+    """Counts items and keeps only the first few, to be shown in a message."""
+
+    def __init__(self, limit: int = 3) -> None:
+        self._limit, self._count = limit, 0
+        self._first: list[str] = []
+
+    def add(self, item: str) -> None:
+        self._count += 1
+        if self._count <= self._limit:
+            self._first.append(item)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __str__(self) -> str:
+        more = self._count - len(self._first)
+        return first_few(self._first, self._limit) + f" and {more} more" * (more > 0)
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

@@ -2,8 +2,10 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from glmtune.core.errors import InputError, nearest
 from glmtune.core.system.sizes import MIB
@@ -76,9 +78,17 @@ def json_text(value: Any) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    with replacing(path) as file:
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` once it is whole."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        with partial.open("wb") as file:
+            yield file
         sync(partial)
         partial.replace(path)
     finally:

@@ -6,10 +6,11 @@ from types import ModuleType
 from typing import Any
 
 from glmtune.core.errors import InputError, first_line
+from glmtune.core.storage.cells import Column, Number
 from glmtune.core.system.extras import import_extra
 from glmtune.data.formats.decompression import FREE_BYTES, MAX_RATIO, check_unpacked_size
 from glmtune.data.formats.json_files import parse, problem_in
-from glmtune.data.formats.records import MAX_CHARACTERS, TOO_LARGE, Number, ReadContext, Record, Unusable
+from glmtune.data.formats.records import MAX_CHARACTERS, TOO_LARGE, ReadContext, Record, Unusable
 from glmtune.data.formats.text_files import open_bytes
 
 _ROWS_AT_ONCE = 256
@@ -41,10 +42,12 @@ def read_arrow(reading: ReadContext) -> Iterator[Record]:
                 if len(batch) and batch.nbytes > len(batch) * _MAX_ROW_BYTES:
                     raise InputError(f"{reading.name}: a row after row {row} {TOO_LARGE}.", "Shorten or remove it.")
                 readers = {field.name: _reader(field.type, arrow.types) for field in batch.schema}
+                reading.columns = {field.name: Column(field.name, field.type) for field in batch.schema}
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
                     for fields in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
                         row += 1
-                        yield _record(fields, readers, f"{reading.name}:{row}")
+                        record = _record(fields, readers, f"{reading.name}:{row}")
+                        yield record._replace(stored=fields) if reading.reads_prompts else record
         except (arrow.ArrowException, OSError, OverflowError, RecursionError, ValueError) as error:
             raise InputError(
                 f"{reading.name} is cut off or damaged ({first_line(error)}).", "Copy or download it again."

@@ -26,6 +26,8 @@ def find_dialect(head: str, reading: ReadContext) -> Dialect | None:
         if header := known or likely_header(rows):
             uneven = sum(len(row.cells) != len(header.cells) for row in rows if row.line > header.line)
             rank = (0, header.line, -header.filled, uneven) if known else (1, header.filled < 2, uneven, header.line)
+            if known and reading.reads_prompts and header.filled < 2:  # It may be a title, above other separators.
+                rank = (0, ROWS_SEARCHED + header.line, -1, uneven)
             found.append((rank, Dialect(separator, header, known is not None)))
     return min(found, key=lambda each: each[0])[1] if found else None
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from glmtune.core.errors import InputError
-from glmtune.data.formats.records import MAX_CHARACTERS, MAX_LEVELS, TOO_DEEP, TOO_LARGE, Number, ReadContext, Record
+from glmtune.core.storage.cells import Number
+from glmtune.data.formats.records import MAX_CHARACTERS, MAX_LEVELS, TOO_DEEP, TOO_LARGE, ReadContext, Record
 from glmtune.data.formats.text_files import lines_of
 from glmtune.data.schemas.messages.roles import is_message, is_message_list
 

@@ -21,6 +21,9 @@ def has_split(folder: Path, split: str) -> bool:
 def read_pairs(reading: ReadContext) -> Iterator[Record]:
     """Read a pair, given either of its files."""
     paths = [reading.path.with_suffix(suffix) for suffix in PAIRED_SUFFIXES]
+    if reading.reads_prompts and not paths[1].exists():
+        yield from _read_sources(reading, paths[0])
+        return
     counts, has_surplus = [0, 0], False
     with open_text(reading, paths[0]) as sources, open_text(reading, paths[1]) as targets:
         for line, (source, target) in enumerate(zip_longest(lines_of(sources), lines_of(targets), fillvalue=""), 1):
@@ -36,3 +39,10 @@ def read_pairs(reading: ReadContext) -> Iterator[Record]:
             f"{paths[0]} has {counts[0]} lines, and {paths[1]} has {counts[1]}.",
             "Line n of one belongs to line n of the other. Look for a missing line, or a line feed within a text.",
         )
+
+
+def _read_sources(reading: ReadContext, path: Path) -> Iterator[Record]:
+    with open_text(reading, path) as sources:
+        for line, source in enumerate(lines_of(sources), 1):
+            origin = f"{reading.name}:{line}"
+            yield Record(origin, {}, TOO_LARGE) if source is None else Record(origin, {"source": source.strip()})

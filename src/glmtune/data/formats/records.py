@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from glmtune.core.storage.cells import Column
 from glmtune.data.settings import ReadSettings
 
 MAX_CHARACTERS = 2**24
@@ -15,10 +16,6 @@ TOO_LARGE = f"is over the limit of {MAX_CHARACTERS:,} characters for one record"
 TOO_DEEP = f"nested too deeply (the limit is {MAX_LEVELS} levels)"
 
 Fields = dict[str, Any]
-
-
-class Number(str):
-    """A number as it was written: a reply of 1.50 is not 1.5."""
 
 
 class AmbiguousCell(str):
@@ -39,6 +36,8 @@ class Unusable:
     """A value that spoils its record only if its column is used."""
 
     what: str
+    shown: str = ""
+    """What a spreadsheet shows in its place."""
 
 
 class Record(NamedTuple):
@@ -47,6 +46,8 @@ class Record(NamedTuple):
     problem: str | None = None
     bare: Any = None
     """The raw value of a non-object JSON record, for `--converter`."""
+    stored: Fields | None = None
+    """The values as the file has them, where `fields` are cleaned or converted. Only when reading prompts."""
 
 
 @dataclass
@@ -87,6 +88,14 @@ class ReadContext:
     share_done: Callable[[], float] = lambda: 0.0
     """Returns the fraction read. The reader sets it."""
     is_table: bool = False
+    is_prompt_header: Callable[[Sequence[str]], bool] | None = None
+    """Recognizes a header that has no reply. It is set when prompts are read, to be answered and copied."""
+    columns: dict[str, Column] = field(default_factory=dict)
+    """The columns of a table or of an Arrow file. The reader sets them."""
+
+    @property
+    def reads_prompts(self) -> bool:
+        return self.is_prompt_header is not None
 
     def follow(self, file: IO[bytes]) -> None:
         """Measure progress by the file's position."""

@@ -4,11 +4,14 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
+from glmtune.core.storage.cells import Column
 from glmtune.data.formats.records import AmbiguousCell, ReadContext, Record, Unusable
 
 ROWS_SEARCHED = 50
+_MAX_TITLE_ROWS = 3
 REPEATED_NAME = re.compile(r" \(column \d+\)$")
 # Only these are composed, because full NFC would also replace some Chinese characters and symbols.
 DECOMPOSED = re.compile(r".[\u0300-\u036f\u3099\u309a\u1161-\u11c2]+")
@@ -20,6 +23,8 @@ class Row(NamedTuple):
     line: int
     cells: Sequence[Cell]
     problem: str | None = None
+    stored: Sequence[Any] | None = None
+    """A workbook's values, where `cells` are the texts that it shows."""
 
     @property
     def texts(self) -> list[str]:
@@ -30,7 +35,7 @@ class Row(NamedTuple):
         return sum(map(bool, self.texts))
 
 
-def known_header(rows: Iterable[Row], reading: ReadContext) -> Row | None:
+def known_header(rows: Sequence[Row], reading: ReadContext) -> Row | None:
     """Find a header with known columns. Of consecutive ones, such as translations, take the last."""
     header = None
     for row in rows:
@@ -39,7 +44,20 @@ def known_header(rows: Iterable[Row], reading: ReadContext) -> Row | None:
             header = row
         elif row.filled and header:
             break
-    return header
+    return header or _prompt_header(rows, reading)
+
+
+def _prompt_header(rows: Sequence[Row], reading: ReadContext) -> Row | None:
+    """Find a header without a reply. One word shows it, which a cell may hold too, so only titles may be above it."""
+    top = [row for row in rows if row.filled][: _MAX_TITLE_ROWS + 1]
+    found = [
+        row
+        for number, row in enumerate(top)
+        if reading.is_prompt_header
+        and all(above.filled < max(row.filled, 2) for above in top[:number])
+        and reading.is_prompt_header(_names(row))
+    ]
+    return max(found, key=lambda row: row.filled, default=None)
 
 
 def likely_header(rows: Sequence[Row]) -> Row | None:
@@ -55,11 +73,14 @@ def _has_initials(row: Row) -> bool:
 
 def read_table(rows: Iterable[Row], header: Row, name: str, reading: ReadContext) -> Iterator[Record]:
     names, titles = _names(header), header.texts[: len(_names(header))]
-    reading.is_table = True
+    reading.is_table, reading.columns = True, dict(zip(names, map(Column, titles), strict=True))
     for row in rows:
         origin, texts = f"{name}:{row.line}", row.texts
-        if row.line == header.line or not (row.problem or any(texts)):
+        # With one column, a row of one empty cell is a record whose prompt is empty.
+        is_blank = not any(texts) and not (reading.reads_prompts and len(names) == len(texts) == 1)
+        if row.line == header.line or (is_blank and not row.problem):
             continue
+        stored = _stored(row, names) if reading.reads_prompts else None
         if row.line < header.line:
             reading.notes.count("Rows above the header are not used", origin)
         elif row.problem:
@@ -68,12 +89,21 @@ def read_table(rows: Iterable[Row], header: Row, name: str, reading: ReadContext
             yield Record(origin, {}, "is a Markdown code fence, not a row")
         elif any(texts[len(names) :]):
             cause = f"has a cell to the right of the last column, {names[-1]!r}; a text with a separator needs quotes"
-            yield Record(origin, {}, cause)
+            yield Record(origin, {}, cause, stored=stored)
         elif texts[: len(names)] == titles:
             reading.notes.count("Rows that repeat the header are not used", origin)
         else:
             cells = zip(names, row.cells, strict=False)
-            yield Record(origin, {column: _cleaned(cell, origin, reading) for column, cell in cells})
+            yield Record(origin, {column: _cleaned(cell, origin, reading) for column, cell in cells}, stored=stored)
+
+
+def _stored(row: Row, names: list[str]) -> dict[str, Any]:
+    """The row's values by column. Cells to the right of the header get a column of their own."""
+    values = [each.shown if isinstance(each, Unusable) else each for each in row.stored or row.cells]
+    beyond = enumerate(values[len(names) :], start=len(names) + 1)
+    return dict(zip_longest(names, values[: len(names)], fillvalue="")) | {
+        f"(column {number})": value for number, value in beyond if value
+    }
 
 
 def _names(header: Row) -> list[str]:

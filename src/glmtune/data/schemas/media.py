@@ -7,7 +7,8 @@ from typing import Any
 
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.errors import BadRecord
-from glmtune.data.formats.records import Fields, Notes, Number
+from glmtune.core.storage.cells import Number
+from glmtune.data.formats.records import Fields, Notes
 from glmtune.data.schemas.values import unpacked
 
 _KIND = "image|img|picture|photo|audio|video|图片|图像|音频|视频"

@@ -6,8 +6,9 @@ import warnings
 from typing import Any
 
 from glmtune.core.errors import BadRecord
+from glmtune.core.storage.cells import Number
 from glmtune.data.formats.json_files import parse, problem_in
-from glmtune.data.formats.records import TOO_DEEP, Number, Unusable
+from glmtune.data.formats.records import TOO_DEEP, Unusable
 
 _MAX_PYTHON_CHARACTERS = 2**20
 

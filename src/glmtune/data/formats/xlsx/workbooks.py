@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.parsers.expat import ExpatError
 
 from glmtune.core.errors import InputError, first_few, first_line
+from glmtune.core.storage.cells import Formatted
 from glmtune.core.system.messages import escape_line
 from glmtune.data.formats.records import MAX_CHARACTERS, TOO_LARGE, AmbiguousCell, ReadContext, Record, Unusable
 from glmtune.data.formats.tables import ROWS_SEARCHED, Cell, Row, known_header, likely_header, read_table
@@ -19,6 +20,7 @@ from glmtune.data.formats.xlsx.number_formats import NotReproducible, is_date, s
 from glmtune.data.formats.xlsx.sheet_xml import Package, StoredCell
 
 _MAX_UNPACKED_BYTES = 2**31
+_DAYS_TO_1904 = 1462
 # These built-in formats are dates and times in the style of the country that Excel runs in.
 _LOCAL_DATES = {14, 22, *range(27, 37), *range(50, 59), *range(71, 82)}
 # openpyxl's table has these two wrong.
@@ -52,7 +54,7 @@ def read_workbook(reading: ReadContext) -> Iterator[Record]:
         sheet, header = _choose_sheet(book, reading)
         name = f"{reading.name}[{escape_line(sheet.title)}]" if len(book.sheets) > 1 else reading.name
         if header:
-            yield from read_table(book.rows(sheet, len(header.cells)), header, name, reading)
+            yield from read_table(book.rows(sheet, len(header.cells), reading.reads_prompts), header, name, reading)
 
 
 class _Workbook:
@@ -76,8 +78,8 @@ class _Workbook:
         self._strings = package.strings(parts["sharedStrings"]) if parts["sharedStrings"] in package else []
         self._formats = _formats(package, parts["styles"]) if parts["styles"] in package else []
 
-    def rows(self, sheet: _Sheet, width: int = 0) -> Iterator[Row]:
-        """Yield non-blank rows, padded to `width` and cut one cell beyond it."""
+    def rows(self, sheet: _Sheet, width: int = 0, with_values: bool = False) -> Iterator[Row]:
+        """Yield non-blank rows, padded to `width` and cut one cell beyond it. Their values are never cut."""
         ends = self._package.merged_rows(sheet.part)
         merged: dict[int, tuple[int, Cell]] = {}
         for line, stored in self._package.rows(sheet.part):
@@ -93,7 +95,32 @@ class _Workbook:
                 yield Row(line, [], TOO_LARGE)
                 continue
             beyond = [cell for column, cell in cells.items() if 0 < width <= column and str(cell).strip()]
-            yield Row(line, [*(cells.get(column, "") for column in range(width or max(cells) + 1)), *beyond[:1]])
+            row = Row(line, [*(cells.get(column, "") for column in range(width or max(cells) + 1)), *beyond[:1]])
+            if with_values:
+                own = (cell for cell in stored if self._shown(cell) == cells.get(cell.column))
+                values = cells | {cell.column: self._value(cell, cells[cell.column]) for cell in own}
+                row = row._replace(stored=[values.get(column) for column in range(max(width, max(values) + 1))])
+            yield row
+
+    def _value(self, cell: StoredCell, shown: Cell) -> Any:
+        """A cell's value, for a copy in which numbers and dates are still numbers and dates."""
+        if isinstance(shown, Unusable) or cell.kind not in ("n", "d", "b"):
+            return shown
+        if cell.kind == "b":
+            return shown == "TRUE"
+        form = self._format(cell)
+        number = self._serial(cell.value) if cell.kind == "d" else float(cell.value)
+        if form.code.lower() == "general":
+            return int(number) if number.is_integer() and abs(number) < 10**15 else number
+        if form.is_date and self._from_1904 and number >= 1:
+            number += _DAYS_TO_1904
+        code = form.code if form.is_known else "General"
+        if form.is_date and not form.is_known:
+            code = "h:mm:ss" if number < 1 else "yyyy-mm-dd" if number % 1 == 0 else "yyyy-mm-dd h:mm:ss"
+        return Formatted(number, code, str(shown))
+
+    def _format(self, cell: StoredCell) -> _Format:
+        return self._formats[cell.style] if 0 <= cell.style < len(self._formats) else _Format("General")
 
     def _shown(self, cell: StoredCell) -> Cell:
         # Libraries that write formulas do not calculate them. They save no value, or 0 and a request to Excel.
@@ -101,10 +128,10 @@ class _Workbook:
         if cell.is_formula and has_no_value:
             return _NO_RESULT
         if cell.kind == "e":
-            return Unusable(f"the error {cell.value[:40]}")
+            return Unusable(f"the error {cell.value[:40]}", cell.value)
         if cell.kind == "b":
             return "FALSE" if cell.value in ("0", "false") else "TRUE"
-        form = self._formats[cell.style] if 0 <= cell.style < len(self._formats) else _Format("General")
+        form = self._format(cell)
         if cell.kind in ("n", "d"):
             return self._number(self._serial(cell.value) if cell.kind == "d" else float(cell.value), form)
         text = self._strings[int(cell.value)] if cell.kind == "s" else cell.value
@@ -118,7 +145,7 @@ class _Workbook:
     def _number(self, stored: float, form: _Format) -> Cell:
         value = Decimal(f"{stored:.15g}")  # Excel keeps 15 digits.
         if not value.is_finite():
-            return Unusable("the error #NUM!")
+            return Unusable("the error #NUM!", "#NUM!")
         with suppress(NotReproducible):
             if form.is_known:
                 text = shown_number(value, form.code, self._from_1904)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from glmtune.core.errors import BadRecord
-from glmtune.data.formats.records import Fields, Number
+from glmtune.core.storage.cells import Number
+from glmtune.data.formats.records import Fields
 from glmtune.data.schemas.values import as_written, joined_lines
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
