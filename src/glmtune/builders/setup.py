@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from glmtune.builders.adapter_template import TEMPLATE_FILE, adapter_template
+from glmtune.core.chat.columns import TrainedColumns
 from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.core.chat.reasoning import ThinkingMode
 from glmtune.core.chat.usage import PromptSettings
-from glmtune.core.config.options import MethodName, ModelOptions, TrainOptions, flag
+from glmtune.core.config.options import MethodName, ModelOptions, PrepareOptions, TrainOptions, flag
+from glmtune.core.config.options.data import FileOptions
 from glmtune.core.errors import BadRecord, InputError, nearest
 from glmtune.core.example import Example
 from glmtune.core.plan import Plan
@@ -67,6 +69,7 @@ class Setup(ModelSetup):
         if options.allow_special_tokens:
             self.template.allow_special_tokens()
         self._resolve_thinking(options, trained)
+        self._recall_data(options, None if isinstance(options, TrainOptions | PrepareOptions) else trained)
         if options.mask_token and not self.template.mask_token:
             log.warning("--mask-token is for GLM-10B, so it has no effect here.")
         self.system = _or_trained(options.system, "system", trained)
@@ -89,6 +92,9 @@ class Setup(ModelSetup):
             mask_token=self.template.mask_token,
             thinking=self.thinking,
             usage=usage.after(self.usage) if usage else self.usage,
+            columns=self.columns or TrainedColumns(),
+            labels=self.labels,
+            max_length=self._trained_length,
             base_model=folder.name,
             base_revision=folder.commit,
             base_shape=self.family.architecture.shape,
@@ -117,11 +123,15 @@ class Setup(ModelSetup):
             self.adapter.warn_of_other_weights(self.family)
         return TunedModel(self.family, self.job().method(), plan, self.quantization, placement=placement).load()
 
+    def prompt_limit(self, max_new_tokens: int) -> int:
+        """The most tokens that a prompt may have."""
+        if self.position_limit and self.template.position_step[0]:  # The reply counts on in the prompt's positions.
+            return min(self.max_length, self.position_limit - min(max_new_tokens, self.position_limit // 2))
+        return self.max_length
+
     def prompt(self, conversation: Conversation, max_new_tokens: int) -> tuple[Example, bool]:
         """Tokenize a conversation for generation. Returns the example, and whether it had to be truncated."""
-        limit = self.max_length
-        if self.position_limit and self.template.position_step[0]:  # The reply counts on in the prompt's positions.
-            limit = min(limit, self.position_limit - min(max_new_tokens, self.position_limit // 2))
+        limit = self.prompt_limit(max_new_tokens)
         conversation = Clipper(self.template, limit).conversation(self.frame(conversation))
         try:
             example = self.template.prompt(conversation)
@@ -157,6 +167,21 @@ class Setup(ModelSetup):
                     f"and {model} has only {architecture.vocab_size} ids.",
                     "Use the tokenizer that belongs to these weights.",
                 )
+
+    def _recall_data(self, options: ModelOptions, trained: Manifest | None) -> None:
+        """Take what a result remembers of its training data, so that data like it needs no options."""
+        self.columns = trained.columns if trained else None
+        self.labels = trained.labels if trained else []
+        self._trained_length = trained.max_length if trained else None
+        if not (trained and isinstance(options, FileOptions)):
+            return
+        if trained.max_length and not options.max_length:
+            self.max_length = max(self.max_length, min(trained.max_length, self.position_limit or trained.max_length))
+        if trained.columns.converter and not options.converter:
+            log.warning(
+                "Training read its data with --converter %s, which is run only if you name it here too.",
+                trained.columns.converter,
+            )
 
     def _resolve_thinking(self, options: ModelOptions, trained: Manifest | None) -> None:
         """Decide whether the model thinks. Training follows its records; other commands follow the training."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from glmtune.builders.callbacks import check_callbacks, make_callback
-from glmtune.builders.data.datasets import load_training_data
+from glmtune.builders.data.datasets import load_training_data, training_manifest
 from glmtune.builders.engine_settings import zero_tuning
 from glmtune.builders.hardware import managing_memory
 from glmtune.builders.launch import launch_job
@@ -135,7 +135,7 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
         world.begin("loading")
         with _reading(checkpoint):
             engine.load_state(checkpoint)
-    manifest = setup.manifest(options.method, data.usage)
+    manifest = training_manifest(options, setup, data)
     save, state = partial(setup.save, model), TrainerState.read(checkpoint)
     world.step = state.step
     loop = TrainingLoop(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from glmtune.core.chat.columns import PromptColumns
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.example import Example
@@ -76,6 +77,7 @@ class Dataset:
     """Hashes the tokens, ignoring file names and dates."""
     stats: Callable[[], RecordStats]
     usage: PromptSettings | None = None
+    layouts: tuple[PromptColumns, ...] = ()
 
     @property
     def tokens(self) -> int:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from glmtune.core.chat.columns import TrainedColumns
+
 
 @dataclass(frozen=True)
 class ReadSettings:
@@ -21,6 +23,8 @@ class ReadSettings:
     response_column: str | None = None
     history_column: str | None = None
     reasoning_column: str | None = None
+    trained: TrainedColumns | None = None
+    """The columns of the result in use. They are tried first, where the options above do not replace them."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def _load(
     sources: Sequence[Source], options: DataOptions, setup: Setup, split: str | None, fraction: float | None = None
 ) -> tuple[SampleBuilder, list[list[dict[str, Part]]], DataReport]:
     builder, shares = _sample_builder(options, setup), split_shares(split or "1")
-    reader = CorpusReader(setup.template, setup.family.architecture.vocab_size, read_settings(options))
+    reader = CorpusReader(setup.template, setup.family.architecture.vocab_size, read_settings(options, setup.columns))
     groups, report = reader.load(sources)
     return builder, [[split_parts(corpus, shares, fraction) for corpus in group] for group in groups], report
 

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from glmtune.builders.data import corpora
 from glmtune.builders.data.settings import read_settings
 from glmtune.builders.setup import Setup
+from glmtune.core.chat.columns import TrainedColumns
 from glmtune.core.config.options import DataOptions, RunEvalOptions, TrainOptions
+from glmtune.core.config.user_code import split_reference
 from glmtune.core.errors import InputError
+from glmtune.core.storage.manifest import Manifest
 from glmtune.data.dataset import Dataset
 from glmtune.data.formats.paired_files import SCORING_SPLITS, TRAINING_SPLITS, VALIDATION_SPLITS
+from glmtune.data.labels import labels_of
 from glmtune.data.preprocessing.record_tokenizer import RecordTokenizer
 from glmtune.data.report import DataReport
 from glmtune.data.sources import Source, find_source, has_validation
@@ -55,6 +59,16 @@ def load_training_data(options: TrainOptions, setup: Setup) -> tuple[Dataset, Da
     return training, load_dataset(validation, VALIDATION_SPLITS, options, setup) if validation else held_out
 
 
+def training_manifest(options: TrainOptions, setup: Setup, data: Dataset) -> Manifest:
+    """What a run's results record of their training, with its columns and labels."""
+    named = options.model_dump(include=set(TrainedColumns.model_fields) - {"converter"})
+    path, function = split_reference(options.converter) if options.converter else (None, "")
+    columns = TrainedColumns(**named, layouts=data.layouts, converter=f"{path.name}:{function}" if path else None)
+    labels = labels_of(data.conversations, setup.template.markers)
+    learnt = {"columns": columns, "labels": labels, "max_length": setup.max_length}
+    return setup.manifest(options.method, data.usage).model_copy(update=learnt)
+
+
 def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
     kept, held = _select(sources, options, setup), None
     if options.eval_fraction and kept.records:
@@ -77,7 +91,7 @@ def _select(sources: Sequence[Source], options: DataOptions, setup: Setup) -> Se
     tokenizer = RecordTokenizer(
         setup.template, setup.max_length, options.overflow, setup.system, setup.prompt_prefix, setup.thinking
     )
-    return Selection.load(sources, tokenizer, read_settings(options))
+    return Selection.load(sources, tokenizer, read_settings(options, setup.columns))
 
 
 def _dataset(chosen: Selection, purpose: str, sources: Sequence[Source], setup: Setup) -> Dataset:

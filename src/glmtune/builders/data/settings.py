@@ -3,17 +3,20 @@
 from dataclasses import fields
 from typing import Any
 
+from glmtune.core.chat.columns import TrainedColumns
 from glmtune.core.config.options import EvalOptions, TrainOptions
 from glmtune.core.config.options.data import FileOptions
 from glmtune.data.settings import OrderSettings, ReadSettings
 
 
-def read_settings(options: FileOptions) -> ReadSettings:
+def read_settings(options: FileOptions, trained: TrainedColumns | None = None) -> ReadSettings:
+    """`trained` is what the result in use remembers."""
     # Data that is only scored, or is one of several sources, may lack the reasoning column.
     is_alone = len(options.data) + len(getattr(options, "eval_data", ())) == 1
     return ReadSettings(
         is_sft=getattr(options, "task", None) == "sft",
         requires_reasoning_column=is_alone and not isinstance(options, EvalOptions),
+        trained=trained,
         **_same_names(ReadSettings, options),
     )
 

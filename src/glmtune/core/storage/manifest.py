@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from glmtune.core.chat.columns import TrainedColumns
 from glmtune.core.chat.reasoning import ThinkingMode
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.config.options import MethodName
@@ -24,6 +25,10 @@ class Manifest(BaseModel):
     thinking: ThinkingMode | None = None
     """None from release 1, which left thinking to the chat template's default."""
     usage: PromptSettings = PromptSettings(tools="unknown")
+    columns: TrainedColumns = TrainedColumns()
+    labels: list[str] = []
+    """The distinct replies of the training data, if they were a small set of short labels."""
+    max_length: int | None = None
     base_model: str
     base_revision: str | None = None
     """The commit, if the base came from the hub."""

@@ -67,6 +67,14 @@ class LayoutDetector:
         known = self._known(tuple(columns))
         return bool(known.matches) or known.is_preference
 
+    def has_replies(self, columns: Sequence[str]) -> bool:
+        """Like `is_header`, but not for plain text."""
+        return self.is_header(columns) and not isinstance(getattr(self.by_names(tuple(columns)), "layout", None), Text)
+
+    def by_names(self, columns: tuple[str, ...]) -> Match | None:
+        """The first layout that has these columns, whatever they hold."""
+        return next(iter(self._known(columns).matches), None)
+
     def find(self, fields: Fields) -> tuple[Match | None, bool]:
         """Return a record's layout, and whether it is preference data."""
         known = self._known(tuple(fields))

@@ -16,12 +16,13 @@ from glmtune.data.report import Omission
 from glmtune.data.schemas.columns import LayoutDetector, Match
 from glmtune.data.schemas.converter import Converter
 from glmtune.data.schemas.known_layouts import candidate_layouts
+from glmtune.data.schemas.layouts import Columns
 from glmtune.data.schemas.media import check_media
 from glmtune.data.schemas.unknown_layouts import unknown_layout, unmatched
 from glmtune.data.schemas.unused_fields import warn_of_left_out
 from glmtune.data.settings import ReadSettings
 
-_RECORDS_SEARCHED = 1000
+RECORDS_SEARCHED = 1000
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
 
 
@@ -49,6 +50,8 @@ class ItemReader:
         self._files, self._settings = files, settings
         self._candidates = candidate_layouts(settings)
         self.notes = Notes()
+        self.layouts: dict[tuple[tuple[str, ...], str], set[str]] = {}
+        """The optional columns that were joined to the prompt, for each pair of prompt and reply columns found."""
         self._convert = Converter(settings.converter, self.notes) if settings.converter else None
         self._sizes = [_size(file) for file in files]
         self.size = sum(self._sizes)
@@ -77,7 +80,7 @@ class ItemReader:
                 yield record
                 continue
             match, is_preference = detector.find(record.fields)
-            if is_preference and not (self._settings.response_column or self._settings.text_column):
+            if is_preference and not self._are_columns_chosen(match):
                 raise InputError(
                     f"{record.origin} is preference data, which glmtune does not support.",
                     "Keep the good replies only, as ordinary records.",
@@ -86,7 +89,7 @@ class ItemReader:
             if not match:
                 waiting.append(record)
             if not first:
-                if len(waiting) >= _RECORDS_SEARCHED:
+                if len(waiting) >= RECORDS_SEARCHED:
                     break
                 continue
             while waiting:
@@ -117,10 +120,13 @@ class ItemReader:
         try:
             read = match.layout.read(fields, left_out, origin)
             if isinstance(read, Conversation):
-                check_media(left_out, read, record.fields | fields, bool(self._settings.response_column), self.notes)
+                check_media(left_out, read, record.fields | fields, self._are_columns_chosen(match), self.notes)
         except BadRecord as error:
             return Omission(origin, str(error), is_bad=True)
         found.unused |= dict.fromkeys(left_out)
+        if isinstance(layout := match.layout, Columns):
+            joined = self.layouts.setdefault((layout.prompt, layout.response), set())
+            joined.update(name for name in (*layout.before, *layout.after) if fields.get(name))
         if in_table and not self._convert:
             self._note_ambiguous(fields, origin)
         if isinstance(read, str):
@@ -140,6 +146,12 @@ class ItemReader:
             self.notes.count("A prompt is empty, and its reply is still trained on", origin, logging.WARNING)
         self._note_invisible(whole)
         return whole
+
+    def _are_columns_chosen(self, match: Match | None) -> bool:
+        """Whether the user has named the column to learn, now or in the training of the result in use."""
+        settings, trained = self._settings, self._settings.trained
+        remembered = {trained.response_column, trained.text_column} if trained else set()
+        return bool(settings.response_column or settings.text_column or (match and remembered & {*match.columns}))
 
     def _with_opening_as_context(self, conversation: Conversation) -> Conversation:
         """Stop training on replies before the first question, such as greetings."""

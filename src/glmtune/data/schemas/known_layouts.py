@@ -17,6 +17,8 @@ _OTHER_PAIRS = (
     *product(("text", "article", "document", "dialogue"), ("summary",)),
     ("article", "highlights"),
 )
+# Alone, these are the prompt. Beside another prompt, they are more likely its background, or where it is from.
+_LONE_PROMPTS = {"input": 1, "text": 2, "content": 2, "user": 3, "context": 4, "src": 5, "source": 5}
 
 
 def _question(prompt: str, reply: str) -> Columns:
@@ -55,7 +57,54 @@ _KNOWN: tuple[Columns | Messages, ...] = (
 
 
 def candidate_layouts(settings: ReadSettings) -> list[Layout]:
-    """Return the known layouts, with the user's column names substituted."""
+    """The layouts to try in turn: those of the result's training, then the known ones, with the user's names."""
+    known = _named_layouts(settings)
+    if not (trained := settings.trained) or not trained.options:
+        return known
+    # A trained prompt without its reply is a file for `predict`, not plain text to score.
+    known = [each for each in known if not (isinstance(each, Text) and each.alone and trained.response_column)]
+    return list(dict.fromkeys([*_named_layouts(as_trained(settings)), *known]))
+
+
+def as_trained(settings: ReadSettings) -> ReadSettings:
+    """Take the column options that are not given from the result's training."""
+    remembered: dict[str, Any] = settings.trained.options if settings.trained else {}
+    if settings.text_column:
+        remembered = {}
+    elif settings.prompt_column or settings.response_column:
+        remembered.pop("text_column", None)
+    unset = {name: value for name, value in remembered.items() if getattr(settings, name) in (None, (), [])}
+    return replace(settings, **unset)
+
+
+def prompt_layouts(settings: ReadSettings) -> tuple[list[Layout], list[Layout], list[Layout]]:
+    """The layouts of prompts, best first: as named or as trained, known ones with a reply, known ones without."""
+    named, pairs = as_trained(settings), settings.trained.layouts if settings.trained else ()
+    columns = [each for each in _named_layouts(named) if isinstance(each, Columns)]
+    used = [each for pair in pairs for each in columns if (each.prompt, each.response) == (pair.prompt, pair.response)]
+    first: list[Layout] = [*_unanswered(columns if named.prompt_column else used)]
+    if named.text_column:
+        first = [Text((named.text_column,)), *(first if not settings.text_column else ())]
+    if settings.prompt_column or settings.text_column:
+        return first, [], []
+    known = [*_named_layouts(settings), *(each for each in _KNOWN if isinstance(each, Messages))]
+    whole: list[Layout] = [each for each in known if not isinstance(each, Text)]
+    # With the reply's column named, no layout takes that for a prompt, or joins it to one.
+    lone = _named_layouts(replace(settings, response_column=named.response_column))
+    ranked = [each for each in lone if isinstance(each, Columns)]
+    ranked.sort(key=lambda each: _LONE_PROMPTS.get(each.prompt[0], 0))
+    return first, whole, [*_unanswered(ranked)]
+
+
+def _unanswered(layouts: list[Columns]) -> list[Columns]:
+    """The first layout for each prompt, with no need of a reply."""
+    first: dict[tuple[str, ...], Columns] = {}
+    for layout in layouts:
+        first.setdefault(layout.prompt, replace(layout, needs_response=False, yields_to=()))
+    return list(first.values())
+
+
+def _named_layouts(settings: ReadSettings) -> list[Layout]:
     texts: list[Layout] = [Text((settings.text_column,))] if settings.text_column else []
     if not settings.is_sft:
         return texts or [Text(("text",)), Text(("content",), alone=True)]

@@ -38,14 +38,23 @@ class Columns:
     history: str = "history"
     needs_history: bool = False
     reasoning: tuple[str, ...] = REASONING_FIELDS
+    needs_response: bool = True
 
     @property
     def required(self) -> tuple[str, ...]:
-        return (*self.prompt, self.response, *([self.history] if self.needs_history else []))
+        return (*self.prompt, *[self.response] * self.needs_response, *[self.history] * self.needs_history)
 
     @property
     def optional(self) -> tuple[str, ...]:
         return (*self.before, *self.after, self.history, *self.reasoning, *_FRAME)
+
+    def read_prompt(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
+        """Read what comes before the reply. The reply and its reasoning, if there are any, play no part."""
+        reply = fields.get(self.response)
+        # Beside a plain reply, a prompt that looks like a list of messages is text, as it is in training.
+        is_plain = isinstance(reply, str) and reply.strip() and not _has_messages(unpacked(reply))
+        blank = {self.response: "" if is_plain else [{"role": "assistant", "content": ""}]}
+        return self.read(_without(fields, self.reasoning) | blank, left_out, origin).before(-1)
 
     def read(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
         asked, answered = self._message_lists(fields)
@@ -115,13 +124,17 @@ class Messages:
     def optional(self) -> tuple[str, ...]:
         return (*self.reasoning, *_FRAME)
 
-    def read(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
+    def read(self, fields: Fields, left_out: Fields, origin: str, with_reply: bool = True) -> Conversation:
         [column] = self.required
         entries = unpacked(fields[column])
         if not isinstance(entries, list):
             raise BadRecord(f"{column!r} is not a list of messages; --converter reads any other layout")
-        messages = MessageReader(column, self.reasoning, left_out).read([unpacked(entry) for entry in entries])
+        messages = MessageReader(column, self.reasoning, left_out).read(list(map(unpacked, entries)), with_reply)
         return _framed(messages, fields, self.reasoning, left_out, origin)
+
+    def read_prompt(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
+        """Read the dialogue, without the reply that ends it."""
+        return self.read(_without(fields, self.reasoning), left_out, origin, with_reply=False)
 
 
 @dataclass(frozen=True)
@@ -135,8 +148,19 @@ class Text:
     def read(self, fields: Fields, left_out: Fields, origin: str) -> str:
         return as_text(joined_lines(fields[self.required[0]]), self.required[0])
 
+    def read_prompt(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
+        return Conversation((Message("user", self.read(fields, left_out, origin)),), origin)
+
 
 Layout = Columns | Messages | Text
+
+
+def _without(fields: Fields, names: tuple[str, ...]) -> Fields:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def _has_messages(value: Any) -> bool:
+    return is_message(value) or is_message_list(value)
 
 
 def _is_pair(value: Any) -> bool:

@@ -4,12 +4,13 @@ from glmtune.core.errors import InputError, first_few, nearest
 from glmtune.data.formats.records import Record
 from glmtune.data.report import Omission
 from glmtune.data.schemas.columns import Match, spellings
+from glmtune.data.schemas.known_layouts import as_trained
 from glmtune.data.settings import ReadSettings
 
 _CONVERTER = "--converter FILE.py:NAME"
 
 
-def unknown_layout(name: str, records: list[Record], settings: ReadSettings) -> InputError:
+def unknown_layout(name: str, records: list[Record], settings: ReadSettings, needs_reply: bool = True) -> InputError:
     """Build the error for a file whose first records fit no layout."""
     if not records:
         return InputError(f"{name} has no records.", "Check that it was saved whole.")
@@ -23,11 +24,19 @@ def unknown_layout(name: str, records: list[Record], settings: ReadSettings) -> 
         return InputError(f"{records[0].origin}: {records[0].problem or 'an empty object'}.", remedy)
     listed = first_few((repr(column[:60]) for column in columns), 12)
     name = f"{name} (as converted)" if settings.converter else name
-    for column in (*settings.prompt_column, settings.response_column, settings.history_column, settings.text_column):
+    reply = settings.response_column if needs_reply else None
+    for column in (*settings.prompt_column, reply, settings.history_column, settings.text_column):
         if column and not spellings(column, columns):
             match = nearest(column, columns[:200])
             remedy = f"Did you mean {match!r}?" if match else "Name one of those."
             return InputError(f"{name} has no column {column!r}. Its columns are {listed}.", remedy)
+    if error := _unlike_training(name, columns, listed, settings, needs_reply):
+        return error
+    if not needs_reply:
+        return InputError(
+            f"{name}: none of its columns, {listed}, is a prompt that glmtune knows.",
+            f"Name it with --prompt-column, or make it with {_CONVERTER}. A table needs a header row.",
+        )
     if not settings.is_sft:
         return InputError(
             f"{name}: none of its columns, {listed}, is 'text'.",
@@ -42,6 +51,32 @@ def unknown_layout(name: str, records: list[Record], settings: ReadSettings) -> 
     if settings.converter:
         remedy = "Have the --converter return one, such as {'prompt': ..., 'response': ...} or {'messages': [...]}."
     return InputError(f"{name}: its columns, {listed}, are not a layout that glmtune knows.", remedy)
+
+
+def _unlike_training(
+    name: str, columns: list[str], listed: str, settings: ReadSettings, needs_reply: bool
+) -> InputError | None:
+    """The error for a file that lacks what the result in use was trained with."""
+    if not settings.trained or not settings.is_sft:
+        return None
+    if settings.trained.converter and not settings.converter:
+        return InputError(
+            f"{name}: its columns, {listed}, are not a layout that glmtune knows.",
+            f"Training read its data with --converter {settings.trained.converter}. Give that here too: "
+            "code is run only when you name it.",
+        )
+    named, found = as_trained(settings), settings.trained.layouts
+    prompt = named.prompt_column or (found[0].prompt if found and not needs_reply else ())
+    reply = named.response_column if needs_reply else None
+    wanted = [*(("prompt", each) for each in prompt), ("history", named.history_column), ("response", reply)]
+    for role, column in wanted:
+        if column and not spellings(column, columns):
+            remedy = f"Rename a column, or name it with --{role}-column."
+            return InputError(
+                f"{name} has no column {column!r}, which was the {role} in training. Its columns are {listed}.",
+                remedy + " To answer records that have no replies, use glmtune predict." * (role == "response"),
+            )
+    return None
 
 
 def unmatched(record: Record, like: Match) -> Omission:

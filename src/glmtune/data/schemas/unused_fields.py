@@ -30,12 +30,14 @@ _ABOUT = re.compile(
 _MIN_COPY_LENGTH = 12
 
 
-def warn_of_left_out(left_out: Fields, conversation: Conversation, columns: list[str], notes: Notes) -> None:
-    """Warn of `left_out` fields. Names not in `columns` are message fields."""
+def warn_of_left_out(
+    left_out: Fields, conversation: Conversation, columns: list[str], notes: Notes, kinds: tuple[str, ...] = ()
+) -> None:
+    """Warn of `left_out` fields, or only of these `kinds`. Names not in `columns` are message fields."""
     for name, value in left_out.items():
         is_column = name in columns
         kind = _kind(name if is_column else name.partition(".")[2])
-        if kind and _matters(kind, value, conversation):
+        if kind and (not kinds or kind in kinds) and _matters(kind, value, conversation):
             cause, remedy = _advice(kind, name[:60], is_column)
             notes.count(f"{name[:60]!r} {cause}", conversation.origin, logging.WARNING, remedy)
 

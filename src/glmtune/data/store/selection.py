@@ -88,7 +88,8 @@ class Selection:
             return int(self._column("length").sum()), int(self._column("targets").sum())
 
         conversations = self._chained(TokenStore.conversation, dialogues)
-        return Dataset(examples, conversations, report, count, self._fingerprint, self._stats, self._usage())
+        layouts = tuple(dict.fromkeys(layout for store in self._stores for layout in store.layouts))
+        return Dataset(examples, conversations, report, count, self._fingerprint, self._stats, self._usage(), layouts)
 
     def mixed(self, report: DataReport, weights: Sequence[float], seed: int) -> Dataset:
         mix, plain, starts = Mix(weights), self.dataset(report), [0, *accumulate(self.sizes)]
@@ -116,6 +117,7 @@ class Selection:
             lambda: hashlib.sha256(f"{self.sizes} {self._fingerprint()}".encode()).hexdigest()[:16],
             self._stats,
             plain.usage,
+            plain.layouts,
         )
 
     def _usage(self) -> PromptSettings | None:

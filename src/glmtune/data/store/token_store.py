@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from glmtune.core.chat.columns import PromptColumns
 from glmtune.core.chat.conversation import Call, Conversation, Message
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.errors import BadRecord
@@ -55,6 +56,10 @@ class TokenStore:
         usage = self._entry.info["usage"]
         self.usage = PromptSettings(**usage) if usage else None
         """None if the store has only plain text."""
+        self.layouts = [
+            PromptColumns(prompt=prompt, response=response, joined=joined)
+            for prompt, response, joined in self._entry.info["layouts"]
+        ]
 
     def example(self, index: int) -> Example:
         start, _, length, _, bidirectional, *_, origin_bytes, rows, _ = self.examples.item(index)
@@ -147,7 +152,9 @@ def _build(source: Source, tokenizer: RecordTokenizer, settings: ReadSettings, f
             records_before += len(records)
             show(items.share_done())
     notes = items.notes.lines() + warnings.lines() + controls.lines()
-    return {"fingerprint": fingerprint.hexdigest()[:16], "notes": notes, "usage": usage and usage.model_dump()}
+    layouts = [[*pair, sorted(joined)] for pair, joined in items.layouts.items()]
+    found = {"notes": notes, "usage": usage and usage.model_dump(), "layouts": layouts}
+    return {"fingerprint": fingerprint.hexdigest()[:16], **found}
 
 
 def _tokenize(tokenizer: RecordTokenizer, items: list[Item]) -> _Chunk:

@@ -47,14 +47,12 @@ class MessageReader:
     def __init__(self, column: str, reasoning_fields: Sequence[str], left_out: Fields) -> None:
         self._column, self._reasoning_fields, self._left_out = column, reasoning_fields, left_out
 
-    def read(self, entries: list[Any]) -> list[Message]:
-        """Read entries, each a message or a prompt with its reply."""
-        read = [
-            each
-            for number, entry in enumerate(entries, start=1)
-            for message, place in _as_messages(entry, number)
-            for each in self._read(message, place)
-        ]
+    def read(self, entries: list[Any], with_reply: bool = True) -> list[Message]:
+        """Read entries, each a message or a prompt with its reply. Unless `with_reply`, a last reply is not read."""
+        placed = [each for number, entry in enumerate(entries, start=1) for each in _as_messages(entry, number)]
+        while not with_reply and placed and role_of(placed[-1][0]) == "assistant":
+            placed.pop()
+        read = [each for message, place in placed for each in self._read(message, place)]
         messages = [each.message for each in _in_calling_order(read)]
         # Reasoning alone is no reply, unless the next message goes on with it.
         for index in reversed(range(len(messages))):
