@@ -5,7 +5,7 @@ The names in `__all__` are the public API. Every submodule is private and may ch
 Each function takes an optional YAML file and any of its command's options as keyword arguments, which override the
 file. It returns what the command prints under `--json`. Torch is imported only when one is called.
 
-Given a training file, `evaluate`, `chat`, `export` and `serve` use the result of its run.
+Given a training file, `evaluate`, `predict`, `chat`, `export` and `serve` use the result of its run.
 """
 
 import os as _os
@@ -30,6 +30,7 @@ __all__ = [
     "export",
     "inspect",
     "plan",
+    "predict",
     "prepare",
     "serve",
     "train",
@@ -63,6 +64,11 @@ def evaluate(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     Given a training file, it scores that run's result on the data that the run held out.
     """
     return _run("evaluate", _options.EvalOptions, config, options)
+
+
+def predict(config: _Config = None, **options: _Any) -> dict[str, _Any]:
+    """Answer each record of `data` into the file `output`, or resume that job. Returns the counts and the time."""
+    return _run("predict", _options.PredictOptions, config, options)
 
 
 def inspect(config: _Config = None, **options: _Any) -> dict[str, _Any]:

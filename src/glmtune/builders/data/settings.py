@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from glmtune.core.chat.columns import TrainedColumns
-from glmtune.core.config.options import EvalOptions, TrainOptions
+from glmtune.core.config.options import EvalOptions, PredictOptions, TrainOptions
 from glmtune.core.config.options.data import FileOptions
 from glmtune.data.settings import OrderSettings, ReadSettings
 
@@ -14,7 +14,7 @@ def read_settings(options: FileOptions, trained: TrainedColumns | None = None) -
     # Data that is only scored, or is one of several sources, may lack the reasoning column.
     is_alone = len(options.data) + len(getattr(options, "eval_data", ())) == 1
     return ReadSettings(
-        is_sft=getattr(options, "task", None) == "sft",
+        is_sft=isinstance(options, PredictOptions) or getattr(options, "task", None) == "sft",
         requires_reasoning_column=is_alone and not isinstance(options, EvalOptions),
         trained=trained,
         **_same_names(ReadSettings, options),

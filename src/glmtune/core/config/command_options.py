@@ -10,6 +10,7 @@ from glmtune.core.config.options import (
     ChatOptions,
     EvalOptions,
     ExportOptions,
+    PredictOptions,
     RunEvalOptions,
     ServeOptions,
     TrainOptions,
@@ -20,13 +21,13 @@ from glmtune.core.storage.run_results import warn_if_best_beats
 
 log = logging.getLogger(__name__)
 
-_USE_A_RESULT = (EvalOptions, ChatOptions, ExportOptions, ServeOptions)
+_USE_A_RESULT = (EvalOptions, PredictOptions, ChatOptions, ExportOptions, ServeOptions)
 _CHOICES = ("model", "adapter", "data", "split")
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".zip", ".tar", ".gz")
 
 
 def command_options(kind: type[OptionsT], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> OptionsT:
-    """Override the YAML with `given`. For eval, chat, export and serve, a training YAML selects its run's output."""
+    """Override the YAML with `given`. For a command that uses a result, a training YAML selects its run's."""
     given = check_names(kind, given)
     values, places = read_config(Path(config)) if config is not None else ({}, {})
     if config is not None and kind in _USE_A_RESULT and (file := TrainingFile.of(Path(config), values, kind)):

@@ -1,4 +1,4 @@
-"""Point `eval`, `chat`, `export` and `serve` at the result and the data of a training file's run."""
+"""Point `eval`, `predict`, `chat`, `export` and `serve` at the result and the data of a training file's run."""
 
 import glob
 import logging
@@ -16,6 +16,7 @@ from glmtune.core.config.options import (
     ExportOptions,
     ModelOptions,
     Options,
+    PredictOptions,
     TrainOptions,
     flag,
 )
@@ -23,7 +24,9 @@ from glmtune.core.config.recipe import recipe_has_changed
 from glmtune.core.config.resolve import read_config
 from glmtune.core.errors import InputError
 from glmtune.core.storage.files import read_text
+from glmtune.core.storage.manifest import read_manifest
 from glmtune.core.storage.run_results import last_checkpoint, option_that_loads
+from glmtune.core.storage.table_files import TABLE_SUFFIXES, table_suffix
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ _DATA_OPTIONS = [
     *(name for name in DataOptions.model_fields if name not in ("data_workers", "converter")),
     *("max_length", "dtype", "data_weights", "eval_data", "eval_fraction", "seed"),
 ]
+_COLUMN_OPTIONS = ("prompt_column", "response_column", "history_column", "text_column", "text_unit")
 _PATHS = ("model", "tokenizer", "data", "eval_data")
 
 
@@ -64,7 +68,8 @@ class TrainingFile:
             return file
         # With an adapter and no sign of training, `output` is where `export` writes it.
         is_for_export = keys & _ONLY_FOR_EXPORT or (kind is ExportOptions and "adapter" in keys)
-        return file if {"data", "output"} <= keys and not is_for_export else None
+        is_for_predict = file._run and table_suffix(file._run) in TABLE_SUFFIXES
+        return file if {"data", "output"} <= keys and not (is_for_export or is_for_predict) else None
 
     def values_for(self, kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
         """Return overrides for the file's values, where None removes one, and log which weights they load."""
@@ -82,6 +87,9 @@ class TrainingFile:
                     "Give --output with a new folder for the export.",
                 )
         wanted = [*(_MODEL_OPTIONS if from_run else ()), *(_DATA_OPTIONS if kind is EvalOptions else ())]
+        if kind is PredictOptions:
+            values |= self._for_predicting(given)
+            wanted += [*_COLUMN_OPTIONS, "dtype"]
         values |= self._as_trained([name for name in wanted if not named.get(name, given.get(name) is not None)])
         if option and not any(named.values()):
             assert result
@@ -93,6 +101,8 @@ class TrainingFile:
             values["tokenizer"] = None  # The adapter names that tokenizer's files at the commit of training.
         if self._is_in_run(given.get("model") or values.get("model") or named["model"]):
             values |= dict.fromkeys(["tokenizer", "num_attention_heads", "revision"])  # A saved model has its own.
+        if from_run and "data" in given and result and (manifest := read_manifest(result)):
+            values |= dict.fromkeys(manifest.columns.options)  # The result has them, and allows other layouts too.
         if kind is EvalOptions:
             values |= self._for_scoring(self._values | values, given, from_run)
         return values
@@ -101,6 +111,16 @@ class TrainingFile:
     def _has_tokenizer_from_the_hub(self) -> bool:
         versions = self._record.get("versions")
         return isinstance(versions, dict) and "tokenizer_commit" in versions
+
+    def _for_predicting(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Remove the values that describe the training data's files."""
+        for name, meaning, wanted in (("data", "what it trains on", "answer"), ("output", "the run folder", "write")):
+            if not given.get(name):
+                raise InputError(
+                    f"{flag(name)} is missing: {self._path} is a training file, so its `{name}` is {meaning}.",
+                    f"Give {flag(name)} with the file to {wanted}.",
+                )
+        return dict.fromkeys(["sheet", "encoding", "skip_bad_records"])
 
     def _for_scoring(self, run: Mapping[str, Any], given: Mapping[str, Any], from_run: bool) -> dict[str, Any]:
         """The fields that `RunEvalOptions` adds."""

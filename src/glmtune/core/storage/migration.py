@@ -34,4 +34,4 @@ class StoredFormat:
         return content
 
 
-RUN_FORMAT, MANIFEST_FORMAT = StoredFormat(), StoredFormat()
+RUN_FORMAT, MANIFEST_FORMAT, JOURNAL_FORMAT = StoredFormat(), StoredFormat(), StoredFormat()

@@ -9,6 +9,7 @@ from glmtune.core.config.options.evaluation import DecodingOptions, EvalOptions,
 from glmtune.core.config.options.fields import Count, Index, MethodName, Paths
 from glmtune.core.config.options.model import ModelOptions
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
+from glmtune.core.config.options.prediction import PredictOptions
 from glmtune.core.config.options.run import RunOptions
 from glmtune.core.config.options.training import MethodOptions, RecipeOptions
 
@@ -66,6 +67,7 @@ COMMANDS: dict[str, type[Options]] = {
     "train": TrainOptions,
     "plan": PlanCommandOptions,
     "eval": EvalOptions,
+    "predict": PredictOptions,
     "inspect": InspectOptions,
     "chat": ChatOptions,
     "prepare": PrepareOptions,
