@@ -1,6 +1,5 @@
 """`glmtune serve`: a real server on a free loopback port, with OpenAI's client."""
 
-import http.client
 import json
 import re
 import signal
@@ -8,10 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -20,40 +16,15 @@ import transformers
 
 import glmtune
 from glmtune.commands.chat import Chat
-from glmtune.commands.serve import open_server
-from glmtune.core.config.options import ChatOptions, ServeOptions
+from glmtune.core.config.options import ChatOptions
 from glmtune.generation.generator import Generator
 from glmtune.tokenization.plain_text import PlainText
 
 from support import build, tiny
 from support.exports import write_adapter
+from support.processes.server import HELLO, KEY, LIMITS, answer, running, send, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # The client's `completions`.
-
-KEY = "a-test-key"
-LIMITS = {"max_new_tokens": 8, "max_length": 200, "device": "cpu"}
-HELLO = {"messages": [{"role": "user", "content": "a cat"}]}
-
-
-@contextmanager
-def running(**options):
-    with open_server(ServeOptions(**LIMITS | options, port=0, api_key=KEY)) as server:
-        thread = threading.Thread(target=server.serve_until_stopped)
-        thread.start()
-        try:
-            until(lambda: server.started)
-            with openai.OpenAI(base_url=server.url, api_key=KEY, max_retries=0, timeout=30) as server.client:
-                yield server
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.fixture(scope="module")
@@ -89,19 +60,6 @@ def ask(server, model, *texts, stream=False, **settings):
     return (
         "".join(chunk.choices[0].delta.content or "" for chunk in reply) if stream else reply.choices[0].message.content
     )
-
-
-def send(server, body, path="/chat/completions", key=KEY):
-    connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=30)
-    body = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("POST" if body is not None else "GET", f"/v1{path}", body, {"Authorization": f"Bearer {key}"})
-    return connection
-
-
-def answer(connection):
-    with closing(connection):
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
 
 
 @pytest.fixture
@@ -183,7 +141,7 @@ def test_bad_requests_get_a_4xx_and_the_server_carries_on(server, alone):
         (400, "messages.0.tool_calls", saying("a", tool_calls=[{}])),
         (400, "The last message", tiny.chat_record("a", "b")),
         (400, "Did you mean temperature", HELLO | {"temprature": 1}),
-        *((400, name, HELLO | {name: value}) for name, value in [("n", 2), ("tools", [{}]), ("stop", [""])]),
+        *((400, name, HELLO | {name: value}) for name, value in [("n", 33), ("tools", [{}]), ("stop", [""])]),
         *((400, "max_tokens", HELLO | {"max_tokens": value}) for value in (0, "3", True)),
     ]:
         found, reply = answer(send(server, body, *where))
@@ -213,13 +171,13 @@ def test_generation_stops_when_the_client_disconnects(server, gate, stream):
     until(lambda: server.worker._tasks)
     [task] = server.worker._tasks
     gate.release(3)
-    until(lambda: task.stream.tokens == 3)
+    until(lambda: task.tokens == 3)
     connection.close()
     until(lambda: not server.worker._tasks)
     gate.release(1000)
     until(lambda: not server.worker._generator.requests)
     assert answer(send(server, HELLO))[0] == 200
-    assert task.stream.tokens <= 4
+    assert task.tokens <= 4
 
 
 def test_a_full_queue_gets_429_and_stopping_gets_503(llama, gate):
@@ -239,7 +197,7 @@ def test_adapters_share_the_weights_of_a_quantised_base(model_folder, tmp_path):
     with running(**trained) as server:
         wanted = glmtune.chat(**LIMITS, **trained, prompt="你好")["reply"]
         assert ask(server, "dora", "你好") == wanted != ask(server, server.names[1], "你好")
-        tuned, base = ({t.data_ptr() for t in model.tensors if t.ndim == 2} for model in server.worker._generators)
+        tuned, base = ({t.data_ptr() for t in model.tensors if t.ndim == 2} for model in server.worker._models)
         assert base < tuned
 
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from glmtune.builders.hardware import managing_memory
-from glmtune.builders.planner import fit
+from glmtune.builders.planner import PlanSelection, fit
 from glmtune.builders.setup import Setup
 from glmtune.commands.chat import prompt_shape
 from glmtune.core.config.options import ModelOptions, ServeOptions
 from glmtune.core.errors import InputError
-from glmtune.core.plan import Plan
 from glmtune.core.system.extras import import_extra
 from glmtune.core.system.sizes import show_size
 from glmtune.methods.tuned import TunedModel
@@ -46,16 +45,24 @@ def open_server(options: ServeOptions) -> Iterator["Server"]:
     with bind(options) as listener, managing_memory(options, _LESS_MEMORY):
         setups = _open_models(options)
         *tuned, base = setups.values()
-        plan, cache_tokens = _plan(tuned, base, options)
-        loaded = base.load(plan)
+        fitted, cache_tokens = _plan(tuned, base, options)
+        loaded = base.load(fitted.plan)
         models = [*(_load_adapter(loaded, setup) for setup in tuned), loaded]
         served = {
             name: ServedModel(
-                model, each.template, each.frame, each.check_examples, each.max_length, each.position_limit
+                model,
+                each.template,
+                each.frame,
+                each.usage.tools,
+                each.check_examples,
+                each.max_length,
+                each.position_limit,
+                each.family.architecture.vocab_size,
             )
             for (name, each), model in zip(setups.items(), models, strict=True)
         }
-        yield Server(listener, served, cache_tokens, options)
+        with fitted.fastest_allocator():
+            yield Server(listener, served, cache_tokens, options)
 
 
 def _open_models(options: ServeOptions) -> dict[str, Setup]:
@@ -105,7 +112,7 @@ def _without_adapter(tuned: Setup, options: ModelOptions) -> Setup:
     return Setup(options.model_copy(update={"template": tuned.template.name}) if told else options, model=model)
 
 
-def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> tuple[Plan, int]:
+def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> tuple[PlanSelection, int]:
     """Plan for the most demanding adapter, and check that the others' weights fit too. Also return the cache's size."""
 
     def size(setup: Setup) -> int:
@@ -125,7 +132,7 @@ def _plan(tuned: list[Setup], base: Setup, options: ServeOptions) -> tuple[Plan,
         if needed > fitted.room.limit:
             limit = f"{fitted.room.source} is {show_size(fitted.room.limit)}"
             raise InputError(f"With all its adapters the server needs {show_size(needed)}, and {limit}.", _LESS_MEMORY)
-    return fitted.plan, generation.cache_tokens(fitted.plan)
+    return fitted, generation.cache_tokens(fitted.plan)
 
 
 def _load_adapter(base: TunedModel, setup: Setup) -> TunedModel:

@@ -11,7 +11,7 @@ import torch
 
 from glmtune.core.chat.template import Template
 from glmtune.core.config.options import DecodingOptions, flag
-from glmtune.core.errors import RunError
+from glmtune.core.errors import RunError, first_line
 from glmtune.core.example import Example
 from glmtune.generation.constraints.constraint import Constraint
 from glmtune.generation.continuation import Reply
@@ -125,8 +125,8 @@ def choose_tokens(samplers: Sequence[Sampler], logits: torch.Tensor) -> list[int
     for row, sampler in enumerate(samplers):
         try:
             outcomes.append(sampler.append(sampler.choose(scores[row]) if row in scores else likeliest[row]))
-        except RunError as error:
-            outcomes.append(error)
+        except Exception as error:  # The rows before it have their tokens already, so the step must end.
+            outcomes.append(error if isinstance(error, RunError) else RunError(first_line(error)))
     return outcomes
 
 

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from glmtune.core.config.options import ServeOptions
 from glmtune.core.errors import first_line
+from glmtune.serving.choice import Delta
 from glmtune.serving.errors import ApiError
 from glmtune.serving.requests import ChatRequest, CompletionRequest, GenerationRequest
 from glmtune.serving.responses import Completion, Json
@@ -80,26 +81,26 @@ class _Routes:
         served = self._models[name]
         async with self._tokenizing:  # A long prompt must not hold up the replies that are being sent.
             self._worker.check_capacity()
-            stream = await asyncio.to_thread(served.start, body, self._options)
+            order, choices = await asyncio.to_thread(served.start, body, self._options)
 
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
 
         def notify(event: Event) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        task = Task(name, served.model, stream, notify)
+        task = Task(name, served.model, choices, notify)
         self._worker.submit(task)
         watcher = asyncio.create_task(self._abort_on_disconnect(request, task))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
 
-        completion = Completion(name, stream, kind is ChatRequest)
+        completion = Completion(name, order, choices)
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_chunks(completion, events, body.wants_usage), 200, headers, "text/event-stream")
-        async for _ in _deltas(events):
-            pass
-        return JSONResponse(completion.whole())
+        deltas = [delta async for delta in _deltas(events)]
+        # Thousands of log-probabilities take a while to write.
+        return await asyncio.to_thread(lambda: JSONResponse(completion.whole(deltas)))
 
     async def _body(self, request: Request) -> bytes:
         """Read the body up to its size limit. Content-Length may be missing, so the bytes are counted."""
@@ -119,7 +120,7 @@ class _Routes:
         task.notify(ApiError(_CLIENT_CLOSED, "The client disconnected."))
 
 
-async def _deltas(events: asyncio.Queue[Event]) -> AsyncIterator[str]:
+async def _deltas(events: asyncio.Queue[Event]) -> AsyncIterator[Delta]:
     while (event := await events.get()) is not None:
         if isinstance(event, ApiError):
             raise event
@@ -134,11 +135,11 @@ async def _chunks(completion: Completion, events: asyncio.Queue[Event], with_usa
     yield sse(*completion.first_chunks())
     try:
         async for delta in _deltas(events):
-            yield sse(completion.chunk(delta))
+            yield sse(*completion.chunks(delta))
     except ApiError as error:  # The status has been sent, so the error is an event.
         yield sse(error.body)
     else:
-        yield sse(*completion.last_chunks(with_usage)) + "data: [DONE]\n\n"
+        yield (sse(completion.usage_chunk()) if with_usage else "") + "data: [DONE]\n\n"
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -11,3 +11,11 @@ class ApiError(Exception):
         self.status = status
         kind = _TYPES.get(status, "invalid_request_error")
         self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def invalid(param: str, cause: object) -> ApiError:
+    return ApiError(400, f"{param}: {cause}", "invalid_value", param)
+
+
+def unsupported(param: str, remedy: str = "Leave it out.") -> ApiError:
+    return ApiError(400, f"glmtune does not support {param}. {remedy}", "unsupported_parameter", param)

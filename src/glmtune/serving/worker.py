@@ -9,24 +9,28 @@ from dataclasses import dataclass
 
 from glmtune.core.errors import first_line
 from glmtune.generation.generator import Generator
-from glmtune.generation.request import Request
-from glmtune.generation.streaming import Stream
 from glmtune.methods.tuned import TunedModel
+from glmtune.serving.choice import Choice, Delta
 from glmtune.serving.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-Event = str | ApiError | None
-"""A text delta, a failure, or None for the end."""
+Event = Delta | ApiError | None
+"""A step of one choice, a failure, or None once all the choices have ended."""
 
 
 @dataclass(eq=False)
 class Task:
     name: str
     model: TunedModel
-    stream: Stream
+    choices: Sequence[Choice]
     notify: Callable[[Event], None]
     """Called on the worker's thread. It must not block."""
+    finished: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(choice.generated_tokens for choice in self.choices)
 
 
 class Worker:
@@ -66,7 +70,7 @@ class Worker:
     def abort(self, task: Task) -> None:
         """Drop a task, if it is still open."""
         if self._remove(task):
-            log.info("%s: the client disconnected after %d tokens.", task.name, task.stream.tokens)
+            log.info("%s: the client disconnected after %d tokens.", task.name, task.tokens)
 
     def _work(self) -> None:
         try:
@@ -87,35 +91,39 @@ class Worker:
             self._changed.wait_for(lambda: self._generator.requests or self._tasks or self._closed)
             if self._closed:
                 return False
-            tasks: dict[Request, Task] = {task.stream: task for task in self._tasks}
+            tasks = {choice: task for task in self._tasks for choice in task.choices if not choice.reply}
         for aborted in self._generator.requests.keys() - tasks.keys():
             self._generator.abort(aborted)
-        for stream, task in tasks.items():
-            if stream not in self._generator.requests:
-                self._generator.add(stream, task.model)
+        for choice, task in tasks.items():
+            if choice not in self._generator.requests:
+                self._generator.add(choice, task.model)
         try:
             changed = self._generator.step()
         except Exception as error:  # No one request's failure, so all fail. The server goes on.
             self._generator, changed = Generator(self._models, self._cache_tokens), list(tasks)
-            for stream in changed:
-                stream.error = error
-        for stream in changed:
-            self._report(tasks[stream])
+            for request in changed:
+                request.error = error
+        for request in changed:
+            assert isinstance(request, Choice)
+            self._report(tasks[request], request)
         return True
 
-    def _report(self, task: Task) -> None:
-        if task.stream.error:
-            failure = f"Generation failed: {first_line(task.stream.error)}"
-            log.warning("%s: %s", task.name, failure)
+    def _report(self, task: Task, choice: Choice) -> None:
+        if choice.error:
             if self._remove(task):
+                failure = f"Generation failed: {first_line(choice.error)}"
+                log.warning("%s: %s", task.name, failure)
                 task.notify(ApiError(500, failure))
             return
-        if task.stream.delta:
-            task.notify(task.stream.delta)
-        if task.stream.reply and self._remove(task):
-            self.replies += 1
-            self.tokens += task.stream.tokens
-            log.info("%s: %d tokens in, %d out.", task.name, len(task.stream.prompt), task.stream.tokens)
+        if choice.delta:
+            task.notify(choice.delta)
+            if choice.delta.closed_early:
+                log.warning("%s: a reply was closed early, to keep to its format within max_tokens.", task.name)
+        task.finished += choice.reply is not None
+        if task.finished == len(task.choices) and self._remove(task):
+            self.replies += task.finished
+            self.tokens += task.tokens
+            log.info("%s: %d tokens in, %d out.", task.name, len(choice.prompt), task.tokens)
             task.notify(None)
 
     def _remove(self, task: Task) -> bool:

@@ -11,6 +11,8 @@ _LONGEST = 4096
 _CLOSERS = b'}])",'
 _NOT_IN_JSON = 1
 """A byte that free text may hold, and a JSON string may not."""
+_ONLY_IN_STRINGS = 0xE4
+"""The first byte of a Chinese character."""
 _MANY_BYTES = 100
 
 
@@ -36,7 +38,7 @@ def find_closing(state: Matcher, exits: Sequence[str]) -> str | None:
             mask = matcher.compute_logit_bias()
             if matcher.is_error() or not any(mask):
                 return None
-            step = (mask[_NOT_IN_JSON] and _exit(matcher, exits)) or [_next_symbol(mask, mask in seen, taken)]
+            step = (mask[_NOT_IN_JSON] and _exit(matcher, exits)) or [_next_symbol(matcher, mask, mask in seen, taken)]
             seen.add(mask)
         closing += step
         if not matcher.consume_tokens(step) or len(closing) > _LONGEST:
@@ -52,11 +54,12 @@ def _exit(matcher: Matcher, exits: Sequence[str]) -> list[int]:
     return []
 
 
-def _next_symbol(mask: bytes, is_repeated: bool, taken: Counter[tuple[bytes, int]]) -> int:
+def _next_symbol(matcher: Matcher, mask: bytes, is_repeated: bool, taken: Counter[tuple[bytes, int]]) -> int:
     allowed = [symbol for symbol, is_allowed in enumerate(mask) if is_allowed]
     in_string = sum(symbol < BYTES for symbol in allowed) > _MANY_BYTES
     if in_string:  # Brackets are text here.
-        return next(symbol for symbol in (*b'"x', *allowed) if mask[symbol])
+        quotes = [quote for quote in b"\"'" if matcher.validate_tokens([quote, _ONLY_IN_STRINGS]) == 1]
+        return next(symbol for symbol in (*quotes, ord("x"), *allowed) if mask[symbol])
     if closer := next((symbol for symbol in _CLOSERS if mask[symbol]), None):
         return closer
     # Within a pattern such as [a-z]+@[a-z]+, the same choice each time would never end.

@@ -8,22 +8,22 @@ from glmtune.core.errors import InputError, first_few
 from glmtune.core.example import Example
 from glmtune.generation.constraints import lark
 from glmtune.generation.constraints.closing import find_closing
-from glmtune.generation.constraints.framing import Frame, find_frames, frame_for
-from glmtune.generation.constraints.guide import Grammar, Guide
+from glmtune.generation.constraints.framing import Frame, Lead, find_frames, frame_for
+from glmtune.generation.constraints.guide import Closes, Grammar, Guide
 from glmtune.generation.constraints.matcher import check, compile_grammar, llguidance
 from glmtune.generation.vocabulary import Vocabulary
 
-Body = Callable[[lark.Rules, str], str]
-"""Writes the grammar of what follows any reasoning, given the spelling of a plain answer's header."""
+Body = Callable[[lark.Rules, Lead], str]
+"""Writes the grammar of what follows any reasoning."""
 
 
 class Constraint:
     """A grammar for the answer, which leaves reasoning free. One serves any number of replies."""
 
-    def __init__(self, template: Template, body: Body, closes_answer: bool = True) -> None:
+    def __init__(self, template: Template, body: Body, closes: Closes = "answer") -> None:
         """Compile the grammar. Raises `InputError` if it is unsupported or too large."""
         llguidance()
-        self._vocabulary, self._body, self._closes_answer = Vocabulary.of(template), body, closes_answer
+        self._vocabulary, self._body, self._closes = Vocabulary.of(template), body, closes
         self._frames = find_frames(template)
         self._grammars: dict[Frame, Grammar] = {}
         self._labels: dict[str, str] = {}
@@ -45,11 +45,11 @@ class Constraint:
             raise InputError(f"The tokenizer cannot tell {first_few(lost)} from another label.", "Rename the labels.")
         answer = lark.either(map(lark.string, written))
 
-        def body(rules: lark.Rules, header: str) -> str:
-            return f"{lark.literal(header)} {rules.terminal(answer)}"
+        def body(rules: lark.Rules, lead: Lead) -> str:
+            return f"{lark.literal(lead.header)} {rules.terminal(answer)}"
 
         # Closing an answer early could turn it into another label.
-        constraint = cls(template, body, closes_answer=False)
+        constraint = cls(template, body, closes="reasoning")
         constraint._labels = written
         return constraint
 
@@ -64,19 +64,17 @@ class Constraint:
     def _grammar(self, frame: Frame) -> Grammar:
         if frame not in self._grammars:
             rules = lark.Rules()
-            start = frame.around(rules, lambda header: self._body(rules, header))
+            start = frame.around(rules, lambda lead: self._body(rules, lead))
             tokens, symbols = compile_grammar(rules.grammar(start), self._vocabulary)
             tokens.compute_bitmask()
             check(tokens)
-            closing = find_closing(symbols, rules.exits)
+            closing = None if self._closes == "nothing" else find_closing(symbols, rules.exits)
             if closing is not None and self._vocabulary.tokenize(closing) is None:
                 raise InputError("The model's tokenizer cannot write the format that is asked for.", "Leave it free.")
-            self._grammars[frame] = Grammar(
-                tokens, symbols, rules.exits, frame.end_of_reasoning, closing, self._closes_answer
-            )
+            self._grammars[frame] = Grammar(tokens, symbols, rules.exits, frame.end_of_reasoning, closing, self._closes)
         return self._grammars[frame]
 
 
 def json_answer(schema: Mapping[str, Any] | None) -> Body:
     value = lark.json_value({"type": "object"} if schema is None else schema)
-    return lambda rules, header: f"{lark.literal(header)} {rules.add(value)}"
+    return lambda rules, lead: f"{lark.literal(lead.header)} {rules.add(value)}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,6 +11,9 @@ from glmtune.core.errors import RunError
 from glmtune.generation.constraints.closing import find_closing
 from glmtune.generation.constraints.matcher import Matcher, cause
 from glmtune.generation.vocabulary import Vocabulary
+
+Closes = Literal["nothing", "reasoning", "answer"]
+"""The last part of a reply that is closed in time, rather than cut off, if it would outrun the token limit."""
 
 _MOST_KEPT_FOR_THE_ANSWER = 512
 _TOKENS_BETWEEN_FAILED_SEARCHES = 16
@@ -26,8 +30,7 @@ class Grammar:
     end_of_reasoning: str
     closing: str | None
     """A short reply that it accepts, if one is known."""
-    closes_answer: bool
-    """Whether an answer that would outrun the token limit is closed, rather than cut off."""
+    closes: Closes
 
 
 class Guide:
@@ -70,7 +73,7 @@ class Guide:
             return False
         marker = self._grammar.end_of_reasoning
         is_reasoning = bool(marker) and self._closing.startswith(marker) and later.startswith(marker)
-        if not (is_reasoning or self._grammar.closes_answer):
+        if not (is_reasoning or self._grammar.closes == "answer"):
             return False
         if self._fits(later, self._left - 1 - self._for_answer * is_reasoning):
             return False
@@ -92,6 +95,8 @@ class Guide:
         return symbols
 
     def _closing_after(self, token: int, symbols: Matcher) -> str | None:
+        if self._grammar.closes == "nothing":
+            return None
         if symbols.is_accepting():
             return ""
         if self._closing is None and self._left % _TOKENS_BETWEEN_FAILED_SEARCHES:
@@ -113,5 +118,5 @@ class Guide:
         return token
 
     def _failure(self) -> RunError:
-        reason = cause(self._tokens) if self._tokens.is_error() else "the tokenizer has no token for what must follow"
+        reason = cause(self._tokens.get_error()) or "the tokenizer has no token for what must follow"
         return RunError(f"The reply cannot be held to its format: {reason}.", "Simplify the schema.")

@@ -1,7 +1,7 @@
 """Write pieces of a grammar in llguidance's Lark notation."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -32,6 +32,11 @@ def literal(spelling: str) -> str:
     return " ".join(parts) or '""'
 
 
+def plain(text: str) -> str:
+    """Match a user's text, like `literal`."""
+    return " ".join(map(string, text)) or '""'
+
+
 def text_of(spelling: str) -> str:
     return spelling.encode("latin-1").decode()
 
@@ -56,11 +61,26 @@ class Rules:
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
+        self._recursive: dict[str, str] = {}
+        self._definitions: list[str] = []
         self.exits: list[str] = []
 
     def add(self, expression: str, attributes: str = "") -> str:
         """Add a rule, and return its name."""
         return self._names.setdefault((expression, attributes), f"r{len(self._names)}")
+
+    def recursive(self, key: str, write: Callable[[], str]) -> str:
+        """Return the name of the rule for `key`, which `write` gives once and may itself refer to."""
+        if key not in self._recursive:
+            self._recursive[key] = name = f"k{len(self._recursive)}"
+            self._definitions.append(f"{name}: {write()}")
+        return self._recursive[key]
+
+    def text_without(self, marker: str) -> str:
+        """Match any text that does not hold `marker`, a `Vocabulary` spelling."""
+        if max(map(ord, marker)) >= BYTES:
+            return ANY_TEXT
+        return self.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {string(text_of(marker))} {ANY_TEXT})")
 
     def terminal(self, expression: str) -> str:
         """Add an expression that the lexer matches as a whole, and return its name."""
@@ -76,4 +96,4 @@ class Rules:
 
     def grammar(self, start: str) -> str:
         rules = [f"{name}{attributes}: {expression}" for (expression, attributes), name in self._names.items()]
-        return "\n".join([f"start: {start}", *rules])
+        return "\n".join([f"start: {start}", *rules, *self._definitions])

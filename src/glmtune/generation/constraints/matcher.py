@@ -1,7 +1,7 @@
 """Compile a grammar with llguidance, for a model's tokens or for single symbols."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,13 +33,21 @@ def compile_grammar(grammar: str, vocabulary: Vocabulary) -> tuple[Matcher, Matc
 
 
 def check(matcher: Matcher) -> None:
-    if matcher.is_error():
-        raise InputError(f"The schema is not supported: {cause(matcher)}.", "Simplify it.")
+    _refuse(matcher.get_error())
 
 
-def cause(matcher: Matcher) -> str:
-    """Return a matcher's error, without its quotation of the grammar."""
-    text = re.split(r"\n +\d+ \| |\n<state>", matcher.get_error())[0]
+def check_schema(schema: Mapping[str, Any]) -> None:
+    _refuse(llguidance().LLMatcher.validate_grammar(f"start: {lark.json_value(schema)}"))
+
+
+def _refuse(error: str) -> None:
+    if error:
+        raise InputError(f"The schema is not supported: {cause(error)}.", "Simplify it.")
+
+
+def cause(error: str) -> str:
+    """Shorten an error of llguidance, which quotes the grammar."""
+    text = re.split(r"\n +\d+ \| |\n<state>", error)[0]
     text = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", text)
     if outside := re.match(r"Resource (.{1,200}?) is not present", text):
         return f"it refers to {outside[1]}, and nothing outside a schema is read"
