@@ -59,7 +59,7 @@ def plan(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 
 
 def evaluate(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """Measure the loss on `data`, and with `generate=True` the text metrics too.
+    """Measure the loss on `data`, and with `generate=True` the metrics that fit its replies too.
 
     Given a training file, it scores that run's result on the data that the run held out.
     """

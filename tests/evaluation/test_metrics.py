@@ -11,17 +11,20 @@ import torch
 
 import glmtune
 from glmtune.builders.setup import Setup
-from glmtune.evaluation.metrics import repetition, text_metrics
+from glmtune.core.chat.parsing.reply import ParsedReply
+from glmtune.evaluation.cases import cases_of
+from glmtune.evaluation.metrics import repetition, text_scores
+from glmtune.evaluation.summary import Summary
 from glmtune.generation import generator
 
 from support import build, runs, tiny
 
-UNCHANGED = SimpleNamespace(round_trip=lambda text: text)
+UNCHANGED = SimpleNamespace(round_trip=lambda text: text, markers=None)
 OVERLAPS = ("rouge-1", "rouge-2", "rouge-l", "bleu-4", "bleu-4-words")
 
 
 def scores(prediction, reference, template=UNCHANGED):
-    return text_metrics([prediction], [reference], [True], template)
+    return text_scores(prediction, reference, True, template)
 
 
 def test_100_adgen_pairs_score_as_with_the_libraries_themselves(shared, tmp_path, monkeypatch):
@@ -41,7 +44,9 @@ def test_100_adgen_pairs_score_as_with_the_libraries_themselves(shared, tmp_path
         [rouge] = Rouge().get_scores(" ".join(jieba.cut(prediction)), " ".join(jieba.cut(reference)))
         bleu = sentence_bleu([list(reference)], list(prediction), smoothing_function=SmoothingFunction().method3)
         wanted.append({name: 100 * each["f"] for name, each in rouge.items()} | {"bleu-4": 100 * bleu})
-    found = text_metrics(predictions, references, [True] * 75 + [False] * 25, UNCHANGED)
+    cases = cases_of([build.conversation("?", reference) for reference in references], UNCHANGED, ())
+    replies = [ParsedReply(text=prediction) for prediction in predictions]
+    found = Summary(cases, replies, [True] * 75 + [False] * 25, UNCHANGED).as_json()["metrics"]
     assert len(wanted) == 100
     for name in wanted[0]:
         assert 20 < found[name] == pytest.approx(fmean(row[name] for row in wanted), abs=1e-9)
@@ -95,7 +100,8 @@ def test_the_base_is_scored_beside_the_adapter(cli, llama, data, method, tmp_pat
     monkeypatch.setattr(Setup, "load", load_alone)
     both = glmtune.evaluate(**job, adapter=tmp_path / "final", compare_base=True)
     rows = tiny.read_jsonl(job["predictions"])
-    assert both["base"] == {"loss": base["loss"], "metrics": base["metrics"]} and both["loss"] != base["loss"]
+    assert {"loss", "metrics", "kinds"} <= both["base"].keys() and both["base"].items() <= base.items()
+    assert both["loss"] != base["loss"]
     assert [row["base_prediction"] for row in rows] == [row["prediction"] for row in base_rows]
     assert any(row["base_prediction"] != row["prediction"] for row in rows)
     shown = cli("eval", "--data", data, "--adapter", tmp_path / "final", "--compare-base").out

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from glmtune.cli.eval_text import eval_lines
 from glmtune.cli.plan_text import plan_text
 from glmtune.core.system.messages import escape_controls, escape_json, escape_line
 
@@ -34,13 +35,13 @@ def show(command: str, result: dict[str, Any]) -> None:
     if command == "plan":
         print(escape_controls(plan_text(result)))
         return
-    figures = {name: value for name, value in result.items() if name not in ("rows", "metrics", "base", "records")}
-    base = {"loss": result["base"]["loss"], **result["base"]["metrics"]} if "base" in result else {}
+    if command == "eval":
+        print(*eval_lines(result), sep="\n")
+        return
     _show_rows(result.get("rows", []))
-    for name, value in (figures | result.get("metrics", {})).items():
-        if value is not None:
-            beside = f"  (base model: {base[name]:.4f})" if name in base else ""
-            print(escape_line(f"{name}: {value:.4f}{beside}" if isinstance(value, float) else f"{name}: {value}"))
+    for name, value in result.items():
+        if value is not None and name not in ("rows", "records"):
+            print(escape_line(f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}"))
 
 
 def _show_rows(rows: list[dict[str, Any]]) -> None:

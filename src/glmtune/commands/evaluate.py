@@ -13,7 +13,6 @@ from glmtune.builders.hardware import managing_memory
 from glmtune.builders.launch import launch_job
 from glmtune.builders.planner import fit
 from glmtune.builders.setup import Setup
-from glmtune.core.chat.conversation import Conversation
 from glmtune.core.config.options import EvalOptions, RunEvalOptions
 from glmtune.core.errors import InputError, first_few
 from glmtune.core.example import Example
@@ -21,8 +20,11 @@ from glmtune.data.dataset import Dataset
 from glmtune.data.formats.paired_files import SCORING_SPLITS
 from glmtune.distributed.context import DistributedContext
 from glmtune.engines.registry import make_placement
-from glmtune.evaluation.predictions import open_predictions, prediction_rows, reference_answer
+from glmtune.evaluation.cases import Case, cases_of
+from glmtune.evaluation.judging import judge
+from glmtune.evaluation.predictions import open_predictions
 from glmtune.evaluation.scoring import Outputs, score
+from glmtune.evaluation.user_metrics import load_metrics
 from glmtune.generation.sampling import warn_of_unused_options
 from glmtune.planning.job import Generation
 from glmtune.planning.workload import ExampleSize, steps_of_scoring
@@ -37,15 +39,17 @@ def run(options: EvalOptions) -> dict[str, Any]:
 def _run_rank(options: EvalOptions, world: DistributedContext) -> dict[str, Any]:
     world.begin("reading the data")
     table = open_predictions(options) if world.is_main else None
+    own_metrics = load_metrics(options.metric) if world.is_main else []
     with managing_memory(options, "Give a lower --memory-limit, or lower --batch-size or --max-length."):
         started = options.started if isinstance(options, RunEvalOptions) else None
         setup = Setup(options, date.fromisoformat(started) if started else None)
         data, about_the_data = _load_data(options, setup)
         if table:
             table.check_holds(len(data.conversations))
-        prompts, generation = [], None
-        if options.generate or options.predictions:
-            prompts = _prompts(data.conversations, setup, options)
+        cases, prompts, generation = [], [], None
+        if options.generates:
+            cases = cases_of(data.conversations, setup.template, setup.labels)
+            prompts = _prompts(cases, setup, options)
             longest, batch_size = ExampleSize.of(max(prompts, key=len)), min(options.batch_size, len(prompts))
             generation = Generation(longest, options.max_new_tokens, options.num_beams, batch_size)
         job = setup.job(scoring=steps_of_scoring(data.examples), generation=generation)
@@ -68,10 +72,10 @@ def _run_rank(options: EvalOptions, world: DistributedContext) -> dict[str, Any]
             base_setup.adapter = None
             base = evaluate(base_setup)
 
-    references = [reference_answer(each, setup.template) for each in data.conversations] if prompts else []
-    tuned.warn_of_missing_answers()
-    if table:
-        table.write(prediction_rows(data.conversations, references, tuned, base))
+    scores: list[dict[str, Any]] = [{"metrics": {}}] * 2
+    if cases:
+        replies = [each.replies for each in (tuned, base) if each]
+        scores = judge(cases, prompts, replies, setup.template, setup.labels, own_metrics, table)
     return {
         **about_the_data,
         "loss": tuned.loss,
@@ -79,8 +83,8 @@ def _run_rank(options: EvalOptions, world: DistributedContext) -> dict[str, Any]
         "examples": len(data.examples),
         "skipped": data.report.skipped_count,
         "truncated": len(data.report.truncated),
-        "metrics": tuned.metrics(references, setup.template),
-        **({"base": {"loss": base.loss, "metrics": base.metrics(references, setup.template)}} if base else {}),
+        **scores[0],
+        **({"base": {"loss": base.loss, **scores[1]}} if base else {}),
     }
 
 
@@ -91,17 +95,18 @@ def _load_data(options: EvalOptions, setup: Setup) -> tuple[Dataset, dict[str, A
         data, about = found.data, found.as_json()
     else:
         data, about = load_dataset(options.data, SCORING_SPLITS, options, setup), {}
-    if not data.conversations and (options.generate or options.predictions):
+    if not data.conversations and options.generates:
         raise InputError(
-            f"{options.data[0]} is plain text, with no reply to generate.", "Leave out --generate and --predictions."
+            f"{options.data[0]} is plain text, with no reply to generate.",
+            "Leave out --generate, --predictions and --metric.",
         )
     return data, about
 
 
-def _prompts(conversations: Sequence[Conversation], setup: Setup, options: EvalOptions) -> list[Example]:
+def _prompts(cases: Sequence[Case], setup: Setup, options: EvalOptions) -> list[Example]:
     """Make the prompts. They are truncated without the reference reply, so its length cannot leak."""
     warn_of_unused_options(options)
-    fitted = [setup.prompt(each.before(-1), options.max_new_tokens) for each in conversations]
+    fitted = [setup.prompt(case.asked, options.max_new_tokens) for case in cases]
     if shortened := [example.origin for example, was_long in fitted if was_long]:
         log.warning("%d prompts are shortened for generation: %s.", len(shortened), first_few(shortened))
     return [example for example, _ in fitted]

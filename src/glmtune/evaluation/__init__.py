@@ -1,1 +1,1 @@
-"""The parts of `glmtune eval`. Start at `scoring`, which runs the model; `metrics` scores its replies."""
+"""Score a model: `scoring.py` runs it, and `judging.py` gives its replies the metrics that fit the references."""

@@ -1,33 +1,28 @@
-"""Scores for generated replies. ROUGE and BLEU are those of ChatGLM's ADGEN table, from the same libraries."""
+"""Scores for a reply as text. ROUGE and BLEU are those of ChatGLM's ADGEN table, from the same libraries."""
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
-from statistics import fmean
 from typing import Any
 
 from glmtune.core.chat.template import Template
 
 _ROUGES = ("rouge-1", "rouge-2", "rouge-l")
+OVERLAPS = (*_ROUGES, "bleu-4", "bleu-4-words")
 _NGRAM = 4
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"
 # A character of Chinese or Japanese, a word, or a mark. A word is cut at 16 letters, so that "hahaha..." repeats.
 _UNIT = re.compile(rf"[^\W{_UNSPACED}]{{1,16}}|\S")
 
 
-def text_metrics(
-    predictions: Sequence[str], references: Sequence[str], stopped: Sequence[bool], template: Template
-) -> dict[str, float]:
-    """Average over the records: ROUGE and BLEU from 0 to 100, the rest from 0 to 1."""
-    rows = []
-    for prediction, reference, ended in zip(predictions, references, stopped, strict=True):
-        # The tokenizer may normalize the reference, and no reply can be closer than that.
-        reachable = template.round_trip(reference)
-        matches = prediction.strip() in (reachable.strip(), reference.strip())
-        overlap = _overlap(prediction, prediction if matches else reachable)
-        rows.append({"exact_match": matches, **overlap, "stopped": ended, "repetition": repetition(prediction)})
-    return {name: fmean(row[name] for row in rows) for name in rows[0]}
+def text_scores(prediction: str, reference: str, stopped: bool, template: Template) -> dict[str, float]:
+    """Score one reply: ROUGE and BLEU from 0 to 100, the rest from 0 to 1."""
+    # The tokenizer may normalize the reference, and no reply can be closer than that.
+    reachable = template.round_trip(reference)
+    matches = prediction.strip() in (reachable.strip(), reference.strip())
+    overlap = _overlap(prediction, prediction if matches else reachable)
+    return {"exact_match": matches, **overlap, "stopped": stopped, "repetition": repetition(prediction)}
 
 
 def repetition(text: str) -> float:
@@ -39,7 +34,7 @@ def repetition(text: str) -> float:
 
 def _overlap(prediction: str, reference: str) -> dict[str, float]:
     if not prediction.strip() or not reference.strip():  # rouge_chinese would raise.
-        return dict.fromkeys([*_ROUGES, "bleu-4", "bleu-4-words"], 0.0)
+        return dict.fromkeys(OVERLAPS, 0.0)
     cut, rouge, bleu = _libraries()
     predicted, wanted = " ".join(cut(prediction)), " ".join(cut(reference))
     [scores] = rouge.get_scores(predicted, wanted)

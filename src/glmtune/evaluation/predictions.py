@@ -1,15 +1,14 @@
 """The `--predictions` table: each record's reply beside its reference."""
 
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from glmtune.core.chat.conversation import Conversation
-from glmtune.core.chat.reasoning import split_reasoning
-from glmtune.core.chat.template import Template
+from glmtune.core.chat.parsing.reply import ParsedReply
 from glmtune.core.config.options import EvalOptions, RunEvalOptions
 from glmtune.core.errors import InputError
 from glmtune.core.storage.table_files import TableFile
-from glmtune.evaluation.scoring import Outputs
+from glmtune.evaluation.cases import Case
 
 
 def open_predictions(options: EvalOptions) -> TableFile | None:
@@ -23,19 +22,21 @@ def open_predictions(options: EvalOptions) -> TableFile | None:
     return TableFile(path, "--predictions")
 
 
-def reference_answer(conversation: Conversation, template: Template) -> str:
-    reply = conversation.messages[-1]
-    return reply.text.lstrip() if reply.reasoning else split_reasoning(reply.text, template.markers).text
-
-
 def prediction_rows(
-    conversations: Sequence[Conversation], references: list[str], tuned: Outputs, base: Outputs | None
+    cases: Sequence[Case], tuned: Sequence[ParsedReply], base: Sequence[ParsedReply] = ()
 ) -> list[dict[str, str]]:
-    columns = {"prediction": [reply.text for reply in tuned.replies], "reference": references}
-    columns["record"] = [conversation.origin for conversation in conversations]
+    columns = {"prediction": [reply.shown for reply in tuned], "reference": [case.reference.shown for case in cases]}
+    columns["record"] = [case.asked.origin for case in cases]
     if base:
-        columns["base_prediction"] = [reply.text for reply in base.replies]
-    for name, outputs in (("reasoning", tuned), ("base_reasoning", base)):
-        if outputs and any(reply.reasoning for reply in outputs.replies):
-            columns[name] = [reply.reasoning for reply in outputs.replies]
+        columns["base_prediction"] = [reply.shown for reply in base]
+    for name, replies in (("reasoning", tuned), ("base_reasoning", base)):
+        if any(reply.reasoning for reply in replies):
+            columns[name] = [reply.reasoning for reply in replies]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def rescue(rows: list[dict[str, str]]) -> Path:
+    """Write replies that would otherwise be lost to a new temporary folder."""
+    path = Path(tempfile.mkdtemp(prefix="glmtune-")) / "predictions.jsonl"
+    TableFile(path, "--predictions").write(rows)
+    return path

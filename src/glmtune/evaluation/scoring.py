@@ -1,11 +1,9 @@
 """Run a model over an evaluation set, on one rank or many."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from glmtune.core.chat.reasoning import THINK, Parts, split_reasoning
 from glmtune.core.chat.template import Template
 from glmtune.core.config.options import DecodingOptions
 from glmtune.core.errors import RunError
@@ -14,28 +12,15 @@ from glmtune.core.system.progress import Progress
 from glmtune.data.batching.packing import micro_batches
 from glmtune.distributed.context import DistributedContext
 from glmtune.engines.eval_loss import distributed_mean_loss
-from glmtune.evaluation.metrics import text_metrics
 from glmtune.generation import decoding
 from glmtune.generation.continuation import Reply
 from glmtune.methods.tuned import TunedModel
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Outputs:
     loss: float
-    replies: list[Parts]
-    stopped: list[bool]
-
-    def metrics(self, references: list[str], template: Template) -> dict[str, float]:
-        answers = [reply.text for reply in self.replies]
-        return text_metrics(answers, references, self.stopped, template) if answers else {}
-
-    def warn_of_missing_answers(self) -> None:
-        pairs = zip(self.replies, self.stopped, strict=True)
-        if cut := sum(not (reply.text or stopped) for reply, stopped in pairs if reply.reasoning):
-            log.warning("%d replies were cut off while reasoning, so they have no answer. Raise --max-new-tokens.", cut)
+    replies: list[Reply]
 
 
 def score(
@@ -53,7 +38,7 @@ def score(
     if not math.isfinite(loss):
         raise RunError(f"The loss is {loss}.", "Try --dtype bfloat16 or float32, or an earlier checkpoint.")
     if not prompts:
-        return Outputs(loss, [], [])
+        return Outputs(loss, [])
 
     world.begin("generating")
     # Replicas divide the prompts, but the ranks of a sharded model must generate the same tokens together.
@@ -64,13 +49,4 @@ def score(
         settings = options, position_limit, first, batch_size, progress.update
         own = decoding.generate(model, template, prompts[first:last], *settings)
     replies = [reply for each in world.gather("the replies", own)[:ways] for reply in each]
-    parts = [_split(reply, prompt, template) for reply, prompt in zip(replies, prompts, strict=True)]
-    return Outputs(loss, parts, [reply.stopped for reply in replies])
-
-
-def _split(reply: Reply, prompt: Example, template: Template) -> Parts:
-    text = template.reply_text(reply.ids, template.opens_reasoning(prompt))
-    parts = split_reasoning(text, template.markers)
-    never_closed = not parts.text and all(markers.closing not in text for markers in (template.markers or THINK, THINK))
-    # A model that stops inside the reasoning block has answered there. Release 1 trained some to.
-    return Parts("", parts.reasoning) if reply.stopped and never_closed else parts
+    return Outputs(loss, replies)

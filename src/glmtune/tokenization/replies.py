@@ -15,11 +15,13 @@ from glmtune.tokenization.text_stream import TextStream
 
 
 class ReplyStream:
-    """Parses the reply to `prompt` from its ids. `tools` is a JSON list, or empty to look for no calls."""
+    """Parses a reply from its ids. For `tools` and `inline`, see `ReplyParser`."""
 
-    def __init__(self, template: Template, prompt: Example | None, tools: str = "") -> None:
+    def __init__(self, template: Template, prompt: Example | bool, tools: str = "", inline: bool = False) -> None:
+        """Of the `prompt`, it is enough to say whether it opened the reasoning."""
         self._form, self._stop_ids, self._text = template.reply_format, template.stop_ids, TextStream(template)
-        self.parser = ReplyParser(self._form, prompt is not None and template.opens_reasoning(prompt), tools)
+        opened = prompt if isinstance(prompt, bool) else template.opens_reasoning(prompt)
+        self.parser = ReplyParser(self._form, opened, tools, inline)
         self._in_first_line = True
         self._deltas: list[ParsedReply] = []
 
@@ -61,7 +63,7 @@ class ReplyStream:
 def parse_reply(template: Template, prompt: Example, ids: Sequence[int], stopped: bool, tools: str = "") -> ParsedReply:
     """Parse a finished reply. Unlike a stream, this can correct itself in the light of the reply's end."""
 
-    def parsed(after: Example | None) -> tuple[ParsedReply, bool]:
+    def parsed(after: Example | bool) -> tuple[ParsedReply, bool]:
         stream = ReplyStream(template, after, tools)
         stream.push(ids)
         stream.finish(stopped)
@@ -70,11 +72,17 @@ def parse_reply(template: Template, prompt: Example, ids: Sequence[int], stopped
     reply, never_closed = parsed(prompt)
     if never_closed and stopped and not reply.shown:
         # A model that stops inside the reasoning block has answered there. Release 1 trained some to.
-        unopened, _ = parsed(None)
+        unopened, _ = parsed(False)
         return unopened if unopened.shown else ParsedReply(text=reply.reasoning)
     if not reply.reasoning and (parts := split_reasoning(reply.text, template.markers)).reasoning:
         return replace(reply, reasoning=parts.reasoning, text=parts.text)  # Only the closing marker was written.
     return reply
+
+
+def reply_text(template: Template, ids: Sequence[int], opened: bool) -> str:
+    """Decode a reply as `chat` shows it: without the format's header, and with any reasoning between its markers."""
+    stream = ReplyStream(template, opened, inline=True)
+    return stream.push(ids).text + stream.finish(True).text
 
 
 def tools_of(conversation: Conversation) -> str:

@@ -22,7 +22,8 @@ _ANSWER = Message("assistant", _TEXT)
 def find_reply_format(writer: Writer, tokenizer: Any) -> ReplyFormat:
     own = [writer.notation.markers] if writer.notation else []
     header, *others = dict.fromkeys(_written(writer, _ANSWER, thinks).partition(_TEXT)[0] for thinks in (False, None))
-    form = ReplyFormat((), tuple(dict.fromkeys([*own, THINK])), header, other_headers=tuple(others))
+    opening = writer.notation.before.lstrip() if writer.notation else ""
+    form = ReplyFormat((), tuple(dict.fromkeys([*own, THINK])), opening, header, other_headers=tuple(others))
     if writer.tools.calls:
         calls = find_notations(lambda *calls: _written_calls(writer, calls, header))
         form = replace(form, calls=calls, turn_header=_turn_header(writer, calls[0]) if calls else "")

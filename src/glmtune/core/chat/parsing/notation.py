@@ -69,6 +69,8 @@ class ReplyFormat:
     """The notation as the template writes it, then variants that models write. Empty if there is none."""
     markers: tuple[Markers, ...] = (THINK,)
     """The markers around reasoning, the model's own first."""
+    prompt_opening: str = ""
+    """The opening marker with its white space, as a prompt that opens the reasoning ends."""
     header: str = ""
     """What the model writes before a plain answer, such as GLM-4's line feed."""
     turn_header: str = ""

@@ -9,7 +9,7 @@ from glmtune.core.chat.parsing.notation import CallNotation, Literals, ReplyForm
 from glmtune.core.chat.parsing.reply import ParsedReply
 from glmtune.core.chat.parsing.scanner import Malformed, Reading, Scanner
 from glmtune.core.chat.parsing.schemas import offered_tools
-from glmtune.core.chat.reasoning import Markers
+from glmtune.core.chat.reasoning import THINK, Markers
 
 _MARKED = re.compile(r"\s*(?:<|\[\W?[A-Z])")
 """Matches an opening that starts with a tag. Any other could as well be text."""
@@ -38,8 +38,12 @@ class ReplyParser:
     A call is given once it is complete. One that is malformed or cut off is given as text, markers included.
     """
 
-    def __init__(self, form: ReplyFormat, in_reasoning: bool, tools: str) -> None:
-        """`in_reasoning`: the prompt opened the reasoning. `tools`: a JSON list, or empty to look for no calls."""
+    def __init__(self, form: ReplyFormat, in_reasoning: bool, tools: str, inline: bool = False) -> None:
+        """`in_reasoning`: the prompt opened the reasoning. `tools`: a JSON list, or empty to look for no calls.
+
+        `inline` leaves the reasoning in the text, between its markers. Control tokens are then shown as `<think>`.
+        """
+        self._inline = inline
         self._form, self._headers = form, form.headers
         self._notations = form.calls if tools else ()
         self._tools = offered_tools(tools or "[]")
@@ -67,9 +71,10 @@ class ReplyParser:
     def _reply(self) -> Reading[None]:
         scanner, form = self._scanner, self._form
         opened = yield from self._take_opening(form.markers)
-        if opened or self.is_reasoning:
-            yield from self._think(opened or form.markers[0])
-            yield from self._skip_gap()
+        # A model that is used to a prompt which opens the block closes it in any case.
+        if opened or self.is_reasoning or (yield from scanner.sees(form.markers[0].closing)):
+            markers = opened or form.markers[0]
+            yield from self._think(markers, markers.opening if opened else form.prompt_opening or markers.opening)
             is_headed = False
         else:
             is_headed = form.header.isspace() and (yield from scanner.take_exactly(form.header))
@@ -81,24 +86,35 @@ class ReplyParser:
                 return markers
         return None
 
-    def _think(self, markers: Markers) -> Reading[None]:
-        scanner, part, closing = self._scanner, self._reasoning, self._scanner.split(markers.closing)
+    def _think(self, markers: Markers, opening: str) -> Reading[None]:
+        """Read reasoning, through its closing marker. `opening` is the text that opened it."""
+        scanner, closing = self._scanner, self._scanner.split(markers.closing)
         self.is_reasoning = True
-        yield from scanner.take_space()
-        part.space = "\n\n" * part.has_begun
+        is_inline = self._inline and not (yield from scanner.sees(markers.closing))
+        part, shown = self._text if is_inline else self._reasoning, THINK if scanner.is_control(closing[0]) else markers
+        if is_inline:
+            part.write(opening.replace(markers.opening, shown.opening))
+        else:
+            yield from scanner.take_space()
+            part.space = "\n\n" * part.has_begun
         while symbol := (yield from scanner.peek()):
             if symbol == closing[0] and (yield from scanner.take_exactly(closing)):
                 self.is_reasoning = False
-                return
+                break
             yield from self._copy(symbol, part)
+        if not is_inline:
+            yield from self._skip_gap()
+        elif not self.is_reasoning:
+            part.write(shown.closing)
+            part.has_begun = False
 
     def _answer(self, is_headed: bool) -> Reading[None]:
         """Read text and calls. After a plain answer's header, only a marked call can follow."""
         scanner, text = self._scanner, self._text
         # Markers that are made of control tokens mean the same anywhere in a reply.
         blocks = [each for each in self._form.markers if scanner.is_control(scanner.first(each.opening))]
-        frames = [*(each.opening for each in self._marked), *(each.opening for each in blocks), *self._headers]
-        starts = set(map(scanner.first, frames))
+        framing = [*(each.opening for each in blocks), *self._headers]
+        starts = set(map(scanner.first, [*framing, *(each.opening for each in self._marked)]))
         at_start = True
         while symbol := (yield from scanner.peek()):
             if not (at_start or symbol in starts):
@@ -107,12 +123,14 @@ class ReplyParser:
             if (yield from self._take_calls(self._notations if at_start and not is_headed else self._marked)):
                 at_start = False
             elif opened := (yield from self._take_opening(blocks)):
-                yield from self._think(opened)
+                yield from self._think(opened, opened.opening)
             elif header := (yield from self._take_header(at_start)):
                 text.space = text.space or "\n" * text.has_begun
                 at_start, is_headed = True, header != self._form.turn_header
                 if self._form.header.isspace():
                     is_headed |= yield from scanner.take_exactly(self._form.header)
+            elif scanner.is_control(symbol) and scanner.ended and any(map(self._ends_within, framing)):
+                break
             else:
                 at_start = False
                 yield from self._copy(symbol, text)
@@ -135,17 +153,15 @@ class ReplyParser:
     def _take_header(self, at_start: bool) -> Reading[str]:
         scanner = self._scanner
         for header in self._headers:
-            is_control = scanner.is_control(scanner.first(header))
-            if (at_start or is_control) and (yield from scanner.take(header)):
-                return header
-            if is_control and scanner.ended and not self._stopped and self._ends_within(header):
-                scanner.at = len(scanner.symbols)
+            if (at_start or scanner.is_control(scanner.first(header))) and (yield from scanner.take(header)):
+                yield from scanner.take_exactly(header.removeprefix(header.rstrip()))
                 return header
         return ""
 
-    def _ends_within(self, header: str) -> bool:
+    def _ends_within(self, frame: str) -> bool:
+        """Whether the reply was cut off in the middle of a header or marker, which is then no text."""
         scanner = self._scanner
-        symbols = scanner.split(header)
+        symbols = scanner.split(frame)
         rest = scanner.symbols[scanner.at : scanner.at + len(symbols) + 1]
         return rest == symbols[: len(rest)]
 

@@ -2,12 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from glmtune.core.chat.parsing.literals import PYTHON_CONSTANTS, python_literal, strict_json
 
-_MAX_DEPTH = 8
 _JSON_TYPES = {
     str: "string",
     int: "number",
@@ -28,29 +28,27 @@ class Tool:
     def __init__(self, description: dict[str, Any]) -> None:
         self._root = root = description.get("parameters") or description.get("params") or {}
         if isinstance(root, list):
-            root = {each.get("name"): each for each in root if isinstance(each, dict)}
+            root = {str(each.get("name")): each for each in root if isinstance(each, dict)}
         properties = root.get("properties", root) if isinstance(root, dict) else {}
         self.parameters: dict[str, Any] = properties if isinstance(properties, dict) else {}
 
     def typed(self, key: str, text: str) -> Any:
         """Convert an argument's text to its declared type. With none, whatever reads as a JSON value is one."""
-        types = self._types(self.parameters.get(key), 0)
+        types = {kind for schema in self._alternatives(self.parameters.get(key)) for kind in _own_types(schema)}
         if types == {"string"}:
             return text
         value = untyped(text)
         return text if "string" in types and _JSON_TYPES[type(value)] not in types else value
 
-    def _types(self, schema: Any, depth: int) -> set[str]:
-        if not isinstance(schema, dict) or depth > _MAX_DEPTH:
-            return set()
-        values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-        types = {_JSON_TYPES[type(value)] for value in values}
-        for declared in _listed(schema.get("type")):
-            word = re.match(r"(?:optional\[)?(\w*)", str(declared).lower())
-            types |= {_TYPE_NAMES[word[1]]} if word and word[1] in _TYPE_NAMES else set()
-        types |= {"null"} if schema.get("nullable") else set()
-        parts = [part for name in ("anyOf", "oneOf", "allOf") for part in _listed(schema.get(name))]
-        return types.union(*(self._types(part, depth + 1) for part in [*parts, self._referred(schema.get("$ref"))]))
+    def _alternatives(self, schema: Any) -> Iterator[dict[str, Any]]:
+        """Yield a schema and all that it is made of, each once, since references may form a cycle."""
+        waiting, seen = [schema], set()
+        while waiting:
+            if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
+                seen.add(id(schema))
+                yield schema
+                waiting += [part for name in ("anyOf", "oneOf", "allOf") for part in _listed(schema.get(name))]
+                waiting.append(self._referred(schema.get("$ref")))
 
     def _referred(self, pointer: object) -> Any:
         if not isinstance(pointer, str):
@@ -77,6 +75,16 @@ def untyped(text: str) -> Any:
     with suppress(ValueError):
         return python_literal(word) if word.startswith(("[", "{")) else text
     return text
+
+
+def _own_types(schema: dict[str, Any]) -> Iterator[str]:
+    values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+    yield from (_JSON_TYPES[type(value)] for value in values)
+    for declared in _listed(schema.get("type")):
+        words = re.findall(r"\w+", str(declared).lower())
+        yield from [_TYPE_NAMES[word] for word in words if word in _TYPE_NAMES][:1]
+    if schema.get("nullable"):
+        yield "null"
 
 
 def _listed(value: Any) -> list[Any]:

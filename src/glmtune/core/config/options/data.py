@@ -9,9 +9,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from glmtune.core.config.options.base import OUTPUT, PLAN, RECIPE, Options, flag, option
-from glmtune.core.config.options.fields import Count, Fraction, Index, Names, Paths, PathText, Positive, split_commas
+from glmtune.core.config.options.fields import (
+    Count,
+    Fraction,
+    Function,
+    Index,
+    Names,
+    Paths,
+    PathText,
+    Positive,
+    split_commas,
+)
 from glmtune.core.config.options.model import ModelOptions
-from glmtune.core.config.user_code import split_reference
 
 _BLEND = re.compile(r"(?:(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?\s+\S+(?:\s+|$))+")
 _TASKS_OF_OPTION = {
@@ -55,11 +64,6 @@ def _encoding(value: str) -> str:
     return codecs.lookup(value).name
 
 
-def _function(value: str) -> str:
-    split_reference(value)
-    return value
-
-
 def _numbers(value: Any) -> Any:
     return split_commas([value] if isinstance(value, int | float) else value)
 
@@ -76,7 +80,7 @@ class FileOptions(Options):
     sheet: str | None = option(RECIPE, None, "workbook sheet (default: the one with known columns)", indirect=True)
     text_column: str | None = option(RECIPE, None, "column of plain text (default: text)")
     text_unit: Literal["line", "paragraph", "file"] = option(RECIPE, "line", "what one document is in a text file")
-    converter: Annotated[PathText, AfterValidator(_function)] | None = option(
+    converter: Function | None = option(
         RECIPE, None, "FILE.py:NAME, a function that maps each record to a known schema", indirect=True
     )
     skip_bad_records: bool = option(RECIPE, False, "skip unreadable records, and list them", indirect=True)

@@ -10,6 +10,7 @@ from glmtune.core.config.options.fields import (
     Biases,
     Count,
     Fraction,
+    Functions,
     Index,
     NonNegative,
     Paths,
@@ -54,8 +55,13 @@ class EvalOptions(DecodingOptions, EngineOptions, PlanOptions, DataOptions, Mode
     predictions: PathText | None = option(
         OUTPUT, None, "file for the replies: .jsonl, .json, .csv, .tsv, .xlsx or .parquet"
     )
+    metric: Functions = option(OUTPUT, [], "FILE.py:NAME, a function that scores the replies; repeatable")
     batch_size: Count = option(PLAN, 16, "replies generated at once")
     compare_base: bool = option(OUTPUT, False, "also score the model without its --adapter")
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.generate or self.predictions or self.metric)
 
     @model_validator(mode="after")
     def _there_is_a_base(self) -> Self:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from glmtune.core.config.user_code import split_reference
 from glmtune.core.system.sizes import parse_size
 
 NO_TOKENS = ["none"]
@@ -25,6 +26,11 @@ def _encodable(value: str) -> str:
         value.encode()
     except UnicodeEncodeError as error:
         raise ValueError("is not valid text; set the terminal's encoding to UTF-8") from error
+    return value
+
+
+def _function(value: str) -> str:
+    split_reference(value)
     return value
 
 
@@ -76,6 +82,8 @@ def _not_boolean(value: Any) -> Any:
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Text = Annotated[str, AfterValidator(_encodable)]
 Paths = Annotated[list[PathText], BeforeValidator(_as_list)]
+Function = Annotated[PathText, AfterValidator(_function)]
+Functions = Annotated[list[Function], BeforeValidator(_as_list)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
