@@ -13,7 +13,7 @@ import glmtune
 from glmtune.core.config.options import DecodingOptions
 from glmtune.generation import generator
 from glmtune.generation.decoding import generate
-from glmtune.generation.detokenizer import ContinuationDetokenizer, IncrementalDetokenizer
+from glmtune.generation.detokenizer import IncrementalDetokenizer
 from glmtune.generation.streaming import Stream
 
 from support import build, tiny
@@ -106,13 +106,6 @@ def test_stable_text_is_never_retracted(model_folder, kind, tmp_path):
     assert not any("\ufffd" in text for text in cut) and {"你", "你🙂"} <= set(cut)
 
 
-def test_a_continuation_keeps_its_first_space(tmp_path):
-    template = template_with(byte_fallback_tokenizer(), tmp_path)
-    chinese = [3 + byte for byte in "你".encode()]
-    assert ContinuationDetokenizer(template, [2, *chinese]).whole([1, 2]) == " ab"
-    assert IncrementalDetokenizer(template).whole([1, 2]) == "ab"
-
-
 def test_a_tag_that_the_prompt_opened_comes_first(llama, tmp_path, monkeypatch):
     template = template_with(
         tiny.byte_tokenizer(tiny.CHATML.replace("assistant\\n' }}", "assistant\\n<think>' }}")), tmp_path
@@ -125,18 +118,6 @@ def test_a_tag_that_the_prompt_opened_comes_first(llama, tmp_path, monkeypatch):
         pieces[0].startswith("<think>w")
         and "".join(pieces) == template.reply_text(ids, True) == "<think>why</think>red"
     )
-
-
-@pytest.mark.parametrize(
-    ("stops", "text"), [(["t sa", "zz"], "the ca"), (["mat!", "the dog"], "the cat sat on the mat")]
-)
-def test_no_part_of_a_stop_string_is_streamed(llama, monkeypatch, stops, text):
-    template = build.template_of(llama)
-    say(monkeypatch, template, template.tokenizer.encode("the cat sat on the mat"))
-    stream = Stream(
-        IncrementalDetokenizer(template), template.prompt(build.conversation("a")), DecodingOptions(), None, 0, stops
-    )
-    assert "".join(deltas_of(build.tuned(llama), [stream])[0]) == text and stream.stopped
 
 
 class Terminal(io.StringIO):

@@ -14,7 +14,6 @@ _PARTIAL = "\ufffd"
 """What the bytes of an incomplete character decode to."""
 _LONGEST_CHARACTER = 4
 _IDS_SEARCHED_FOR_A_BYTE = 2048
-_CONTEXT_TOKENS = 8
 # Bytes that may become a character, or the start of `<n>` or `<|blank_4|>`, which ChatGLM-6B reads as white space.
 _UNSTABLE = re.compile(rf"(?:<[\w|]{{0,10}})?{_PARTIAL}*\Z", re.ASCII)
 
@@ -24,7 +23,7 @@ class IncrementalDetokenizer:
 
     def __init__(self, template: Template) -> None:
         self.template = template
-        self._has_header, self._in_reasoning = True, False
+        self._in_reasoning = False
         # A stray byte token can corrupt the byte-encoded characters before it. Byte tokens have low ids.
         stray = (token for token in range(_IDS_SEARCHED_FOR_A_BYTE) if template.decode([token]) == _PARTIAL)
         self._stray_byte = list(islice(stray, 1))
@@ -46,27 +45,8 @@ class IncrementalDetokenizer:
 
     def settled(self, ids: Sequence[int]) -> str:
         """Return the part of the text that no later token can change."""
-        if self._has_header and self.template.may_be_header(ids, self._in_reasoning):
+        if self.template.may_be_header(ids, self._in_reasoning):
             return ""
         texts = [self.whole(ids), self.whole([*ids, *self._stray_byte])]
         text = os.path.commonprefix(texts)  # noqa: RUF071  Compares characters, not paths.
         return _UNSTABLE.sub("", text)
-
-
-class ContinuationDetokenizer(IncrementalDetokenizer):
-    """Decodes the completion of a plain text."""
-
-    def __init__(self, template: Template, prompt_ids: Sequence[int]) -> None:
-        super().__init__(template)
-        self._has_header = False
-        # Decoded alone, the first word would lose its leading space. The context must be whole characters.
-        tails = (prompt_ids[-length:] for length in range(1, _CONTEXT_TOKENS))
-        self._context = next((tail for tail in tails if _is_whole_text(template.decode(tail))), [])
-        self._known = len(template.decode(self._context))
-
-    def whole(self, ids: Sequence[int]) -> str:
-        return self.template.decode([*self._context, *ids])[self._known :]
-
-
-def _is_whole_text(text: str) -> bool:
-    return bool(text) and _PARTIAL not in text
