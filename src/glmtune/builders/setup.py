@@ -179,7 +179,7 @@ class Setup(ModelSetup):
             self.max_length = max(self.max_length, min(trained.max_length, self.position_limit or trained.max_length))
         if trained.columns.converter and not options.converter:
             log.warning(
-                "Training read its data with --converter %s, which is run only if you name it here too.",
+                "The run read its data with --converter %s. Give that here too, if this data is like it.",
                 trained.columns.converter,
             )
 

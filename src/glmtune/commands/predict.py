@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -25,7 +24,7 @@ from glmtune.core.storage.table_formats import Columns
 from glmtune.core.system.progress import Progress
 from glmtune.data.formats.paired_files import SCORING_SPLITS
 from glmtune.data.formats.records import DataFile
-from glmtune.data.schemas.prompts import PromptReader
+from glmtune.data.schemas.prompts import PromptReader, PromptRecord
 from glmtune.data.sources import find_source
 from glmtune.data.store.building import progress_bar
 from glmtune.generation.sampling import warn_of_unused_options
@@ -46,20 +45,17 @@ def run(options: PredictOptions) -> dict[str, Any]:
     output = OutputFile(Path(options.output), options.overwrite)
     files = _data_files(options, output)
     try:
-        # Beside the output, because the temporary folder may be in memory.
-        with (
-            output.locked(),
-            tempfile.TemporaryFile(dir=output.path.parent) as scratch,
-            managing_memory(options, _LESS_MEMORY),
-        ):
-            return _predict(options, files, output, Spool(scratch))
+        with output.locked(), output.spool() as spool, managing_memory(options, _LESS_MEMORY):
+            return _predict(options, files, output, spool)
     except KeyboardInterrupt:
         if not output.journal.path.exists():
             raise
         raise Stopped(f"Stopped, with {output.path} unfinished.", "The same command resumes.", signal.SIGINT) from None
 
 
-def _predict(options: PredictOptions, files: list[DataFile], output: OutputFile, spool: Spool[Any]) -> dict[str, Any]:
+def _predict(
+    options: PredictOptions, files: list[DataFile], output: OutputFile, spool: Spool[PromptRecord]
+) -> dict[str, Any]:
     earlier = output.journal.header()
     started = earlier.started if earlier else date.today()
     setup = Setup(options, started)
@@ -75,10 +71,14 @@ def _predict(options: PredictOptions, files: list[DataFile], output: OutputFile,
     job = setup.job(generation=generation)
     fitted = None if setup.family.folder.has_weights_here else fit(job, options, options.dtype)  # Before the download.
     header = Header(started=started, job=_what_decides_the_answers(options, setup, prompts, allowed))
-    result = {"output": str(output.path), "truncated": len(prompts.truncated)}
+
+    def result(counts: dict[str, Any], resumed: int, tokens: int, seconds: float) -> dict[str, Any]:
+        work = {"resumed": resumed, "generated_tokens": tokens, "generate_seconds": seconds}
+        return {"output": str(output.path), **counts, "truncated": len(prompts.truncated), **work}
+
     if counts := output.finished(header.job):
         log.info("%s is finished already. --overwrite makes it again.", output.path)
-        return counts | result | {"resumed": prompts.usable, "generated_tokens": 0, "generate_seconds": 0.0}
+        return result(counts, prompts.usable, 0, 0.0)
 
     resumes, is_done = output.check(header.job, spool, columns), np.zeros(len(spool), dtype=np.bool_)
     for number, _ in output.journal if resumes else ():
@@ -103,8 +103,7 @@ def _predict(options: PredictOptions, files: list[DataFile], output: OutputFile,
     with fitted.fastest_allocator(), Progress("predicting", prompts.usable, resumed) as progress, closing(answers):
         added = output.fill(spool, columns, counted(answers))
     seconds = time.perf_counter() - began
-    counts = output.finish(header, spool, columns, added)
-    return counts | result | {"resumed": resumed, "generated_tokens": tokens, "generate_seconds": seconds}
+    return result(output.finish(header, spool, columns, added), resumed, tokens, seconds)
 
 
 def _data_files(options: PredictOptions, output: OutputFile) -> list[DataFile]:

@@ -1,13 +1,12 @@
 """Bind `predict`'s answers to a set of labels or to a JSON schema."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
 from glmtune.core.chat.template import Template
 from glmtune.core.config.options.prediction import ConstraintOptions
-from glmtune.core.errors import InputError, first_few, first_line
+from glmtune.core.errors import InputError, first_few
 from glmtune.core.storage.files import read_json_object
 from glmtune.generation.constraints.constraint import Constraint
 
@@ -39,15 +38,7 @@ def constraint_for(allowed: AllowedAnswers, template: Template) -> Constraint | 
 
 
 def _schema(given: str | dict[str, Any]) -> dict[str, Any]:
-    if isinstance(given, str) and not given.lstrip().startswith("{"):
-        schema = read_json_object(Path(given))
-    else:
-        try:
-            schema = json.loads(given if isinstance(given, str) else json.dumps(given))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(
-                f"--json-schema is not valid JSON ({first_line(error)}).", "Save it to a file, and name that."
-            ) from error
+    schema = read_json_object(Path(given)) if isinstance(given, str) else given
     # OpenAI's `response_format` wraps a schema. As a schema, the wrapper would allow any JSON.
     for wrapper in ("json_schema", "schema"):
         if isinstance(schema.get(wrapper), dict) and schema.get("type", "json_schema") == "json_schema":

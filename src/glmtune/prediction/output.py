@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from glmtune.core.config.options import flag
 from glmtune.core.errors import InputError, first_few
 from glmtune.core.storage.cells import Column
 from glmtune.core.storage.files import read_json_object
+from glmtune.core.storage.spool import Spool
 from glmtune.core.storage.table_files import TABLE_SUFFIXES, TableFile, table_suffix
 from glmtune.core.storage.table_formats import Columns, Row
 from glmtune.data.schemas.prompts import PromptRecord
@@ -66,6 +68,16 @@ class OutputFile:
             with suppress(OSError):
                 path.unlink()
             lock.release()
+
+    @contextmanager
+    def spool(self) -> Iterator[Spool[PromptRecord]]:
+        """Room for the records. It is beside the output, because the temporary folder may be in memory."""
+        file = tempfile.TemporaryFile(dir=self.path.parent)  # noqa: SIM115
+        try:
+            yield Spool(file)
+        finally:
+            with suppress(OSError):  # A full disk has been reported already.
+                file.close()
 
     def finished(self, job: Mapping[str, Any]) -> dict[str, Any] | None:
         """The counts of this very job, if it wrote the file that is there."""

@@ -101,8 +101,13 @@ class TrainingFile:
             values["tokenizer"] = None  # The adapter names that tokenizer's files at the commit of training.
         if self._is_in_run(given.get("model") or values.get("model") or named["model"]):
             values |= dict.fromkeys(["tokenizer", "num_attention_heads", "revision"])  # A saved model has its own.
-        if from_run and "data" in given and result and (manifest := read_manifest(result)):
+        manifest = read_manifest(result) if result and from_run else None
+        if manifest and "data" in given:
             values |= dict.fromkeys(manifest.columns.options)  # The result has them, and allows other layouts too.
+        converter = self._record.get("converter") if kind in (EvalOptions, PredictOptions) else None
+        is_reminded = manifest and manifest.columns.converter
+        if converter and not (self._values.get("converter") or given.get("converter") or is_reminded):
+            log.warning("The run read its data with --converter %s. Give that here too.", converter)
         if kind is EvalOptions:
             values |= self._for_scoring(self._values | values, given, from_run)
         return values
@@ -124,8 +129,6 @@ class TrainingFile:
 
     def _for_scoring(self, run: Mapping[str, Any], given: Mapping[str, Any], from_run: bool) -> dict[str, Any]:
         """The fields that `RunEvalOptions` adds."""
-        if self._record.get("converter") and not (run.get("converter") or given.get("converter")):
-            log.warning("The run read its data with --converter %s. Give that here too.", self._record["converter"])
         values: dict[str, Any] = {"started": str(self._record.get("started") or "") or None}
         if "data" in given or "split" in given:
             values |= dict.fromkeys(["eval_data", "eval_fraction", "data_weights"])

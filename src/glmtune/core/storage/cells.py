@@ -21,6 +21,8 @@ class Formatted:
     value: Any
     number_format: str
     text: str
+    is_quantity: bool
+    """Whether the value says more than the text does. Not so for a date, or for a code such as 007."""
 
 
 class Column(NamedTuple):
@@ -49,6 +51,8 @@ def cell_text(value: Any) -> str:
 
 def cell_json(value: Any) -> str:
     """The value as JSON on one line, with numbers as they were written."""
+    if isinstance(value, Formatted) and value.is_quantity:
+        value = value.value
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{cell_json(str(key))}: {cell_json(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -63,6 +67,8 @@ def cell_json(value: Any) -> str:
 
 def exact_number(value: Any) -> int | float | None:
     """The value as an int or a float, if it is a number and that loses no digit."""
+    if isinstance(value, Formatted) and value.is_quantity:
+        return value.value
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal | Number):
         return None
     if isinstance(value, int | float):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from glmtune.data.schemas.columns import plain
 from glmtune.data.schemas.layouts import Columns, Layout, Messages, Text
 from glmtune.data.settings import ReadSettings
 
@@ -61,9 +62,10 @@ def candidate_layouts(settings: ReadSettings) -> list[Layout]:
     known = _named_layouts(settings)
     if not (trained := settings.trained) or not trained.options:
         return known
-    # A trained prompt without its reply is a file for `predict`, not plain text to score.
-    known = [each for each in known if not (isinstance(each, Text) and each.alone and trained.response_column)]
-    return list(dict.fromkeys([*_named_layouts(as_trained(settings)), *known]))
+    layouts = list(dict.fromkeys([*_named_layouts(as_trained(settings)), *known]))
+    if any(plain(name) == "text" for name in trained.prompt_column):  # Without its reply, that is not plain text.
+        return [each for each in layouts if not (isinstance(each, Text) and each.alone and settings.is_sft)]
+    return layouts
 
 
 def as_trained(settings: ReadSettings) -> ReadSettings:

@@ -71,10 +71,13 @@ def _unlike_training(
     wanted = [*(("prompt", each) for each in prompt), ("history", named.history_column), ("response", reply)]
     for role, column in wanted:
         if column and not spellings(column, columns):
-            remedy = f"Rename a column, or name it with --{role}-column."
+            more = {
+                "history": " --history-column '' does without.",
+                "response": " To answer records that have no replies, use glmtune predict.",
+            }
             return InputError(
                 f"{name} has no column {column!r}, which was the {role} in training. Its columns are {listed}.",
-                remedy + " To answer records that have no replies, use glmtune predict." * (role == "response"),
+                f"Rename a column, or name it with --{role}-column.{more.get(role, '')}",
             )
     return None
 

@@ -1,5 +1,6 @@
 """Options of `predict`."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
@@ -14,6 +15,15 @@ from glmtune.core.config.options.plan import PlanOptions
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _schema(value: Any) -> Any:
+    """Parse a schema that is given as text, and not as a file's name."""
+    try:
+        is_inline = isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
+        return json.loads(value if isinstance(value, str) else json.dumps(value)) if is_inline else value
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"is not valid JSON ({error}); save it to a file, and name that") from error
 
 
 class PromptOptions(Options):
@@ -36,7 +46,7 @@ class ConstraintOptions(Options):
     label: Annotated[list[Text], BeforeValidator(_listed)] = option(
         RECIPE, [], "answer only with one of these labels; repeatable"
     )
-    json_schema: PathText | dict[str, Any] | None = option(
+    json_schema: Annotated[PathText | dict[str, Any], BeforeValidator(_schema)] | None = option(
         RECIPE, None, "answer only with JSON that fits this schema: a file, or the schema itself", indirect=True
     )
 

@@ -1,5 +1,6 @@
 """Read an xlsx sheet, each cell as the text that Excel shows."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from glmtune.data.formats.xlsx.sheet_xml import Package, StoredCell
 
 _MAX_UNPACKED_BYTES = 2**31
 _DAYS_TO_1904 = 1462
+_PADDED = re.compile(r"[^.#]*00")
 # These built-in formats are dates and times in the style of the country that Excel runs in.
 _LOCAL_DATES = {14, 22, *range(27, 37), *range(50, 59), *range(71, 82)}
 # openpyxl's table has these two wrong.
@@ -110,14 +112,15 @@ class _Workbook:
             return shown == "TRUE"
         form = self._format(cell)
         number = self._serial(cell.value) if cell.kind == "d" else float(cell.value)
+        number = int(number) if number % 1 == 0 and abs(number) < 10**15 else number
         if form.code.lower() == "general":
-            return int(number) if number.is_integer() and abs(number) < 10**15 else number
+            return number
         if form.is_date and self._from_1904 and number >= 1:
             number += _DAYS_TO_1904
         code = form.code if form.is_known else "General"
         if form.is_date and not form.is_known:
             code = "h:mm:ss" if number < 1 else "yyyy-mm-dd" if number % 1 == 0 else "yyyy-mm-dd h:mm:ss"
-        return Formatted(number, code, str(shown))
+        return Formatted(number, code, str(shown), not (form.is_date or _PADDED.match(code)))
 
     def _format(self, cell: StoredCell) -> _Format:
         return self._formats[cell.style] if 0 <= cell.style < len(self._formats) else _Format("General")
