@@ -9,6 +9,7 @@ import tracemalloc
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
 
 import openpyxl
 import pyarrow
@@ -16,15 +17,20 @@ import pyarrow.parquet
 import pytest
 
 import glmtune
+from glmtune.builders.setup import Setup
 from glmtune.core.storage.manifest import read_manifest
+from glmtune.core.storage.table_formats import JsonLines
+from glmtune.generation.continuation import Reply
+from glmtune.prediction import predictor
 from glmtune.prediction.answers import Answer
 from glmtune.prediction.predictor import Predictor
 
-from support import tiny
+from support import build, tiny
 from support.data.workbooks import workbook
 
 ROOT = Path(__file__).resolve().parents[2]
 PROMPTS = ["the cat sat", "你好 世界", "why is one red", "a dog"]
+WRITTEN = '<think>\nHm.\n</think>\n\nWait.\n<tool_call>\n{"name": "f", "arguments": {"x": 2}}\n</tool_call>'
 
 
 def read_csv(path):
@@ -87,7 +93,7 @@ def test_a_csv_keeps_its_cells_and_none_becomes_a_formula(predict, echo, caplog)
 
 def test_a_workbook_keeps_its_numbers_dates_and_text(predict, echo):
     row = ["007", 7, 0.123456789012, datetime(2024, 1, 31), True, None, "a"]
-    content = workbook({"B2": "000", "D2": "yyyy/mm/dd"}, data=[[*"uvwxyz", "prompt"], row])
+    content = workbook({"B2": "000", "C2": "0%", "D2": "yyyy/mm/dd"}, data=[[*"uvwxyz", "prompt"], row])
     [_, cells] = openpyxl.load_workbook(predict("in.xlsx", content, "out.xlsx")).active.iter_rows()
     assert [cell.value for cell in cells] == [*row, "a"]
     assert cells[1].number_format == "000"
@@ -108,6 +114,7 @@ def test_parquet_keeps_its_types(predict, echo, tmp_path):
     values = {"day": date(2024, 1, 31), "at": datetime(2024, 1, 31, tzinfo=UTC), "sum": Decimal("1.50"), "raw": b"\xff"}
     table = pyarrow.Table.from_pylist([{"prompt": "a", "meta": {"x": [1], "y": None}, **values}])
     table = table.append_column("small", pyarrow.array([1], pyarrow.int8()))
+    table = table.append_column("json", pyarrow.ListArray.from_arrays([0, 1], pyarrow.array(["{}"], pyarrow.json_())))
     pyarrow.parquet.write_table(table, tmp_path / "made.parquet")
     content, table = (tmp_path / "made.parquet").read_bytes(), pyarrow.parquet.read_table(tmp_path / "made.parquet")
     assert pyarrow.parquet.read_table(predict("in.parquet", content, "out.parquet")).drop("prediction") == table
@@ -135,17 +142,48 @@ def test_a_record_that_fails_keeps_its_row_with_the_reason(predict, echo, caplog
         predict("in.jsonl", lines[2], "new.csv")
 
 
-def test_memory_does_not_grow_with_the_file(predict, echo):
-    def peak(rows):
-        content = (json.dumps({"prompt": "a", "note": "x" * 50_000}) + "\n").encode() * rows
-        tracemalloc.start()
-        predict("in.jsonl", content, "out.jsonl")
-        highest = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return highest
+def test_memory_does_not_grow_with_the_file(predict, echo, monkeypatch):
+    """It is measured once all rows are read, and as each is written."""
+    held = []
 
+    def measuring(function):
+        return lambda *given: held.append(tracemalloc.get_traced_memory()[0]) or function(*given)
+
+    monkeypatch.setattr(Setup, "load", measuring(lambda setup, plan: SimpleNamespace(plan=plan)))
+    monkeypatch.setattr(JsonLines, "line", measuring(JsonLines.line))
     predict("in.jsonl", '{"prompt": "a"}', "out.jsonl")  # For the imports.
-    assert peak(260) - peak(60) < 1_000_000  # The file grows by ten times that.
+    content = (json.dumps({"prompt": "a", "note": "x" * 100_000}) + "\n").encode() * 80
+    tracemalloc.start()
+    try:
+        assert predict("in.jsonl", content, "out.jsonl").stat().st_size > len(content)
+    finally:
+        tracemalloc.stop()
+    assert 0 < max(held) < len(content) / 4
+
+
+def test_reasoning_and_calls_have_their_own_columns_and_the_prompt_is_trainings(template_model, predict, monkeypatch):
+    tools = [{"name": "f", "parameters": {"type": "object", "properties": {"x": {"type": "integer"}}}}]
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}
+    messages = [{"role": "user", "content": "why"}, call, {"role": "tool", "content": "two"}]
+    record = json.dumps({"tools": tools, "messages": [*messages, {"role": "assistant", "content": "red"}]})
+    options = {"model": template_model("Qwen3"), "thinking": "on", "max_length": 2000}
+    prompts = []
+
+    def complete(model, requests, *limits):
+        for request in requests:
+            prompts.append(request.prompt.input_ids.tolist())
+            request.reply = Reply(template.encode_texts([WRITTEN])[0], stopped=True)
+            yield request
+
+    (template := build.template_of(options["model"])).allow_special_tokens()
+    monkeypatch.setattr(predictor, "complete", complete)
+    output = predict("in.jsonl", record, "out.csv", **options)
+    header, row = read_csv(output)
+    assert header[2:] == ["prediction", "reasoning", "tool_calls"]
+    assert row[2:] == ["Wait.", "Hm.", '[{"name": "f", "arguments": {"x": 2}}]']
+    [trained] = glmtune.inspect(data=output.with_name("in.jsonl"), **options)["rows"][-1:]
+    assert trained["input_ids"][: len(prompts[0])] == prompts[0]
+    assert "red" in template.decode(trained["input_ids"][len(prompts[0]) :])
 
 
 def test_answers_are_bound_to_labels_or_a_schema(predict):
@@ -176,10 +214,10 @@ def test_the_walk_through_runs_as_typed(llama, cli, tmp_path, monkeypatch):
     assert [command[0] for command in commands] == ["train", "eval", "predict"]
     shutil.copytree(ROOT / "examples" / "tickets", tmp_path / "examples" / "tickets")
     monkeypatch.chdir(tmp_path)
-    commands[0] += ["--model", llama, "--epochs", "0.2"]
-    commands[1] += ["--max-new-tokens", "4"]
+    commands[0] += ["--model", llama, "--epochs", "0.1"]
+    commands[1] += ["--max-new-tokens", "2"]
     _, scored, predicted = (cli(*command, "--json").json for command in commands)
-    assert scored["examples"] == 32
+    assert scored["examples"] == 32 and 0 <= scored["metrics"]["macro_f1"] <= 1
     labels = read_manifest(Path("out/tickets/final")).labels
     header, *rows = openpyxl.load_workbook(predicted["output"]).active.values
     assert labels == ["account", "billing", "delivery", "product"]

@@ -7,8 +7,9 @@ import yaml
 
 import glmtune
 from glmtune.core.storage.manifest import read_manifest
+from glmtune.data.labels import labels_of
 
-from support import tiny, unplanned
+from support import build, tiny, unplanned
 
 ROWS = [
     {"title": word, "body": "the cat", "before": [["a", "b"]], "team": ["red", "blue"][number % 2]}
@@ -42,7 +43,7 @@ def test_eval_needs_only_the_adapter_and_the_data(run, data, tmp_path):
 def test_predict_gives_evals_replies_from_an_adapter_a_training_file_or_an_export(run, tmp_path):
     adapter, short = run / "run" / "final", {"max_new_tokens": 4}
     glmtune.evaluate(adapter=adapter, data=run / "rows.jsonl", predictions=tmp_path / "eval.jsonl", **short)
-    expected = [row["prediction"].rstrip("\ufffd") for row in tiny.read_jsonl(tmp_path / "eval.jsonl")]
+    expected = [row["prediction"] for row in tiny.read_jsonl(tmp_path / "eval.jsonl")]
     new = tiny.write_jsonl(tmp_path / "new.jsonl", [{key: row[key] for key in row if key != "team"} for row in ROWS])
     glmtune.export(adapter=adapter, output=tmp_path / "merged")
     assert read_manifest(tmp_path / "merged").labels == ["blue", "red"]
@@ -73,3 +74,16 @@ def test_a_converter_that_a_result_names_is_never_run(llama, run, tmp_path, monk
         with pytest.raises(glmtune.InputError, match=r"--converter convert\.py:f"):
             command(adapter="run/final", data=run / "rows.jsonl", **more)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("replies", "labels"),
+    [
+        (["yes", "no", "<think>Hm.</think>\n\nyes"], ["no", "yes"]),
+        ([*tiny.WORDS, *tiny.WORDS], sorted(tiny.WORDS)),
+        ([*tiny.WORDS, "cat"], []),
+        (["yes", "yes", "two\nlines"], []),
+    ],
+)
+def test_only_short_replies_that_repeat_are_recorded_as_labels(replies, labels):
+    assert labels_of([build.conversation("?", reply) for reply in replies], None) == labels

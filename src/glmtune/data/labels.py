@@ -1,19 +1,24 @@
 """Tell whether a data set's replies are a small set of short labels."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.core.chat.reasoning import Markers, split_reasoning
 
 MAX_LABELS, MAX_LABEL_CHARACTERS = 256, 64
+_FEW_LABELS = 10
 
 
-def labels_of(conversations: Iterable[Conversation], markers: Markers | None) -> list[str]:
-    """The labels that the trained replies give, as `find_labels` tells them."""
-    return find_labels(
+def labels_of(conversations: Sequence[Conversation], markers: Markers | None) -> list[str]:
+    """The labels that the trained replies give, as `find_labels` tells them.
+
+    They are saved with the weights. So many replies that seldom repeat, such as names, are not taken for labels.
+    """
+    labels = find_labels(
         _answer(message, markers) for each in conversations for message in each.messages if message.trained
     )
+    return labels if len(labels) <= max(_FEW_LABELS, len(conversations) / 2) else []
 
 
 def find_labels(texts: Iterable[str]) -> list[str]:

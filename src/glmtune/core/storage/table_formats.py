@@ -158,7 +158,23 @@ def write_parquet(file: IO[bytes], rows: Iterable[Row], columns: Columns, place:
     with parquet.ParquetWriter(file, schema) as writer:
         for group in _groups(rows):
             values = [[_as_kind(row.get(name), chosen.get(name)) for row in group] for name in columns]
-            writer.write_table(arrow.table(values, schema=schema))
+            arrays = map(arrow.array, values, (_storage_type(kind, arrow) for kind in schema.types))
+            writer.write_table(arrow.table(list(arrays), names=schema.names).cast(schema))
+
+
+def _storage_type(kind: Any, arrow: Any) -> Any:
+    """The type without its extensions, such as the hub's JSON. Arrow cannot build nested ones from Python values."""
+
+    def stored(field: Any) -> Any:
+        return field.with_type(_storage_type(field.type, arrow))
+
+    if isinstance(kind, arrow.BaseExtensionType):
+        return kind.storage_type if kind.extension_name != "arrow.uuid" else kind
+    if arrow.types.is_struct(kind):
+        return arrow.struct(list(map(stored, kind)))
+    if arrow.types.is_map(kind):
+        return arrow.map_(kind.key_field, stored(kind.item_field))
+    return arrow.large_list(stored(kind.value_field)) if hasattr(kind, "value_field") else kind
 
 
 def _kind(value: Any) -> str:
