@@ -1,4 +1,4 @@
-"""`predict` against transformers' `generate` and llama.cpp's server. Exits 1 if a reply differs or a target is missed."""
+"""`predict` against transformers' `generate` and llama.cpp's server. Exits 1 if replies differ or on a miss."""
 
 import argparse
 import json

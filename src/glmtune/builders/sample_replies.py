@@ -19,6 +19,7 @@ from glmtune.evaluation.metrics import repetition
 from glmtune.generation.continuation import Reply
 from glmtune.generation.decoding import generate
 from glmtune.methods.tuned import TunedModel
+from glmtune.ops.attention.cached import KEYS_IN_A_CALL
 from glmtune.planning.estimator.estimate import MemoryEstimate
 from glmtune.reporting.facts import Sample, SampleReply
 from glmtune.training.callback import Callback
@@ -161,7 +162,8 @@ class ReplySampler(Callback):
         """Return an upper bound on the memory, as if every head had its own keys and values."""
         shape, model = self._setup.family.architecture, self._model
         tokens = model.prefix_length + len(prompt) + self._tokens
-        cache = tokens * 2 * shape.layers * shape.hidden_size * model.plan.dtype.itemsize
+        cache = tokens * 2 * (shape.layers + KEYS_IN_A_CALL) * shape.hidden_size * model.plan.dtype.itemsize
+        cache += 4 * model.network.recurrent_state_bytes(model.plan.dtype)  # With a snapshot and its copies.
         return cache + 4 * _ACTIVATION_FACTOR * shape.hidden_size * len(prompt) + 12 * shape.vocab_size
 
 

@@ -17,6 +17,9 @@ from glmtune.methods.tuned import TunedModel
 
 log = logging.getLogger(__name__)
 
+_Outcome = int | list[Continuation] | Reply | Exception
+"""What a step gives a request: its next token, its next beams, its reply or its failure."""
+
 
 class Generator:
     """Runs requests on a model, or on several adapters of one, in a cache of fixed size.
@@ -85,7 +88,7 @@ class Generator:
         logits = next_logits(rows[0].model, [sequence for row in rows for sequence in row.sequences])
         is_finite = logits.sum(dim=1).isfinite().tolist()
         sampled: dict[Row, int] = {}
-        outcomes: dict[Row, int | list[Continuation] | Reply | RunError] = {}
+        outcomes: dict[Row, _Outcome] = {}
         broken, end = [], 0
         for row in rows:
             own = slice(end, end := end + len(row.sequences))
@@ -105,20 +108,19 @@ class Generator:
             self._apply(row, outcome)
         return [row.request for row in outcomes] + (self._drop_broken(broken) if broken else [])
 
-    def _apply(self, row: Row, outcome: int | list[Continuation] | Reply | RunError) -> None:
-        if isinstance(outcome, RunError):
+    def _apply(self, row: Row, outcome: _Outcome) -> None:
+        if isinstance(outcome, Exception):
             self._fail(row, outcome)
             return
         if not isinstance(outcome, Reply):
             row.sequences = [row.sequences[0].followed_by(outcome)] if isinstance(outcome, int) else outcome
         try:
             row.request.accept(outcome if isinstance(outcome, Reply) else None)
-        except Exception as error:
-            self._fail(row, error)
-            return
-        if row.request.reply:
-            if self._keeps_replies:
+            if row.request.reply and self._keeps_replies:
                 self._scheduler.keep_reply(row)
+        except Exception as error:  # The other rows have their tokens, so the step cannot be redone.
+            self._fail(row, error)
+        if row.request.reply:
             self.abort(row.request)
 
     def _drop_broken(self, rows: list[Row]) -> list[Request]:

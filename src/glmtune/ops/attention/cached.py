@@ -48,7 +48,6 @@ class CachedAttention(SegmentAttention):
     def longest_path(self) -> int:
         return max(len(path.slots) for path in self.paths) - self._prefix_length
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # It differs with every pass.
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **named: Any) -> Tensor:
         selection: Selection | None = named.pop("selection", None)
         settings, query = Settings.of(query, **named), query.to(value.dtype)
