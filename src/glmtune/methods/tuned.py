@@ -98,7 +98,8 @@ class TunedModel:
 
     @property
     def prefix_length(self) -> int:
-        return self._method.prefix_length
+        """The tokens of the P-tuning prefix that a pass sees now: none before `load`, or `without_adapter`."""
+        return self._method.prefix_length if self._prefix_encoder else 0
 
     @property
     def tensors(self) -> list[Tensor]:
