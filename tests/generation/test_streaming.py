@@ -13,8 +13,9 @@ import glmtune
 from glmtune.core.config.options import DecodingOptions
 from glmtune.generation import generator
 from glmtune.generation.decoding import generate
-from glmtune.generation.detokenizer import IncrementalDetokenizer
 from glmtune.generation.streaming import Stream
+from glmtune.tokenization.replies import ReplyStream
+from glmtune.tokenization.text_stream import TextStream
 
 from support import build, tiny
 
@@ -68,9 +69,7 @@ def test_streams_that_join_a_batch_give_what_generate_gives_alone(model_folder, 
     folder, options = model_folder(family), DecodingOptions(max_new_tokens=10, **controls)
     model, template = build.tuned(folder, "ptuning"), build.template_of(folder)
     prompts = [template.prompt(build.conversation(text)) for text in ("a cat", "你好 世界", "why is the tree red")]
-    streams = [
-        Stream(IncrementalDetokenizer(template), prompt, options, None, number) for number, prompt in enumerate(prompts)
-    ]
+    streams = [Stream(template, prompt, options, None, number) for number, prompt in enumerate(prompts)]
     for number, pieces in enumerate(deltas_of(model, streams)):
         [reply] = generate(model, template, [prompts[number]], options, None, number)
         whole = template.reply_text(reply.ids)
@@ -87,22 +86,26 @@ def test_stable_text_is_never_retracted(model_folder, kind, tmp_path):
         tokenizer = byte_fallback_tokenizer() if kind == "byte fallback" else tiny.byte_tokenizer()
         tokenizer.chat_template = with_header if kind == "header" else tiny.CHATML
         template = template_with(tokenizer, tmp_path)
-    detokenizer, rng = IncrementalDetokenizer(template), random.Random(0)
+    rng = random.Random(0)
 
     def encoded(text):
         return build.targets_of(template.encode(build.conversation("a", text)))[:-1]
+
+    def streamed(ids, stopped):
+        stream = ReplyStream(template, False, inline=True)
+        return "".join(stream.push([token]).text for token in ids) + stream.finish(stopped).text
 
     clean = encoded("你🙂好 é\n龘b cat")
     runs = [clean, encoded("<"), encoded("n")[-1:], encoded(">")[-1:], *([token] for token in range(400))]
     for ids in [
         clean,
-        *([t for run in rng.choices(runs, [60] * 4 + [1] * 400, k=5) for t in run] for _ in range(40)),
+        *([t for run in rng.choices(runs, [60] * 4 + [1] * 400, k=12) for t in run] for _ in range(40)),
     ]:
-        assert all(
-            detokenizer.whole(ids).startswith(detokenizer.settled(ids[:length])) for length in range(len(ids) + 1)
-        )
-    assert detokenizer.settled(clean).startswith("你🙂好 é\n龘")
-    cut = [detokenizer.truncated(clean[:length]) for length in range(len(clean) + 1)]
+        text = TextStream(template)
+        assert "".join(text.push([token]) for token in ids) + text.finish() == template.decode(ids)
+        assert streamed(ids, True) == template.reply_text(ids)
+    assert ReplyStream(template, False).push(clean).text.startswith("你🙂好 é\n龘")
+    cut = [streamed(clean[:length], False) for length in range(len(clean) + 1)]
     assert not any("\ufffd" in text for text in cut) and {"你", "你🙂"} <= set(cut)
 
 
@@ -112,7 +115,7 @@ def test_a_tag_that_the_prompt_opened_comes_first(llama, tmp_path, monkeypatch):
     )
     ids = template.tokenizer.encode("why</think>red")
     say(monkeypatch, template, ids)
-    stream = Stream(IncrementalDetokenizer(template), template.prompt(build.conversation("a")), DecodingOptions(), None)
+    stream = Stream(template, template.prompt(build.conversation("a")), DecodingOptions(), None)
     [pieces] = deltas_of(build.tuned(llama), [stream])
     assert (
         pieces[0].startswith("<think>w")

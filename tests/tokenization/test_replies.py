@@ -283,7 +283,7 @@ def test_the_work_grows_in_step_with_the_reply(published, name, monkeypatch):
     prompt, ids = written(template, REPLIES["a call"])
     work = []
     monkeypatch.setattr(Scanner, "peek", lambda self: work.append(1) or peek(self))
-    monkeypatch.setattr(template, "decode", lambda ids: work.append(len(ids)) or decode(ids))
+    monkeypatch.setattr(template, "decode", lambda ids, **how: work.append(len(ids)) or decode(ids, **how))
 
     def cost(ids):
         work.clear()

@@ -10,7 +10,6 @@ from glmtune.builders.setup import Setup
 from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.core.config.options import ChatOptions
 from glmtune.core.errors import InputError
-from glmtune.generation.detokenizer import IncrementalDetokenizer
 from glmtune.generation.generator import Generator
 from glmtune.generation.sampling import warn_of_unused_options
 from glmtune.generation.streaming import Stream
@@ -43,7 +42,6 @@ class Chat:
             self._model = setup.load(self._fitted.plan)
         self._cache_tokens = generation.cache_tokens(self._model.plan)
         self._generator: Generator | None = None
-        self._detokenizer = IncrementalDetokenizer(setup.template)
         self.history: list[Message] = []
 
     def reply(self, text: str, show: Callable[[str, bool], None] | None = None) -> str:
@@ -54,7 +52,7 @@ class Chat:
         prompt, shortened = setup.prompt(Conversation((*self.history, asked), "The chat"), options.max_new_tokens)
         if shortened:
             log.warning("The chat is too long, so the model sees %d tokens of it. See --max-length.", len(prompt))
-        stream = Stream(self._detokenizer, prompt, options, setup.position_limit, len(self.history))
+        stream = Stream(setup.template, prompt, options, setup.position_limit, len(self.history))
         with managing_memory(options, _LESS_MEMORY), self._fitted.fastest_allocator(), self._model.evaluating():
             self._run(stream, show)
         if not stream.stopped:

@@ -1,27 +1,29 @@
 """Stream a reply's text as it is generated."""
 
+from glmtune.core.chat.template import Template
 from glmtune.core.config.options import DecodingOptions
 from glmtune.core.example import Example
 from glmtune.generation.continuation import Reply
-from glmtune.generation.detokenizer import IncrementalDetokenizer
 from glmtune.generation.request import Request
+from glmtune.tokenization.replies import ReplyStream
 
 
 class Stream(Request):
-    """A request that is detokenized at every step."""
+    """A request that is detokenized at every step. Its text has any reasoning first, between markers."""
 
     def __init__(
-        self,
-        detokenizer: IncrementalDetokenizer,
-        prompt: Example,
-        options: DecodingOptions,
-        position_limit: int | None,
-        number: int = 0,
+        self, template: Template, prompt: Example, options: DecodingOptions, position_limit: int | None, number: int = 0
     ) -> None:
-        super().__init__(detokenizer.template, prompt, options, position_limit, number)
-        self._detokenizer = detokenizer.after(prompt)
-        self.text = self.delta = ""  # The text so far, which only grows, and what the latest step added to it.
-        self.tokens = 0  # Including the stop token.
+        super().__init__(template, prompt, options, position_limit, number)
+        self._reader = ReplyStream(template, prompt, inline=True)
+        self.delta = ""
+        """What the latest step added to the text."""
+        self.tokens = 0
+        """Including the stop token."""
+
+    @property
+    def text(self) -> str:
+        return self._reader.reply.text
 
     @property
     def stopped(self) -> bool:
@@ -29,13 +31,7 @@ class Stream(Request):
 
     def accept(self, reply: Reply | None) -> None:
         super().accept(reply)
-        if self.reply:
-            ids = self.reply.ids
-            text = self._detokenizer.whole(ids) if self.stopped else self._detokenizer.truncated(ids)
-        elif self.sampler:
-            text = self._detokenizer.settled(ids := self.sampler.ids)
-        else:  # Any beam may yet win, so there is no text until the end.
-            return
-        self.tokens = len(ids) + self.stopped
-        self.delta = text[len(self.text) :]
-        self.text += self.delta
+        if source := reply or self.sampler:  # Any beam may yet win, so beams give no text until the end.
+            self.delta = self._reader.push(source.ids[self.tokens :]).text
+            self.delta += self._reader.finish(reply.stopped).text if reply else ""
+            self.tokens = len(source.ids) + self.stopped

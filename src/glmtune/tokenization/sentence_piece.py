@@ -16,6 +16,7 @@ from glmtune.core.errors import InputError
 from glmtune.core.example import Example
 from glmtune.core.storage.files import check_not_lfs_pointer
 from glmtune.core.system.cores import usable_cores
+from glmtune.tokenization.replies import reply_text
 
 TOKENIZER_REMEDY = "Copy it from the model's published folder, or name that folder with --tokenizer."
 # Embeddings are padded to a round number of rows, but never by more than this.
@@ -120,6 +121,9 @@ class PieceTemplate(Template):
 
     def decode(self, ids: Sequence[int], show_special: bool = False) -> str:
         return self.pieces.decode(ids, show_special)
+
+    def reply_text(self, ids: Sequence[int], opened: bool = False) -> str:
+        return reply_text(self, ids, opened)
 
     def token_names(self) -> list[str]:
         return self.pieces.names()

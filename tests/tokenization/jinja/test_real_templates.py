@@ -13,7 +13,7 @@ from glmtune.core.chat.reasoning import split_reasoning
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.exporting.chat_template import PromptDefaults, write_chat_template
 from glmtune.exporting.checks.prompts import compare_prompts
-from glmtune.generation.detokenizer import IncrementalDetokenizer
+from glmtune.tokenization.replies import ReplyStream
 
 from support import build, tiny
 from support.data.real_templates import FERRY, OVEN, TOOLS, reply, result, user
@@ -209,11 +209,14 @@ def test_a_generated_reply_reads_back_into_its_parts_and_streams_without_retract
     rows = glmtune.inspect(model=folder, data=data, max_length=8192)["rows"]
     template = build.template_of(folder)
     for (prompt_ids, (*ids, _)), reasoning in zip(trained_replies(rows), ("The tide is low.", "", ""), strict=True):
-        detokenizer = IncrementalDetokenizer(template).after(build.example_of(prompt_ids))
-        whole = detokenizer.whole(ids)
+        prompt = build.example_of(prompt_ids)
+        whole, stream = (
+            template.reply_text(ids, template.opens_reasoning(prompt)),
+            ReplyStream(template, prompt, inline=True),
+        )
         assert split_reasoning(whole, template.markers) == (reasoning, "At noon.")
         assert reasoning or whole == "At noon."
-        assert all(whole.startswith(detokenizer.settled(ids[:length])) for length in range(len(ids)))
+        assert "".join(stream.push([token]).text for token in ids) + stream.finish(True).text == whole
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -141,13 +141,9 @@ class Template(ABC):
         """Whether a prompt ends inside the block of reasoning."""
         return False
 
-    def may_be_header(self, ids: Sequence[int], opened: bool) -> bool:
-        """Whether `ids` may still grow into a header that `reply_text` strips."""
-        return False
-
+    @abstractmethod
     def reply_text(self, ids: Sequence[int], opened: bool = False) -> str:
         """Decode a generated reply, without the format's header.
 
         If its prompt `opened` the reasoning, the text starts with the opening marker.
         """
-        return self.decode(ids)

@@ -13,12 +13,13 @@ from glmtune.core.chat.template import Template, TextFormat
 from glmtune.core.chat.tools import as_text
 from glmtune.core.errors import BadRecord
 from glmtune.core.example import Example, causal_example
-from glmtune.tokenization.jinja.reader import Reader
 from glmtune.tokenization.jinja.renderer import QUESTION, opening_ids
 from glmtune.tokenization.jinja.reply_format import find_reply_format
 from glmtune.tokenization.jinja.thinking import SWITCHES, thinking_asked
 from glmtune.tokenization.jinja.writer import Writer
+from glmtune.tokenization.replies import reply_text
 
+_TAIL_IDS = 32
 _TURN_ENDS = (
     "After text beside a call, the chat template closes the model's turn, so the next reply is trained outside any turn"
 )
@@ -32,7 +33,7 @@ class JinjaTemplate(Template):
         self.tokenizer = tokenizer
         self._size = len(tokenizer)
         self.writer = writer = Writer(tokenizer, declared_stops, today)
-        self._encoder, self._reader = writer.encoder, Reader(writer, self.decode)
+        self._encoder = writer.encoder
         self.stop_ids = writer.endings.stop_ids
         closing = writer.endings.terminator if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.text_format = TextFormat(tuple(opening_ids(tokenizer)), closing)
@@ -102,13 +103,11 @@ class JinjaTemplate(Template):
         return find_reply_format(self.writer, self.tokenizer)
 
     def opens_reasoning(self, prompt: Example) -> bool:
-        return self._reader.opens_reasoning(prompt.input_ids.tolist())
-
-    def may_be_header(self, ids: Sequence[int], opened: bool) -> bool:
-        return self._reader.may_be_header(ids, opened)
+        notation, end = self.writer.notation, prompt.input_ids[-_TAIL_IDS:].tolist()
+        return bool(notation and notation.state_after(self.decode(end, show_special=True)) == "open")
 
     def reply_text(self, ids: Sequence[int], opened: bool = False) -> str:
-        return self._reader.text(ids, opened)
+        return reply_text(self, ids, opened)
 
     def split_text(self, text: str) -> list[str]:
         return self._encoder.split(text)

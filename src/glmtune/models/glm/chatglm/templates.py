@@ -1,12 +1,11 @@
 """The chat formats of ChatGLM2 and ChatGLM3, which share a tokenizer file."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from glmtune.core.chat.conversation import Call, Conversation, Message
+from glmtune.core.chat.conversation import Call, Conversation
 from glmtune.core.chat.parsing.notation import CallNotation, Literals, ReplyFormat
 from glmtune.core.chat.template import TextFormat
 from glmtune.core.chat.tools import as_metadata
@@ -75,13 +74,6 @@ class ChatGLM3Template(PieceTemplate):
         return ReplyFormat(
             (python, as_json), header="\n", turn_header=turn, controls=controls, header_end=self._line_feed
         )
-
-    def reply_text(self, ids: Sequence[int], opened: bool = False) -> str:
-        if self._line_feed not in ids:
-            return self.decode(ids)
-        # The first line and the rest were encoded separately, so each has a word marker that is not a space.
-        cut = ids.index(self._line_feed)
-        return Message("assistant", self.decode(ids[cut + 1 :]), metadata=self.decode(ids[:cut])).text
 
     def _example(self, conversation: Conversation, last: int) -> Example:
         ids, trained = list(self._opening), [False] * len(self._opening)
