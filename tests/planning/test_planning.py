@@ -12,15 +12,18 @@ import torch
 
 import glmtune
 from glmtune.cli.plan_text import plan_text
-from glmtune.core.config.options import TrainOptions
+from glmtune.core.config.options import DecodingOptions, TrainOptions
 from glmtune.core.system.sizes import GIB, MIB, parse_size, show_size
 from glmtune.devices import memory
 from glmtune.engines.gradients import accumulate_gradients
+from glmtune.generation.decoding import complete
+from glmtune.generation.request import Request
 from glmtune.models.loading.weight_store import ResidentWeights
 from glmtune.models.registry import open_family
 from glmtune.planning import disk
 from glmtune.planning.estimator.dry_run import DryRun
-from glmtune.planning.job import Job
+from glmtune.planning.estimator.estimate import MemoryEstimator
+from glmtune.planning.job import Generation, Job
 from glmtune.planning.workload import ExampleSize, MicroBatch
 from glmtune.weights.quantization import layers
 
@@ -76,6 +79,19 @@ def real_peak(work):
 
 def _start(event):
     return event.start_ns()
+
+
+@pytest.mark.parametrize(("shared", "beams", "mean"), [(0, 1, None), (50, 2, None), (90, 1, 10)])
+def test_generation_stays_within_its_estimate(llama, shared, beams, mean):
+    model, template = build.tuned(llama, dtype=torch.bfloat16, tokens=256), build.template_of(llama)
+    model.plan = replace(model.plan, generation_batch_size=6)
+    generation = Generation(ExampleSize(100, 1), 2, beams, 6, mean)
+    phase = MemoryEstimator(Job(open_family(str(llama)), None, None)).generating(model.plan, generation)
+    prompts = [build.example_of([5] * shared + [10 + n] * (100 - shared)) for n in range(7)]
+    requests = [Request(template, each, DecodingOptions(max_new_tokens=2, num_beams=beams), None) for each in prompts]
+    real = real_peak(lambda: list(complete(model, requests, generation.cache_tokens(model.plan))))
+    assert all(request.reply for request in requests)
+    assert (phase.activations + phase.loss) / 2 < real <= phase.activations + phase.loss
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Generate whole replies, for a list of prompts or for a stream of requests."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from collections.abc import Generator as Yielding
 from contextlib import closing
 from itertools import islice
@@ -37,7 +37,7 @@ def complete(
     with model.evaluating():
         while True:
             while len(unfinished) < batch_size and (read := list(islice(unread, window))):
-                for request in sorted(read, key=lambda each: each.prompt.input_ids.tobytes()):
+                for request in sorted(read, key=lambda each: _order(each.prompt)):
                     generator.add(unfinished.setdefault(request, request))
             if not unfinished:
                 return
@@ -58,13 +58,28 @@ def generate(
 
     Their sampling seeds are numbered from `first_number`. `count` is told how many have finished.
     """
-    requests = [Request(template, each, options, position_limit, n) for n, each in enumerate(prompts, first_number)]
-    batch_size = batch_size or len(requests)
-    cache_tokens = sum(sorted(request.cache_tokens for request in requests)[-batch_size:])
-    with closing(complete(model, requests, cache_tokens, len(requests), batch_size)) as finished:
-        for number, request in enumerate(finished, 1):
+    batch_size, numbers = batch_size or len(prompts), dict[Request, int]()
+    reply_tokens = options.num_beams * min(options.max_new_tokens, position_limit or options.max_new_tokens)
+    cache_tokens = sum(length + reply_tokens for length in sorted(map(len, prompts))[-batch_size:])
+
+    def requests() -> Iterator[Request]:  # Each has a random state, which is too large to make for all at once.
+        for number in sorted(range(len(prompts)), key=lambda number: _order(prompts[number])):
+            request = Request(template, prompts[number], options, position_limit, first_number + number)
+            numbers[request] = number
+            yield request
+
+    replies: dict[int, Reply] = {}
+    with closing(complete(model, requests(), cache_tokens, batch_size=batch_size)) as finished:
+        for request in finished:
             if request.error:
                 raise request.error
+            assert request.reply
+            replies[numbers.pop(request)] = request.reply
             if count:
-                count(number)
-    return [request.reply for request in requests if request.reply]
+                count(len(replies))
+    return [replies[number] for number in range(len(prompts))]
+
+
+def _order(prompt: Example) -> bytes:
+    """A key that sorts prompts with a common prefix together."""
+    return prompt.input_ids.tobytes()
