@@ -5,21 +5,35 @@ The names in `__all__` are the public API. Every submodule is private and may ch
 Each function takes an optional YAML file and any of its command's options as keyword arguments, which override the
 file. It returns what the command prints under `--json`. Torch is imported only when one is called.
 
-Given a training file, `evaluate`, `predict`, `chat`, `export` and `serve` use the result of its run.
+`data` and `eval_data` also take a list of records, a pandas frame or a `datasets.Dataset`.
+
+Given a training file, `evaluate`, `predict`, `load`, `chat`, `export` and `serve` use the result of its run.
 """
 
 import os as _os
+from collections.abc import Iterator as _Iterator
+from collections.abc import Sequence as _Sequence
+from contextlib import contextmanager as _contextmanager
 from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
+from glmtune.core.callbacks import Callback, Event
 from glmtune.core.config import options as _options
 from glmtune.core.config.command_options import command_options as _resolve
+from glmtune.core.config.options.prediction import LoadOptions as _LoadOptions
+from glmtune.core.config.resolve import OptionsT as _OptionsT
 from glmtune.core.errors import GlmtuneError, InputError, RunError, Stopped
 from glmtune.core.system.messages import make_log_records_inert as _make_log_records_inert
 from glmtune.core.version import VERSION as _VERSION
 
+if _TYPE_CHECKING:
+    from glmtune.commands.load import LoadedModel
+
 __version__ = _VERSION
 __all__ = [
+    "Callback",
+    "Event",
     "GlmtuneError",
     "InputError",
     "RunError",
@@ -29,6 +43,7 @@ __all__ = [
     "evaluate",
     "export",
     "inspect",
+    "load",
     "plan",
     "predict",
     "prepare",
@@ -43,14 +58,30 @@ _os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 _make_log_records_inert()
 
 
+@_contextmanager
+def _call(kind: type[_OptionsT], config: _Config, given: dict[str, _Any]) -> _Iterator[_OptionsT]:
+    """Check a call's options, before the slow import of torch, and hold any records among them until it ends."""
+    from glmtune.data.in_memory.arguments import name_records
+    from glmtune.data.in_memory.files import holding
+
+    named, sources = name_records(given)
+    options = _resolve(kind, config, named)
+    with holding(sources):
+        yield options
+
+
 def _run(module: str, kind: type[_options.Options], config: _Config, given: dict[str, _Any]) -> dict[str, _Any]:
-    options = _resolve(kind, config, given)  # Before the slow import of torch.
-    return _import_module(f"glmtune.commands.{module}").run(options)
+    with _call(kind, config, given) as options:
+        return _import_module(f"glmtune.commands.{module}").run(options)
 
 
-def train(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """Fine-tune into `output`, or resume the run that is there. Returns the contents of `summary.json`."""
-    return _run("train", _options.TrainOptions, config, options)
+def train(config: _Config = None, *, callbacks: _Sequence[object] = (), **options: _Any) -> dict[str, _Any]:
+    """Fine-tune into `output`, or resume the run that is there. Returns the contents of `summary.json`.
+
+    Each of `callbacks` is a function that takes each step's `Event`, or an object with some of `Callback`'s hooks.
+    """
+    with _call(_options.TrainOptions, config, options) as checked:
+        return _import_module("glmtune.commands.train").run_with_callbacks(checked, callbacks)
 
 
 def plan(config: _Config = None, **options: _Any) -> dict[str, _Any]:
@@ -67,8 +98,23 @@ def evaluate(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 
 
 def predict(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """Answer each record of `data` into the file `output`, or resume that job. Returns the counts and the time."""
-    return _run("predict", _options.PredictOptions, config, options)
+    """Answer each record of `data` into the file `output`, or resume that job. Returns the counts and the time.
+
+    Without `output`, the result also has the lists `predictions`, `reasoning`, `tool_calls` and `errors`.
+    """
+    with _call(_options.PredictOptions, config, options) as checked:
+        if checked.output is None:
+            return _import_module("glmtune.commands.load").predict_once(checked)
+        return _import_module("glmtune.commands.predict").run(checked)
+
+
+def load(config: _Config = None, **options: _Any) -> "LoadedModel":
+    """Load a model once, for any number of calls to its `chat` and `predict`. `close` frees it.
+
+    It takes the options of `chat` but for `prompt`, and `batch_size`.
+    """
+    checked = _resolve(_LoadOptions, config, options)
+    return _import_module("glmtune.commands.load").LoadedModel(checked)
 
 
 def inspect(config: _Config = None, **options: _Any) -> dict[str, _Any]:

@@ -169,7 +169,7 @@ def test_reasoning_and_calls_have_their_own_columns_and_the_prompt_is_trainings(
     options = {"model": template_model("Qwen3"), "thinking": "on", "max_length": 2000}
     prompts = []
 
-    def complete(model, requests, *limits):
+    def complete(model, requests, *limits, generator):
         for request in requests:
             prompts.append(request.prompt.input_ids.tolist())
             request.reply = Reply(template.encode_texts([WRITTEN])[0], stopped=True)

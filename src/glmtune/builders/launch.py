@@ -11,11 +11,16 @@ from glmtune.core.errors import InputError
 from glmtune.core.system.launcher_environment import rank_info
 from glmtune.distributed.context import DistributedContext
 from glmtune.planning.layouts import check_engine_options
+from glmtune.training.user_callbacks import Listener
 
 
 def launch_job(
-    command: str, options: OptionsT, work: Callable[[OptionsT, DistributedContext], dict[str, Any]]
+    command: str,
+    options: OptionsT,
+    work: Callable[[OptionsT, DistributedContext], dict[str, Any]],
+    listener: Listener | None = None,
 ) -> dict[str, Any]:
+    """`listener` stays in this process, and hears from any ranks that are started."""
     settled: Any = resolve_engine(options)
     check_engine_options(settled, settled.quantize)
     device = choose_device(settled)
@@ -33,4 +38,4 @@ def launch_job(
         )
     from glmtune.launch.launcher import launch
 
-    return launch(command, settled.model_dump(exclude_unset=True), settled.nproc, settled.stall_timeout)
+    return launch(command, settled.model_dump(exclude_unset=True), settled.nproc, settled.stall_timeout, listener)

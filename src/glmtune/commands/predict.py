@@ -43,7 +43,7 @@ def run(options: PredictOptions) -> dict[str, Any]:
         raise InputError("--output is missing.", "Name the file to write, such as predictions.csv.")
     warn_of_unused_options(options)
     output = OutputFile(Path(options.output), options.overwrite)
-    files = _data_files(options, output)
+    files = data_files(options, output)
     try:
         with output.locked(), output.spool() as spool, managing_memory(options, _LESS_MEMORY):
             return _predict(options, files, output, spool)
@@ -65,7 +65,7 @@ def _predict(
         setup.template, prompts.encode, options, setup.position_limit, constraint_for(allowed, setup.template)
     )
     with output.table.explaining_failures():
-        columns = _read(files, PromptReader(read_settings(options, setup.columns)), prompts)
+        columns = read_prompts(files, PromptReader(read_settings(options, setup.columns)), prompts)
     output.table.check_holds(len(spool), len(columns) + 1)
     generation = prompts.generation
     job = setup.job(generation=generation)
@@ -106,12 +106,15 @@ def _predict(
     return result(output.finish(header, spool, columns, added), resumed, tokens, seconds)
 
 
-def _data_files(options: PredictOptions, output: OutputFile) -> list[DataFile]:
-    files = []
+def data_files(options: PredictOptions, output: OutputFile | None) -> list[DataFile]:
+    files: list[DataFile] = []
     for name in options.data:
         source = find_source(name, SCORING_SPLITS)
         if source.prefixes:
             raise InputError(f"{source.prefixes[0]} is a tokenized corpus, with no prompts.", "Give a file of records.")
+        if not output:
+            files += source.files
+            continue
         # A folder or a pattern takes in the output of the job that is being resumed.
         is_own = not Path(name).is_file() and output.journal.header()
         for file in source.files:
@@ -122,7 +125,7 @@ def _data_files(options: PredictOptions, output: OutputFile) -> list[DataFile]:
     return files
 
 
-def _read(files: list[DataFile], reader: PromptReader, prompts: Prompts) -> Columns:
+def read_prompts(files: list[DataFile], reader: PromptReader, prompts: Prompts) -> Columns:
     with progress_bar(sum(file.path.stat().st_size for file in files)) as show:
         for number, file in enumerate(files):
             for record in reader.read_file(file):

@@ -20,9 +20,10 @@ from glmtune.builders.recipe import resolve_recipe
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import TrainOptions
-from glmtune.core.errors import InputError, RunError, first_line
+from glmtune.core.errors import InputError, RunError, Stopped, first_line
 from glmtune.core.expert_load import ExpertLoad
 from glmtune.core.plan import Plan
+from glmtune.core.system.launcher_environment import rank_info
 from glmtune.devices import allocator, memory
 from glmtune.distributed.context import DistributedContext
 from glmtune.engines.registry import make_engine, make_placement
@@ -41,6 +42,7 @@ from glmtune.training.checkpoint.run_folder import RunFolder
 from glmtune.training.checkpoint.shared_folder import check_all_can_read, rank_folder
 from glmtune.training.loop import TrainerState, TrainingLoop
 from glmtune.training.schedule import Schedule
+from glmtune.training.user_callbacks import Listener, Notifier, UserCallbacks
 from glmtune.weights.files import find_weight_files
 
 log = logging.getLogger(__name__)
@@ -53,21 +55,42 @@ _LESS_MEMORY = (
 _SHARE_WORTH_A_TRIAL = 1 / 3
 
 
-def run(options: TrainOptions) -> dict[str, Any]:
+def run_with_callbacks(options: TrainOptions, given: Any) -> dict[str, Any]:
+    """Train, and call the user's callbacks in this process. Under another launcher, only rank 0 calls them."""
+    callbacks = UserCallbacks(given)
+    try:
+        summary = run(options, callbacks or None)
+    except Stopped:
+        if not callbacks.error:
+            raise
+    if error := callbacks.error:
+        error.add_note(
+            f"A callback raised this. Every finished step is saved in {options.output}; the same call resumes."
+        )
+        raise error
+    if not (place := rank_info()) or place.rank == 0:
+        assert options.output
+        callbacks.end(summary, RunFolder(Path(options.output)).final)
+    return summary
+
+
+def run(options: TrainOptions, listener: Listener | None = None) -> dict[str, Any]:
     if options.output is None:
         raise InputError("--output is missing.", "Name a folder for the run, as a flag or in a YAML file.")
     _check_inputs_are_elsewhere(options, RunFolder(Path(options.output)))
-    return launch_job("train", options, _run_rank)
+    return launch_job("train", options, partial(_run_rank, listener=listener), listener)
 
 
-def _run_rank(options: TrainOptions, world: DistributedContext) -> dict[str, Any]:
+def _run_rank(options: TrainOptions, world: DistributedContext, listener: Listener | None) -> dict[str, Any]:
     assert options.output
     memory.forget_earlier_peaks()
     with rank_folder(RunFolder(Path(options.output)), world) as folder, managing_memory(options, _LESS_MEMORY):
-        return _train(options, folder, world)
+        return _train(options, folder, world, listener)
 
 
-def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) -> dict[str, Any]:
+def _train(
+    options: TrainOptions, folder: RunFolder, world: DistributedContext, listener: Listener | None
+) -> dict[str, Any]:
     """Train on this rank. Everything that can be refused comes before the first change to the run folder."""
     world.begin("reading the data")
     stored = None if options.overwrite else world.from_main("for the run's record", folder.read_record)
@@ -150,6 +173,7 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
         estimate.peak_bytes if estimate else None,
         make_callback(setup, model, schedule, data, held_out, folder, estimate, is_main=world.is_main),
         ExpertLoad.read(checkpoint),
+        Notifier(listener, world),
     )
     weights = sum(math.prod(model.placement.whole_shape(weight)) for weight in model.trainable.values())
     log.info("Training %s weights (%s) on %s in %s.", f"{weights:,}", options.method, plan.device, record["dtype"])

@@ -25,6 +25,7 @@ def main() -> int:
         return 1
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training begins, there is nothing to save.
     collect_less_often()
+    from glmtune.launch.callback_relay import CallbackRelay
     from glmtune.launch.heartbeat_store import HeartbeatStore
     from glmtune.launch.rendezvous import rendezvous_store
 
@@ -33,10 +34,11 @@ def main() -> int:
     heartbeats = HeartbeatStore(rendezvous_store(place), place.size)
     job = heartbeats.read("job")
     module = import_module("glmtune.commands.train" if job["command"] == "train" else "glmtune.commands.evaluate")
+    relayed = {"listener": CallbackRelay(heartbeats).ask} if job["has_callbacks"] else {}
     try:
         with messages_on_stderr(), redirect_stdout(sys.stderr):
             logging.getLogger("glmtune").setLevel(job["log_level"])
-            result = module.run(_OPTIONS[job["command"]](**job["options"]))
+            result = module.run(_OPTIONS[job["command"]](**job["options"]), **relayed)
     except FailedOnOtherRank:
         return 1
     if place.rank == 0:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from glmtune.core.config.in_memory import is_in_memory, records_path
 from glmtune.core.errors import InputError, first_few, first_line
 from glmtune.core.storage.files import did_you_mean_path
 from glmtune.core.system.extras import import_extra
@@ -49,6 +50,8 @@ def find_source(name: str, splits: Sequence[str]) -> Source:
 
 
 def _find_source(name: str, splits: Sequence[str]) -> Source:
+    if is_in_memory(name):
+        return _in_memory(name)
     path = Path(name)
     if hub := _HUB.fullmatch(name):
         return Source(name, _download(name, hub[1], hub[2], hub[3], splits))
@@ -75,13 +78,23 @@ def _find_source(name: str, splits: Sequence[str]) -> Source:
     return Source(name, tuple(files), tuple(prefixes))
 
 
+def _in_memory(name: str) -> Source:
+    path = records_path(name)
+    if not path or not path.is_file():
+        raise InputError(
+            f"{name} stands for records that were passed from Python, and a run keeps no copy of them.",
+            "Pass them again, or name a file. To score a run, give its held-out records as the data.",
+        )
+    return Source(name, (DataFile(name, path),))
+
+
 def has_validation(name: str) -> bool:
     folder = Path(name)
     return folder.is_dir() and (has_split(folder, VALIDATION_SPLITS[0]) or "val" in _by_split(folder))
 
 
 def absolute_name(name: str) -> str:
-    return name if _HUB.fullmatch(name) else str(Path(name).absolute())
+    return name if _HUB.fullmatch(name) or is_in_memory(name) else str(Path(name).absolute())
 
 
 def _in_folder(folder: Path, splits: Sequence[str]) -> list[Path]:

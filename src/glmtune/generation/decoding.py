@@ -25,13 +25,16 @@ def complete(
     cache_tokens: int,
     window: int | None = None,
     batch_size: int | None = None,
+    generator: Generator | None = None,
 ) -> Yielding[AnyRequest, None, None]:
     """Yield each request as it finishes, with its `reply` or its `error`. The model is `evaluating` until the end.
 
     Requests are read a `window` at a time, and run in the order that brings their common prefixes together.
+    Pass an idle `generator` to keep its cache between calls.
     """
     batch_size = batch_size or model.plan.generation_batch_size
-    generator, unread = Generator([model], cache_tokens, batch_size, keeps_replies=False), iter(requests)
+    generator = generator or Generator([model], cache_tokens, batch_size, keeps_replies=False)
+    unread = iter(requests)
     unfinished: dict[Request, AnyRequest] = {}
     window = window or _BATCHES_AHEAD * batch_size
     with model.evaluating():

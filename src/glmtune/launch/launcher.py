@@ -7,8 +7,10 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from subprocess import Popen
 from typing import Any
 
@@ -16,12 +18,15 @@ import psutil
 from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
 
+from glmtune.core.config.in_memory import worker_environment
 from glmtune.core.errors import Stopped
 from glmtune.core.system.cores import usable_cores
 from glmtune.core.system.launcher_environment import OWN_LAUNCHER
+from glmtune.launch.callback_relay import CallbackRelay
 from glmtune.launch.heartbeat_store import Failure, HeartbeatStore, describe_exit
 from glmtune.launch.liveness import LivenessCheck
 from glmtune.training.signals import StopSignal
+from glmtune.training.user_callbacks import Listener
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +36,12 @@ _SECONDS_TO_EXIT = 3.0
 _MOST_RESTARTS = 8
 
 
-def launch(command: str, options: dict[str, Any], processes: int, stall_timeout: float) -> dict[str, Any]:
+def launch(
+    command: str, options: dict[str, Any], processes: int, stall_timeout: float, listener: Listener | None = None
+) -> dict[str, Any]:
     """Run a command and return rank 0's result. If memory runs out, restart with a smaller plan."""
     for restarts in range(_MOST_RESTARTS + 1):
-        outcome = _attempt({"command": command, "options": options}, processes, stall_timeout)
+        outcome = _attempt({"command": command, "options": options}, processes, stall_timeout, listener)
         if not isinstance(outcome, Failure):
             return outcome
         if not outcome.smaller_plan or restarts == _MOST_RESTARTS:
@@ -49,21 +56,25 @@ def launch(command: str, options: dict[str, Any], processes: int, stall_timeout:
     raise outcome.as_error(options.get("output"))
 
 
-def _attempt(job: dict[str, Any], processes: int, stall_timeout: float) -> dict[str, Any] | Failure:
-    listener = socket.create_server((_LOOPBACK, 0))  # The store's own socket would listen on every interface.
-    port, wait = listener.getsockname()[1], timedelta(seconds=60)
+def _attempt(
+    job: dict[str, Any], processes: int, stall_timeout: float, listener: Listener | None
+) -> dict[str, Any] | Failure:
+    server = socket.create_server((_LOOPBACK, 0))  # The store's own socket would listen on every interface.
+    port, wait = server.getsockname()[1], timedelta(seconds=60)
     libuv = sys.platform != "win32"  # torch's builds for Windows lack it.
-    store = TCPStore(_LOOPBACK, port, is_master=True, timeout=wait, master_listen_fd=listener.detach(), use_libuv=libuv)
+    store = TCPStore(_LOOPBACK, port, is_master=True, timeout=wait, master_listen_fd=server.detach(), use_libuv=libuv)
     heartbeats, workers = HeartbeatStore(store, processes), list[Popen[bytes]]()
-    heartbeats.post("job", job | {"log_level": logging.getLogger("glmtune").getEffectiveLevel()})
+    level = logging.getLogger("glmtune").getEffectiveLevel()
+    heartbeats.post("job", job | {"log_level": level, "has_callbacks": listener is not None})
+    pause = partial(CallbackRelay(heartbeats).answer, listener) if listener else time.sleep
     with StopSignal() as stop, tempfile.TemporaryDirectory(prefix="glmtune-", ignore_cleanup_errors=True) as scratch:
         try:
             for rank in range(processes):
-                environment = _environment(rank, processes, port) | {OWN_LAUNCHER: scratch}
+                environment = _environment(rank, processes, port) | {OWN_LAUNCHER: scratch} | worker_environment()
                 # -P: a file in the working directory must not shadow a library.
                 handler = get_subprocess_handler(sys.executable, ("-P", "-m", _WORKER), environment, "", "", rank)
                 workers.append(handler.proc)
-            failure = _supervise(heartbeats, workers, stop, stall_timeout)
+            failure = _supervise(heartbeats, workers, stop, stall_timeout, pause)
             deadline = time.monotonic() + _SECONDS_TO_EXIT  # A refused job tidies up.
             while failure and failure.status != 1 and _running(workers) and time.monotonic() < deadline:
                 time.sleep(0.05)
@@ -73,7 +84,11 @@ def _attempt(job: dict[str, Any], processes: int, stall_timeout: float) -> dict[
 
 
 def _supervise(
-    heartbeats: HeartbeatStore, workers: list[Popen[bytes]], stop: StopSignal, stall_timeout: float
+    heartbeats: HeartbeatStore,
+    workers: list[Popen[bytes]],
+    stop: StopSignal,
+    stall_timeout: float,
+    pause: Callable[[float], None],
 ) -> Failure | None:
     liveness, forwarded = LivenessCheck(len(workers), -1), False
     stopped_since: dict[int, float] = {}
@@ -102,7 +117,7 @@ def _supervise(
             forwarded = True
             for worker in _running(workers):
                 worker.send_signal(signal.SIGTERM if os.name == "nt" else stop.number)
-        time.sleep(0.1)
+        pause(0.1)
 
 
 def _environment(rank: int, processes: int, port: int) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Generate the answers to a stream of records."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Generator as Yielding
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from glmtune.core.example import Example
 from glmtune.data.schemas.prompts import PromptRecord
 from glmtune.generation.constraints.constraint import Constraint
 from glmtune.generation.decoding import complete
+from glmtune.generation.generator import Generator
 from glmtune.generation.request import Request
 from glmtune.generation.sampling import Steering
 from glmtune.methods.tuned import TunedModel
@@ -33,8 +35,12 @@ class Predictor:
     constraint: Constraint | None = None
 
     def answer(
-        self, model: TunedModel, records: Iterable[tuple[int, PromptRecord]], cache_tokens: int
-    ) -> Generator[NumberedAnswer, None, None]:
+        self,
+        model: TunedModel,
+        records: Iterable[tuple[int, PromptRecord]],
+        cache_tokens: int,
+        generator: Generator | None = None,
+    ) -> Yielding[NumberedAnswer, None, None]:
         """Yield answers as they finish, which is not in order. A record's number seeds its sampling."""
         asked: dict[Request, tuple[int, Conversation]] = {}
         steering = Steering(constraint=self.constraint)
@@ -48,7 +54,7 @@ class Predictor:
                     yield request
 
         window = _BATCHES_AHEAD * model.plan.generation_batch_size
-        with closing(complete(model, requests(), cache_tokens, window)) as finished:
+        with closing(complete(model, requests(), cache_tokens, window, generator=generator)) as finished:
             for request in finished:
                 number, conversation = asked.pop(request)
                 yield number, self._read(request, conversation)

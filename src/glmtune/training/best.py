@@ -47,7 +47,7 @@ class BestTracker:
         """Log where the best weights are, and return the keys that the run's summary gains."""
         if not self.tag:
             return {}
-        if step < total:
+        if step < total and self.is_out_of_patience:
             log.info("Stopped early, after step %d of %d: --patience %d has run out.", step, total, self._patience)
         if kept := folder.read_best():
             self._announce(folder, kept)

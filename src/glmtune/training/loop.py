@@ -23,6 +23,7 @@ from glmtune.training.checkpoint import saved_folders
 from glmtune.training.checkpoint.run_folder import RunFolder
 from glmtune.training.schedule import Schedule
 from glmtune.training.signals import StopRequested, StopSignal
+from glmtune.training.user_callbacks import Notice, Notifier, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class TrainingLoop:
     predicted_peak_bytes: int | None = None
     callback: Callback = field(default_factory=Callback)
     expert_load: ExpertLoad = field(default_factory=ExpertLoad)
+    notifier: Notifier = field(default_factory=Notifier)
     _saved_step: int = field(init=False)
     _best: BestTracker = field(init=False)
 
@@ -78,6 +80,8 @@ class TrainingLoop:
                     "Run the same command to go on.",
                     stop.number,
                 ) from None
+            if self.notifier.verdict is Verdict.FAILED:
+                raise Stopped(f"Stopped after step {self.state.step}, and saved, because a callback raised an error.")
             return self._finish()
 
     def _train(self, stop: StopSignal) -> None:
@@ -85,27 +89,37 @@ class TrainingLoop:
         if state.step and self.folder.last_metric("eval_loss").get("step") != state.step:
             self._evaluate_if_due(stop)  # The checkpoint is saved first, so its evaluation may be owed.
         self.callback.on_step_end(state.step, is_last=False)
-        origin = time.perf_counter() - state.train_seconds
+        origin = self._clock() - state.train_seconds
         with Progress("step", schedule.total, state.step) as progress:
             for step in range(state.step + 1, schedule.total + 1):
-                if self._best.is_out_of_patience:
-                    self._save()  # So that it can go on with more patience.
+                if self._best.is_out_of_patience or self.notifier.verdict:
                     break
                 row = self._step(step, stop)
                 if state.step == self._saved_step:
                     self._prune_checkpoints()
                 state.step, state.tokens = step, state.tokens + row["tokens"]
-                state.train_seconds = time.perf_counter() - origin
+                state.train_seconds = self._clock() - origin
                 state.peak_bytes = max(state.peak_bytes, self.engine.peak_bytes())
                 self._log(row)
                 speed, memory = row["tokens"] / row["seconds"], state.peak_bytes / 2**30
                 progress.update(step, f"loss {row['loss']:.4f}", f"{speed:.0f} tokens/s", f"memory {memory:.2f} GiB")
+                self._notify("on_step", row)
                 if schedule.saves(step):
                     self._save()
                 self._evaluate_if_due(stop)
                 paused = time.perf_counter()
                 self.callback.on_step_end(step, is_last=False)
                 origin += time.perf_counter() - paused
+        self._save()  # After an early stop too, so that the run can go on.
+        if self.notifier.verdict is Verdict.STOP and self.folder.last_metric("eval_loss").get("step") != state.step:
+            self._evaluate(stop)  # The summary's loss must be that of the final weights.
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self.notifier.seconds
+
+    def _notify(self, hook: str, metrics: dict[str, Any] | None = None, path: Path | None = None) -> None:
+        folder = str(path) if path else None
+        self.notifier.notify(Notice(hook, self.state.step, self.schedule.total, metrics or {}, folder))
 
     def _step(self, step: int, stop: StopSignal) -> dict[str, Any]:
         started = time.perf_counter()
@@ -128,13 +142,22 @@ class TrainingLoop:
         return list(chain(*self.batches.groups(step)))
 
     def _evaluate_if_due(self, stop: StopSignal) -> None:
-        if self.held_out and self.schedule.evaluates(self.state.step):
-            loss = self.engine.evaluate(self.held_out, stop.poll)
-            if self._best.note(loss):  # Before its row, so that after a crash the evaluation is owed, and this too.
-                self.folder.save_best(self.state.step, loss, self.manifest, self.save_weights)
-            self._log({"step": self.state.step, "eval_loss": loss if math.isfinite(loss) else None, **self._best.tag})
-            level = logging.INFO if math.isfinite(loss) else logging.WARNING
-            log.log(level, "step %d  evaluation loss %.4f", self.state.step, loss)
+        if self.schedule.evaluates(self.state.step):
+            self._evaluate(stop)
+
+    def _evaluate(self, stop: StopSignal) -> None:
+        if not self.held_out or self.notifier.verdict is Verdict.FAILED:
+            return
+        loss = self.engine.evaluate(self.held_out, stop.poll)
+        if is_best := self._best.note(loss):  # Before its row, so that after a crash both are owed.
+            self.folder.save_best(self.state.step, loss, self.manifest, self.save_weights)
+        row = {"step": self.state.step, "eval_loss": loss if math.isfinite(loss) else None, **self._best.tag}
+        self._log(row)
+        level = logging.INFO if math.isfinite(loss) else logging.WARNING
+        log.log(level, "step %d  evaluation loss %.4f", self.state.step, loss)
+        self._notify("on_evaluate", row)
+        if is_best:
+            self._notify("on_save", path=self.folder.best)
 
     def _log(self, row: dict[str, Any]) -> None:
         self.folder.log_metrics(row)
@@ -153,8 +176,9 @@ class TrainingLoop:
             self.expert_load.save(folder)
             (folder / _STATE_FILE).write_text(json_text(asdict(self.state)), encoding="utf-8")
 
-        self.folder.save_checkpoint(step, self.manifest, write)
+        saved = self.folder.save_checkpoint(step, self.manifest, write)
         self._saved_step = step
+        self._notify("on_save", path=saved)
 
     def _prune_checkpoints(self) -> None:
         """Remove old checkpoints. Call it once the newest gave a finite loss: finite weights can still give NaN."""
@@ -178,8 +202,12 @@ class TrainingLoop:
             "eval_loss": self.folder.last_metric("eval_loss").get("eval_loss"),
             **self._best.conclude(self.folder, self.state.step, self.schedule.total),
         }
+        if self.state.step < self.schedule.total and not self._best.is_out_of_patience:
+            log.info("A callback stopped the run after step %d. The same call goes on.", self.state.step)
+            summary |= {"stopped_early": True, "stopped_by_callback": True}
         self.callback.on_train_end(summary)
         self.folder.finish(summary)
+        self._notify("on_save", path=self.folder.final)
         return summary
 
     def _diverged(self, what: str, examples: Sequence[Example], culprits: Sequence[Example] = ()) -> RunError:

@@ -42,9 +42,10 @@ class Prompts:
         self._rows.update(cell_json([record.row, bool(record.problem)]).encode(errors="surrogatepass"))
         self.records.append(record)
 
-    def report(self, notes: Notes) -> None:
-        """Log the reader's `notes` and what was found here. Refuse data that has nothing to answer."""
-        log_notes([*notes.lines(), *self._notes.lines(), *self._controls.lines()])
+    def report(self, notes: Notes, level: int = logging.INFO) -> None:
+        """Log the reader's `notes` and what was found here, from `level` up. Refuse data that has nothing to answer."""
+        lines = [*notes.lines(), *self._notes.lines(), *self._controls.lines()]
+        log_notes(line for line in lines if line[0] >= level)
         if not self.usable:
             raise InputError(f"No record can be answered: {self._failed}.", "Check the data, and --prompt-column.")
         if self.truncated:

@@ -15,13 +15,14 @@ from glmtune.core.config.options import (
     ServeOptions,
     TrainOptions,
 )
+from glmtune.core.config.options.prediction import LoadOptions
 from glmtune.core.config.resolve import OptionsT, check_names, merge, read_config
 from glmtune.core.config.training_file import TrainingFile
 from glmtune.core.storage.run_results import warn_if_best_beats
 
 log = logging.getLogger(__name__)
 
-_USE_A_RESULT = (EvalOptions, PredictOptions, ChatOptions, ExportOptions, ServeOptions)
+_USE_A_RESULT = (EvalOptions, PredictOptions, LoadOptions, ChatOptions, ExportOptions, ServeOptions)
 _CHOICES = ("model", "adapter", "data", "split")
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".zip", ".tar", ".gz")
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from glmtune.core.config.in_memory import is_in_memory
 from glmtune.core.config.options import (
     DataOptions,
     EvalOptions,
@@ -119,12 +120,11 @@ class TrainingFile:
 
     def _for_predicting(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Remove the values that describe the training data's files."""
-        for name, meaning, wanted in (("data", "what it trains on", "answer"), ("output", "the run folder", "write")):
-            if not given.get(name):
-                raise InputError(
-                    f"{flag(name)} is missing: {self._path} is a training file, so its `{name}` is {meaning}.",
-                    f"Give {flag(name)} with the file to {wanted}.",
-                )
+        if not given.get("data"):
+            raise InputError(
+                f"--data is missing: {self._path} is a training file, so its `data` is what it trains on.",
+                "Give --data with the file to answer.",
+            )
         return dict.fromkeys(["sheet", "encoding", "skip_bad_records"])
 
     def _for_scoring(self, run: Mapping[str, Any], given: Mapping[str, Any], from_run: bool) -> dict[str, Any]:
@@ -132,7 +132,8 @@ class TrainingFile:
         values: dict[str, Any] = {"started": str(self._record.get("started") or "") or None}
         if "data" in given or "split" in given:
             values |= dict.fromkeys(["eval_data", "eval_fraction", "data_weights"])
-            if "data" in given and _absolute(given["data"]) != _absolute(run.get("data")):
+            is_passed = any(map(is_in_memory, _as_list(given.get("data"))))  # Any records have the same name.
+            if is_passed or ("data" in given and _absolute(given["data"]) != _absolute(run.get("data"))):
                 values["split"] = None  # It divides the training corpus, not this one.
             elif not (given.get("split") or run.get("split")) and all(map(os.path.isfile, _absolute(run.get("data")))):
                 log.warning("--data is what %s trains on, so the scores are not those of held-out data.", self._path)

@@ -41,17 +41,23 @@ def read_arrow(reading: ReadContext) -> Iterator[Record]:
                 batch.validate(full=True)  # Arrow trusts a file's offsets, and would read outside its buffers.
                 if len(batch) and batch.nbytes > len(batch) * _MAX_ROW_BYTES:
                     raise InputError(f"{reading.name}: a row after row {row} {TOO_LARGE}.", "Shorten or remove it.")
-                readers = {field.name: _reader(field.type, arrow.types) for field in batch.schema}
                 reading.columns = {field.name: Column(field.name, field.type) for field in batch.schema}
-                for start in range(0, len(batch), _ROWS_AT_ONCE):
-                    for fields in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
-                        row += 1
-                        record = _record(fields, readers, f"{reading.name}:{row}")
-                        yield record._replace(stored=fields) if reading.reads_prompts else record
+                for record in batch_records(batch, arrow):
+                    row += 1
+                    stored = record.stored if reading.reads_prompts else None
+                    yield record._replace(origin=f"{reading.name}:{row}", stored=stored)
         except (arrow.ArrowException, OSError, OverflowError, RecursionError, ValueError) as error:
             raise InputError(
                 f"{reading.name} is cut off or damaged ({first_line(error)}).", "Copy or download it again."
             ) from error
+
+
+def batch_records(batch: Any, arrow: ModuleType) -> Iterator[Record]:
+    """The rows of an Arrow batch or table. The caller gives them their origins."""
+    readers = {field.name: _reader(field.type, arrow.types) for field in batch.schema}
+    for start in range(0, len(batch), _ROWS_AT_ONCE):
+        for stored in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
+            yield _record(stored, readers)._replace(stored=stored)
 
 
 def _rows_at_once(metadata: Any, reading: ReadContext) -> int:
@@ -64,11 +70,11 @@ def _rows_at_once(metadata: Any, reading: ReadContext) -> int:
     return min(_ROWS_AT_ONCE, FREE_BYTES // largest + 1) if largest > MAX_RATIO * packed else _ROWS_AT_ONCE
 
 
-def _record(fields: dict[str, Any], readers: dict[str, _Reader], origin: str) -> Record:
+def _record(fields: dict[str, Any], readers: dict[str, _Reader]) -> Record:
     try:
-        return Record(origin, {name: None if value is None else readers[name](value) for name, value in fields.items()})
+        return Record("", {name: None if value is None else readers[name](value) for name, value in fields.items()})
     except OverflowError:
-        return Record(origin, {}, TOO_LARGE)
+        return Record("", {}, TOO_LARGE)
 
 
 def _reader(kind: Any, types: ModuleType) -> _Reader:

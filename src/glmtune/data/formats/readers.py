@@ -1,9 +1,11 @@
 """Choose a file's reader by its content, or else by its suffix."""
 
+import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from glmtune.core.config.in_memory import records_path
 from glmtune.core.errors import InputError
 from glmtune.data.formats.arrow_files import read_arrow
 from glmtune.data.formats.csv_files import find_dialect, read_csv
@@ -48,6 +50,8 @@ def suffix_of(path: Path) -> str:
 
 
 def read_records(reading: ReadContext) -> Iterator[Record]:
+    if reading.path == records_path(reading.name):
+        return _read_passed(reading)
     if reading.path.suffix in PAIRED_SUFFIXES:
         return read_pairs(reading)
     with open_bytes(reading.path) as file:
@@ -61,6 +65,15 @@ def read_records(reading: ReadContext) -> Iterator[Record]:
     if by_name.magic:
         raise InputError(f"{reading.name} is damaged or packed, or is not what its name says.", "Copy or unpack it.")
     return by_name.read(reading)
+
+
+def _read_passed(reading: ReadContext) -> Iterator[Record]:
+    """Read records that were passed from Python. Only this call has written their file, so its pickles are safe."""
+    with open_bytes(reading.path) as file:
+        reading.follow(file)
+        size = reading.path.stat().st_size
+        while file.tell() < size:
+            yield pickle.load(file)
 
 
 def _read_text(reading: ReadContext) -> Iterator[Record]:

@@ -21,6 +21,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_dir
 
+from glmtune.core.config.in_memory import records_folder
 from glmtune.core.errors import InputError
 from glmtune.data.formats.text_files import open_bytes
 from glmtune.data.store.mapped_file import MappedFile
@@ -48,10 +49,11 @@ def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Info])
     content = _digests(inputs)
     identity = json.dumps([FORMAT_VERSION, _code_digests(_PACKAGE), settings, content])
     key = hashlib.sha256(identity.encode()).hexdigest()[:32]
-    root = cache_folder() / "tokens"
+    private = records_folder()  # The tokens of records that were passed from Python go when those do.
+    root = (private if private and any(path.parent == private for path in inputs) else cache_folder()) / "tokens"
     if entry := _open(root / key):
         return entry
-    if not _is_writable(root):
+    if not is_writable(root):
         log.warning("%s cannot be written, so tokens are not kept for the next start. Set GLMTUNE_CACHE.", root)
         root = _temporary_folder()
     folder = root / key
@@ -132,7 +134,7 @@ def _checksum(file: MappedFile) -> list[int]:
     return [file.size, total]
 
 
-def _is_writable(folder: Path) -> bool:
+def is_writable(folder: Path) -> bool:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -104,7 +104,7 @@ class RunFolder:
             log.info("%s has already finished. Raise --max-steps or --epochs to go on.", self.path)
             return True
         same_rule = all(stored.get(name) == wanted[name] for name in ("patience", "eval_data"))
-        if summary.get("stopped_early") and same_rule and steps < total:
+        if summary.get("stopped_early") and not summary.get("stopped_by_callback") and same_rule and steps < total:
             log.info("%s has already stopped early, after step %d. Raise --patience to go on.", self.path, steps)
             return True
         return False
@@ -157,9 +157,10 @@ class RunFolder:
         """The last row with this metric, or an empty one."""
         return next((row for row in reversed(self.metric_rows()) if name in row), {})
 
-    def save_checkpoint(self, step: int, manifest: Manifest, write: Callable[[Path], None]) -> None:
+    def save_checkpoint(self, step: int, manifest: Manifest, write: Callable[[Path], None]) -> Path:
         self._metrics_file.sync()  # A checkpoint must never be ahead of the log.
         saved_folders.publish(self._checkpoint(step), manifest, write)
+        return self._checkpoint(step)
 
     def save_best(self, step: int, loss: float, manifest: Manifest, save_weights: Callable[[Path], None]) -> None:
         def write(folder: Path) -> None:

@@ -38,6 +38,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
+def _as_names(value: Any) -> Any:
+    return [value] if type(value) is int else _as_list(value)  # A frame's columns may be numbered.
+
+
 def split_commas(value: Any) -> Any:
     values = _as_list(value)
     if not isinstance(values, list | tuple):
@@ -84,7 +88,7 @@ Text = Annotated[str, AfterValidator(_encodable)]
 Paths = Annotated[list[PathText], BeforeValidator(_as_list)]
 Function = Annotated[PathText, AfterValidator(_function)]
 Functions = Annotated[list[Function], BeforeValidator(_as_list)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(_as_names)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]

@@ -69,3 +69,9 @@ class PredictOptions(ConstraintOptions, DecodingOptions, PlanOptions, PromptOpti
     overwrite: bool = option(OUTPUT, False, "replace --output, unless it is this job's and unfinished")
     batch_size: Count = option(PLAN, 64, "replies generated at once")
     skip_bad_records: bool = option(OUTPUT, True, "keep an unreadable record's row, with the reason, and go on")
+
+
+class LoadOptions(DecodingOptions, PlanOptions, ModelOptions):
+    """The options of `glmtune.load`. Its decoding options are the defaults of each call."""
+
+    batch_size: Count = option(PLAN, 32, "replies generated at once")
