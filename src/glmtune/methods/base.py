@@ -22,6 +22,10 @@ class Method:
         """The model's own weights that the method trains."""
         return []
 
+    def needs_plain_layer(self, path: str) -> bool:
+        """Whether the method copies or replaces the frozen module at `path`, whose matrix then cannot be streamed."""
+        return False
+
     def adapt(self, network: Network) -> None:
         """A model converter: add the method's own weights to the network, in float32 and on the meta device."""
 

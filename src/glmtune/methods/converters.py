@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from glmtune.core.plan import Plan
 from glmtune.methods.base import Method
 from glmtune.methods.lora.fused import fuse_lora_layers
+from glmtune.models.family import Family
 from glmtune.models.forwards import replace_forward, wrap_forward
-from glmtune.models.loading.loader import pack_frozen_weights, set_dtypes
+from glmtune.models.loading.loader import Streamable, pack_frozen_weights, set_dtypes
 from glmtune.models.network import Network
 from glmtune.models.routing import make_routing_observable
 from glmtune.ops import matmul
@@ -20,12 +21,19 @@ from glmtune.ops import matmul
 ModelConverter = Callable[[Network], None]
 
 
-def model_converters(method: Method, plan: Plan, quantization: str | None, compiled: bool) -> list[ModelConverter]:
+def model_converters(
+    family: Family, method: Method, plan: Plan, quantization: str | None, compiled: bool
+) -> list[ModelConverter]:
     """In the order that they must run: each later one wraps what the earlier ones made."""
     return [
         lambda network: network.use_fused_blocks(plan.device),
         lambda network: set_dtypes(network, set(method.base_weights(network)), plan.dtype),
-        partial(pack_frozen_weights, plan=plan, quantization=quantization),
+        partial(
+            pack_frozen_weights,
+            plan=plan,
+            quantization=quantization,
+            streamable=Streamable(family, method.needs_plain_layer),
+        ),
         method.adapt,
         fuse_lora_layers,
         _use_fast_matmul,

@@ -17,7 +17,8 @@ from glmtune.methods.converters import model_converters
 from glmtune.methods.lora.token_rows import EmbeddingRows
 from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
-from glmtune.models.loading.weight_store import ResidentWeights, WeightStore
+from glmtune.models.loading.streamed import deferred_weight, streamed_matrices
+from glmtune.models.loading.weight_store import ResidentWeights, StreamedWeights, WeightStore
 from glmtune.ops.attention.kv_cache import KVCache
 from glmtune.ops.attention.registry import ATTENTION
 from glmtune.ops.attention.segments import KeysValues, SegmentAttention
@@ -45,7 +46,7 @@ class TunedModel:
         self.network = network = family.build(plan.dtype)
         self.plan = plan
         self._kept_in_eval_mode = set() if model_dropout else set(network.module.modules())
-        for convert in model_converters(method, plan, quantization, compiled):
+        for convert in model_converters(family, method, plan, quantization, compiled):
             convert(network)
         network.module.eval()
         self._modules = nn.ModuleDict({"model": network.module})
@@ -55,7 +56,9 @@ class TunedModel:
 
     def load(self, store: WeightStore | None = None, seed: int = 0) -> Self:
         """Load the base weights from `store` (default: the checkpoint), then initialize the adapter's weights."""
-        store = store or ResidentWeights(self._family)
+        store = store or (
+            StreamedWeights(self._family, self.plan) if self.plan.streaming else ResidentWeights(self._family)
+        )
         store.load_into(self.network, self.placement, self.plan.device)
         if store.has_values:
             torch.manual_seed(seed)
@@ -172,9 +175,9 @@ class TunedModel:
         deferred = self.placement.deferred
         if not self._method.trains_base:
             return {name: deferred(weight) for name, weight in self._method.adapter_tensors(self.network).items()}
-        return self._family.state_dict_adapter.to_files(
-            self.network, {name: deferred(slot.tensor) for name, slot in self.network.slots.items()}
-        )
+        streamed, slots = streamed_matrices(self.network), self.network.slots.items()
+        tensors = {name: deferred_weight(slot) if name in streamed else deferred(slot.tensor) for name, slot in slots}
+        return self._family.state_dict_adapter.to_files(self.network, tensors)
 
     def save(self, template: Template, folder: Path) -> None:
         self.placement.write(self.result(), folder, self._method.file_stem, read_back=True)

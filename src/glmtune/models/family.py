@@ -85,6 +85,7 @@ class Family(ABC):
     prefix_format: PrefixFormat | None = None
     """How the model's own code stores a P-tuning prefix, if it can."""
     state_dict_adapter = StateDictAdapter()
+    _base: "Family | None" = None
 
     @abstractmethod
     def template(self, choice: TemplateChoice) -> Template: ...
@@ -117,8 +118,14 @@ class Family(ABC):
     def save_settings(self, network: Network, template: Template, folder: Path) -> None:
         """Write the config and tokenizer files that `--model` needs beside the weights."""
 
-    def save_like(self, base: "Family") -> None:  # noqa: B027
+    def save_like(self, base: "Family") -> None:
         """Take what passes through to a saved model from `base`: this folder is a checkpoint, which will be removed."""
+        self._base = base
+
+    @property
+    def original(self) -> "Family":
+        """The family whose files have these frozen weights and outlast the run: this one, or a checkpoint's base."""
+        return self._base or self
 
     def save_for_transformers(self, network: Network, template: Template, folder: Path) -> dict[str, Any]:
         """Write the tokenizer of the "transformers" layout, and return that layout's config."""

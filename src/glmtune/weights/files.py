@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.storage.files import check_not_lfs_pointer, read_json_object
+from glmtune.weights.located import WatchedFile, note_origin, note_pickled_origins, safetensors_offsets
 from glmtune.weights.mapped import release_pages
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -46,15 +47,20 @@ def read_tensors(paths: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the files' tensors one at a time. They may be memory-mapped, so copy what you keep or change."""
     for path in paths:
         try:
+            watched = WatchedFile(path)
             if path.suffix == ".safetensors":
                 with safe_open(path, framework="pt") as file:
+                    offsets = safetensors_offsets(path)
                     for count, name in enumerate(file.keys(), start=1):
                         tensor = file.get_tensor(name)
+                        note_origin(tensor, watched, offsets[name])
                         if count % _TENSORS_BETWEEN_RELEASES == 0:
                             release_pages(tensor)
                         yield name, tensor
             else:
-                yield from _named_tensors(path).items()
+                tensors = _named_tensors(path)
+                note_pickled_origins(tensors.values(), watched)
+                yield from tensors.items()
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} cannot be read: {first_line(error)}", _FETCH_AGAIN) from error
 

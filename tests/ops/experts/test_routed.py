@@ -96,7 +96,10 @@ def test_packed_experts_compute_with_the_weights_that_they_stand_for(quantizatio
 
 def test_decoding_unpacks_only_the_chosen_experts():
     class Noting:
-        def matrices(self, experts):
+        def expect(self, experts):
+            pass
+
+        def matrices(self, experts, needed):
             unpacked.extend(range(64)[experts])
             return torch.ones(experts.stop - experts.start, HIDDEN, HIDDEN)
 

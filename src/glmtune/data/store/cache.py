@@ -56,7 +56,7 @@ def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Info])
         root = _temporary_folder()
     folder = root / key
     try:
-        with _locked(root / f"{key}.lock"):
+        with locked(root / f"{key}.lock", "tokenizing the same data"):
             if entry := _open(folder):  # Another process built it meanwhile.
                 return entry
             if folder.exists():
@@ -148,12 +148,13 @@ def _temporary_folder() -> Path:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path, doing: str) -> Iterator[None]:
+    """Hold a lock file. A long wait is logged, with what the other process is `doing`."""
     lock = FileLock(path)
     try:
         lock.acquire(timeout=2)
     except Timeout:
-        log.info("Waiting for another process, which is tokenizing the same data.")
+        log.info("Waiting for another process, which is %s.", doing)
         lock.acquire()
     try:
         yield

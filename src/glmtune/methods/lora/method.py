@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,18 @@ class Lora(Method):
     @property
     def allows_half_precision_weights(self) -> bool:  # type: ignore[override]
         """Whether frozen weights may stay in 16 bits: not if the adapter has embedding LoRA or whole saved modules."""
+        return not self._other_tensors
+
+    def needs_plain_layer(self, path: str) -> bool:
+        own = (name for name in self._other_tensors if name.startswith(f"{FILE_PREFIX}{path}."))
+        return any(not name.endswith(".bias") for name in own)
+
+    @cached_property
+    def _other_tensors(self) -> list[str]:
+        """What a stored adapter has beside updates of linear layers and token rows."""
         plain = (".lora_A.", ".lora_B.", ".lora_magnitude_vector", ROWS_SUFFIX)
-        return not self._start or all(any(part in name for part in plain) for name in self._start.tensors)
+        names = self._start.tensors if self._start else ()
+        return [name for name in names if not any(part in name for part in plain)]
 
     def adapt(self, network: Network) -> None:
         from peft import LoraConfig, inject_adapter_in_model

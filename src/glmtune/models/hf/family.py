@@ -144,6 +144,7 @@ class TransformersFamily(Family):
         (folder / _GENERATION_FILE).write_text(json_text(generation), encoding="utf-8")
 
     def save_like(self, base: Family) -> None:
+        super().save_like(base)
         self.state_dict_adapter = base.state_dict_adapter
         self._files.pass_nothing()
 

@@ -1,7 +1,8 @@
 """Set weight dtypes, swap in quantized layers, and copy the checkpoint in row blocks to limit peak memory."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 
 import torch
@@ -44,33 +45,75 @@ def set_dtypes(network: Network, trained: Collection[nn.Parameter], dtype: torch
     network.slots = {path + dot + name: Slot(module.get_submodule(path), name) for path, dot, name in paths}
 
 
-def pack_frozen_weights(network: Network, plan: Plan, quantization: str | None) -> None:
-    """Swap frozen layers for ones that hold their matrix quantized, or in the checkpoint's own half precision."""
+@dataclass(frozen=True)
+class Streamable:
+    """What decides, beside the plan, which frozen matrices are streamed and in which dtype."""
+
+    family: Family
+    stays: Callable[[str], bool]
+    """Whether the module at a path must stay resident."""
+
+
+def pack_frozen_weights(
+    network: Network, plan: Plan, quantization: str | None, streamable: Streamable | None = None
+) -> None:
+    """Swap frozen layers for ones that stream their matrix, or hold it quantized or in the files' half precision."""
     module, quantized = network.module, set(network.linear_layers() if quantization else ())
     # Publishers often store routers in float32, which a plan that is made before the download cannot see.
     wide = network.float32_weights() | {weight for each in network.gating_modules() for weight in each.parameters()}
-    unnarrowed = {name for name, weight in module.named_parameters() if weight in wide} | network.in_other_dtypes
+    resident = {name for name, weight in module.named_parameters() if weight in wide}
+    unnarrowed = resident | network.in_other_dtypes
+    streaming = plan.streaming if streamable else None
+    layers = {inner: index for index, layer in reversed(list(enumerate(network.layers))) for inner in layer.modules()}
+    streamed_dtype = _streamed_dtypes(network, streamable.family, plan) if streaming and streamable else None
 
-    def codec_of(name: str, is_quantized: bool, inputs: int) -> Codec | None:
+    def is_streamed(name: str, paths: list[str]) -> bool:
+        if not streaming or not streamable or name in resident or any(map(streamable.stays, paths)):
+            return False
+        layer = layers.get(module.get_submodule(paths[0]))
+        return streaming.embeddings if layer is None else layer < streaming.layers
+
+    def codec_of(name: str, is_quantized: bool, inputs: int, streams: bool) -> Codec | None:
         if quantization and is_quantized and (codec := _quantizing(quantization, network.packed_in_files.get(name))):
             if codec == RowScaled(4) and inputs % 2:
                 path = name.rpartition(".")[0]
                 raise InputError(f"--quantize int4: {path} has an odd width, {inputs}.", "Use int8.")
             return codec
+        if streams and streamed_dtype:
+            return HalfPrecisionCodec(streamed_dtype(name))
         return HalfPrecisionCodec(plan.narrow_dtype) if plan.narrow_dtype and name not in unnarrowed else None
 
     for paths in _sharing_a_matrix(network):
-        inputs = _matrix_shape(module.get_submodule(paths[0]))[1]
-        if codec := codec_of(f"{paths[0]}.weight", paths[0] in quantized, inputs):
-            network.slots |= _pack(module, paths, codec, plan.dtype, plan.device.type == "cuda")
+        name, first = f"{paths[0]}.weight", module.get_submodule(paths[0])
+        streams = is_streamed(name, paths)
+        if codec := codec_of(name, paths[0] in quantized, _matrix_shape(first)[1], streams):
+            matrix = PackedMatrix(*_matrix_shape(first), codec, plan.dtype, plan.device.type == "cuda")
+            if streams and streaming:
+                matrix.stream(layers.get(first), streaming.whole_layers)
+            network.slots |= _pack(module, paths, matrix)
     for mixture in network.mixtures:
         for name, shape in mixture.shapes.items():
-            if not (codec := codec_of(f"{mixture.path}.{name}", True, shape[1])):
+            is_frozen = not getattr(mixture.experts, name).requires_grad
+            streams = is_frozen and is_streamed(f"{mixture.path}.{name}", [mixture.path])
+            if not (codec := codec_of(f"{mixture.path}.{name}", True, shape[1], streams)):
                 continue
             packed = PackedExperts(mixture.count, *shape, mixture.transposed, codec, plan.dtype)
+            if streams and streaming:
+                packed.stream(layers[mixture.experts], streaming.whole_layers)
             delattr(mixture.experts, name)
             mixture.experts.add_module(name, packed)
             network.slots[f"{mixture.path}.{name}"] = Slot(packed, "values")
+
+
+def _streamed_dtypes(network: Network, family: Family, plan: Plan) -> Callable[[str], torch.dtype]:
+    """By name, the dtype that a float matrix is fetched in: its own, if that is known and narrower than the plan's."""
+    original = family.original
+    stored, others = (
+        original.matrix_dtype,
+        (network if original is family else original.build(plan.dtype)).in_other_dtypes,
+    )
+    usual = stored if stored and stored.itemsize < plan.dtype.itemsize else plan.dtype
+    return lambda name: plan.dtype if name in others else usual
 
 
 def _quantizing(quantization: str, stored: SmallFloats | None) -> Codec | None:
@@ -87,8 +130,16 @@ def stored_row_scaling(family: Family) -> str | None:
 
 
 @torch.no_grad()
-def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
-    """Copy the checkpoint's tensors into their slots. Refuses a missing, extra or misshapen one."""
+def fill(
+    family: Family,
+    slots: dict[str, Slot],
+    placement: Placement,
+    put_streamed: Callable[[str, Slot, StoredTensor], None] | None = None,
+) -> None:
+    """Copy the checkpoint's tensors into their slots. Refuses a missing, extra or misshapen one.
+
+    The tensors of streamed matrices go to `put_streamed` instead.
+    """
     waiting = dict(slots)
     stored_packed = stored_row_scaling(family) is not None
     if stored_packed:
@@ -98,18 +149,25 @@ def fill(family: Family, slots: dict[str, Slot], placement: Placement) -> None:
             if name not in waiting:
                 raise InputError(f"{path} has {name}, which the model has no place for, or has already.", SAME_MODEL)
             slot, place = waiting.pop(name), f"{path}: {name}"
-            if isinstance(slot.owner, PackedExperts):
-                _check_fits(tensor, slot.owner.stored_shape, True, place)
-                _fill_experts(slot.owner, tensor)
-            elif isinstance(slot.owner, PackedMatrix) and not (stored_packed and _has_scales(slot)):
-                _check_fits(tensor, slot.owner.shape[:: -1 if slot.transposed else 1], True, place)
-                _fill_matrix(slot.owner, tensor, slot.transposed)
+            owner = slot.owner
+            packs = isinstance(owner, PackedMatrix) and not (stored_packed and _has_scales(slot))
+            if isinstance(owner, PackedExperts):
+                _check_fits(tensor, owner.stored_shape, True, place)
+            elif isinstance(owner, PackedMatrix) and packs:
+                _check_fits(tensor, owner.shape[:: -1 if slot.transposed else 1], True, place)
             else:
                 _check_fits(tensor, placement.whole_shape(slot.tensor), slot.tensor.is_floating_point(), place)
-                if isinstance(tensor, JoinedTensor):
-                    placement.put_joined(slot.tensor, tensor)
-                else:
-                    placement.put(slot.tensor, tensor.detach())
+            if isinstance(owner, PackedMatrix) and owner.is_streamed:
+                assert put_streamed
+                put_streamed(name, slot, tensor)
+            elif isinstance(owner, PackedExperts):
+                _fill_experts(owner, tensor)
+            elif isinstance(owner, PackedMatrix) and packs:
+                _fill_matrix(owner, tensor, slot.transposed)
+            elif isinstance(tensor, JoinedTensor):
+                placement.put_joined(slot.tensor, tensor)
+            else:
+                placement.put(slot.tensor, tensor.detach())
     if waiting:
         raise InputError(f"{family.folder.path}: the weights lack {first_few(waiting)}.", SAME_MODEL)
 
@@ -144,19 +202,25 @@ def _sharing_a_matrix(network: Network) -> list[list[str]]:
     def is_plain(path: str) -> bool:
         module = network.module.get_submodule(path)
         subclassed = isinstance(module, nn.Linear) and type(module) is not nn.Linear
-        return type(module) is nn.Embedding or (network.is_linear(module) and (path in inside or not subclassed))
+        is_embedding = type(module) is nn.Embedding or _is_scaled_embedding(module)
+        return is_embedding or (network.is_linear(module) and (path in inside or not subclassed))
 
     return [paths for paths in users.values() if all(map(is_plain, paths))]
 
 
-def _pack(root: nn.Module, paths: list[str], codec: Codec, dtype: torch.dtype, on_gpu: bool) -> dict[str, Slot]:
+def _is_scaled_embedding(module: nn.Module) -> bool:
+    """Gemma's and its relatives', which only multiply their rows by a number."""
+    is_named = type(module).__name__.endswith("ScaledWordEmbedding")
+    return is_named and isinstance(module, nn.Embedding) and hasattr(module, "embed_scale")
+
+
+def _pack(root: nn.Module, paths: list[str], matrix: PackedMatrix) -> dict[str, Slot]:
     first = root.get_submodule(paths[0])
-    matrix = PackedMatrix(*_matrix_shape(first), codec, dtype, on_gpu)
     slots = {f"{paths[0]}.weight": Slot(matrix, "values", _is_transposed(first))}
     for path in paths:
         old = root.get_submodule(path)
-        bias = getattr(old, "bias", None)
-        new = PackedEmbedding(matrix) if isinstance(old, nn.Embedding) else PackedLinear(matrix, bias)
+        bias, scale = getattr(old, "bias", None), getattr(old, "embed_scale", None)
+        new = PackedEmbedding(matrix, scale) if isinstance(old, nn.Embedding) else PackedLinear(matrix, bias)
         root.set_submodule(path, new)
         if bias is not None:
             slots[f"{path}.bias"] = Slot(new, "bias")

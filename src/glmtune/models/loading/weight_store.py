@@ -2,17 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from glmtune.core.plan import Plan
 from glmtune.models.family import Family
 from glmtune.models.loading.loader import fill
 from glmtune.models.loading.placement import Placement
-from glmtune.models.network import Network
+from glmtune.models.loading.streamed import (
+    StreamedRows,
+    check_cache_room,
+    deferred_weight,
+    streamed_matrices,
+    streaming_needs,
+)
+from glmtune.models.network import LayerWeights, Network
 from glmtune.weights.lazy import LazyTensor
 from glmtune.weights.quantization.layers import PackedMatrix
+from glmtune.weights.streaming.fetcher import FakeRows, Fetcher
 from glmtune.weights.writing import DeferredTensor
 
 
@@ -40,6 +50,42 @@ class ResidentWeights(WeightStore):
         fill(self.family, network.slots, placement)
 
 
+@dataclass(frozen=True)
+class StreamedWeights(WeightStore):
+    """The network's streamed matrices stay in files or in host memory, and are fetched for each pass."""
+
+    family: Family
+    plan: Plan
+    needs_probe = True
+
+    def load_into(self, network: Network, placement: Placement, device: torch.device) -> None:
+        family, original, plan = self.family, self.family.original, self.plan
+        assert original.folder.weight_files  # Downloads them, so that the count is exact.
+        check_cache_room(streaming_needs(network, family, plan))
+        placement.allocate(network, device)
+        network.device = device
+        matrices, rows = streamed_matrices(network), StreamedRows(original, plan)
+        if original is family:
+            fill(family, network.slots, placement, rows.put)
+        else:
+            fill(family, network.slots, placement, lambda *_: None)
+            for _, tensors in original.stored_tensors(network.slots.keys()):
+                for name, tensor in tensors:
+                    if name in matrices:
+                        rows.put(name, network.slots[name], tensor)
+        stored = {matrix: rows.of(matrix) for matrix in matrices.values()}
+        fetcher = Fetcher(stored, device, one_thread=plan.concurrency == 1)
+        network.layer_weights = _FetchedLayers(fetcher)
+
+
+@dataclass(frozen=True)
+class _FetchedLayers(LayerWeights):
+    fetcher: Fetcher
+
+    def holding(self, layer: int, following: int | None) -> AbstractContextManager[None]:
+        return self.fetcher.holding(layer, following)
+
+
 class FakeWeights(WeightStore):
     """Shapes without values, for a dry run under FakeTensorMode. They are on the CPU, whatever the plan's device."""
 
@@ -47,6 +93,8 @@ class FakeWeights(WeightStore):
 
     def load_into(self, network: Network, placement: Placement, device: torch.device) -> None:
         placement.allocate(network, network.device)
+        for matrix in streamed_matrices(network).values():
+            matrix.source = FakeRows(matrix)
 
 
 class _BorrowedWeights(WeightStore):
@@ -56,7 +104,10 @@ class _BorrowedWeights(WeightStore):
 
     def load_into(self, network: Network, placement: Placement, device: torch.device) -> None:
         found: dict[Tensor, Tensor] = {}
+        streamed = streamed_matrices(network)
         for name, slot in network.slots.items():
+            if name in streamed:
+                continue
             for attribute in ("values", "scales") if isinstance(slot.owner, PackedMatrix) else (slot.attribute,):
                 place, tensor = getattr(slot.owner, attribute), self.tensor(name, attribute, device).detach()
                 if tensor.ndim < 2 and attribute != "scales":
@@ -77,7 +128,16 @@ class SharedWeights(_BorrowedWeights):
     base: Network
 
     def tensor(self, name: str, attribute: str, device: torch.device) -> Tensor:
-        return getattr(self.base.slots[name].owner, attribute)
+        slot = self.base.slots[name]
+        if isinstance(slot.owner, PackedMatrix) and slot.owner.is_streamed:  # This adapter needs it resident.
+            return deferred_weight(slot).whole()
+        return getattr(slot.owner, attribute)
+
+    def load_into(self, network: Network, placement: Placement, device: torch.device) -> None:
+        super().load_into(network, placement, device)
+        shared, network.layer_weights = streamed_matrices(self.base), self.base.layer_weights
+        for name, matrix in streamed_matrices(network).items():
+            matrix.source = shared[name].source
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,11 @@ class Block:
         return slice(self.first, self.first + len(self.bounds) - 1)
 
     @property
+    def busy(self) -> list[int]:
+        """The experts that have rows."""
+        return [expert for expert, (start, end) in enumerate(pairwise(self.bounds), self.first) if start < end]
+
+    @property
     def rows(self) -> slice:
         return slice(self.bounds[0], self.bounds[-1])
 

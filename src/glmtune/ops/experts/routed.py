@@ -25,8 +25,11 @@ Activation = Callable[[Tensor], Tensor]
 
 
 class PackedWeights(Protocol):
-    def matrices(self, experts: slice) -> Tensor:
-        """Dequantize some experts' weights, as [experts, out, in]."""
+    def matrices(self, experts: slice, needed: Sequence[int]) -> Tensor:
+        """Dequantize some experts' weights, as [experts, out, in]. Only the `needed` ones must have their values."""
+
+    def expect(self, experts: Sequence[int]) -> None:
+        """Say which experts will be needed, so that streamed ones are fetched meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class _Routed(torch.autograd.Function):
         order, blocks = choices.flatten().argsort(stable=True), _blocks(choices, experts)
         tokens, row_gates = order // choices.shape[1], gates.flatten()[order, None].to(hidden.dtype)
         first, second = (_Pass(each, experts.count, hidden.dtype) for each in (experts.first, experts.second))
+        _expect(blocks, experts.first, experts.second)
         output, inner = torch.zeros_like(hidden, dtype=torch.float32), None
         for block in blocks:
             projected = first.forward(hidden.index_select(0, tokens[block.rows]), block)
@@ -97,6 +101,7 @@ class _Routed(torch.autograd.Function):
         tokens, row_gates = order // gates.shape[1], gates.flatten()[order, None].to(hidden.dtype)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_gates = gates.new_zeros(gates.numel())
+        _expect(ctx.blocks, experts.second, experts.first)
         for block in ctx.blocks:
             rows, gate = tokens[block.rows], row_gates[block.rows]
             with torch.enable_grad():
@@ -179,9 +184,16 @@ class _Pass:
     def _matrices(self, block: Block) -> Tensor:
         weight = self._projection.weight
         if not isinstance(weight, Tensor):
-            return weight.matrices(block.experts).to(self._dtype)
+            return weight.matrices(block.experts, block.busy).to(self._dtype)
         own = weight[block.experts].to(self._dtype)
         return own.mT if self._projection.transposed else own
+
+
+def _expect(blocks: Sequence[Block], *projections: Projection) -> None:
+    packed = [each.weight for each in projections if not isinstance(each.weight, Tensor)]
+    for block in blocks:
+        for weight in packed:
+            weight.expect(block.busy)
 
 
 def _with_tensors(projection: Projection, saved: Sequence[Any]) -> Projection:

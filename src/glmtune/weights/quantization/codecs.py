@@ -30,7 +30,7 @@ class Codec(ABC):
 
 @dataclass(frozen=True)
 class HalfPrecisionCodec(Codec):
-    """Keeps a matrix in the checkpoint's own half-precision dtype, so nothing is lost."""
+    """Keeps a matrix in the checkpoint's own half-precision dtype, or a streamed one as it is computed with."""
 
     dtype: torch.dtype
 

@@ -1,17 +1,38 @@
 """Frozen layers whose weights stay packed. The float weight exists a tile at a time, while it is multiplied."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from glmtune.weights.mapped import row_tiles
-from glmtune.weights.quantization.codecs import Codec
+from glmtune.weights.quantization.codecs import Codec, HalfPrecisionCodec, Packed
 from glmtune.weights.quantization.tensor import packed_as
 
 # In float32 on a CPU a tile should stay in the cache. Elsewhere, few large matmuls are faster and round less.
 _SMALL_TILE, _LARGE_TILE = 2**20, 2**26
+
+
+class RowSource(ABC):
+    """Fetches a streamed matrix's packed rows to the device. They are valid only until it is asked for more."""
+
+    @abstractmethod
+    def tiles(self, height: int) -> Iterator[Packed]: ...
+
+    @abstractmethod
+    def experts(self, span: slice, needed: Sequence[int]) -> Packed:
+        """The rows of a run of experts. Those of experts that are not `needed` have arbitrary values."""
+
+    @abstractmethod
+    def expect(self, experts: Sequence[int]) -> None:
+        """Begin to fetch experts that will be asked for."""
+
+    @abstractmethod
+    def lookup(self, ids: Tensor) -> tuple[Packed, Tensor]:
+        """The distinct rows among `ids`, and the place of each id among them."""
 
 
 class PackedMatrix(nn.Module):
@@ -19,6 +40,12 @@ class PackedMatrix(nn.Module):
 
     values: Tensor
     scales: Tensor
+    is_streamed = False
+    layer: int | None = None
+    """The layer that a streamed matrix is fetched with. An embedding or a head has none."""
+    is_held = False
+    """Whether it is fetched whole, into a buffer of its layer. Otherwise each use reads its own tiles."""
+    source: RowSource | None = None
 
     def __init__(self, rows: int, columns: int, codec: Codec, dtype: torch.dtype, on_gpu: bool) -> None:
         super().__init__()
@@ -26,6 +53,17 @@ class PackedMatrix(nn.Module):
         self._tile_rows = max((_LARGE_TILE if on_gpu or dtype != torch.float32 else _SMALL_TILE) // columns, 1)
         for name, tensor in zip(("values", "scales"), codec.empty(rows, columns), strict=True):
             self.register_buffer(name, tensor)
+
+    def stream(self, layer: int | None, whole_layers: bool) -> None:
+        """Hold no rows, but get them from `source`. `values` and `scales` stay on the meta device, for their shapes."""
+        values, scales = self.values, self.scales
+        del self.values, self.scales
+        self.values, self.scales, self.is_streamed, self.layer = values, scales, True, layer
+        self.is_held = whole_layers and layer is not None
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.source is not None or not self.values.is_meta
 
     @property
     def tile_bytes(self) -> int:
@@ -37,17 +75,35 @@ class PackedMatrix(nn.Module):
         for rows in row_tiles(weight):
             values[rows], scales[rows] = packed_as(self.codec, weight[rows], self.values.device)
 
-    def unpacked(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        values = self.values[rows]
-        return self.codec.unpack(values, self.scales[rows], self._new_buffer(len(values)))
+    def unpacked(self) -> Tensor:
+        """The whole matrix, in memory of its own."""
+        if not self.source:
+            return self.codec.unpack(self.values, self.scales, self._new_buffer(self.values))
+        whole = None
+        for rows, tile in self.tiles():
+            whole = tile.new_empty(self.shape) if whole is None else whole
+            whole[rows] = tile
+        assert whole is not None
+        return whole
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        """Apply the matrix as an embedding."""
+        if not self.source:
+            return self._unpack(self.values[ids.flatten()], self.scales[ids.flatten()]).view(*ids.shape, self.shape[1])
+        packed, places = self.source.lookup(ids)
+        return functional.embedding(places, self._unpack(*packed))
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:
         """Yield (rows, dequantized tile). The tiles share a buffer, so each is valid only until the next."""
-        buffer = self._new_buffer(min(self._tile_rows, self.shape[0]))
-        for start in range(0, self.shape[0], self._tile_rows):
-            rows = slice(start, start + self._tile_rows)
-            values = self.values[rows]
-            yield rows, self.codec.unpack(values, self.scales[rows], buffer[: len(values)])
+        height, buffer = self._tile_rows, None
+        spans = [slice(start, start + height) for start in range(0, self.shape[0], height)]
+        packed = self.source.tiles(height) if self.source else ((self.values[s], self.scales[s]) for s in spans)
+        for rows, (values, scales) in zip(spans, packed, strict=True):
+            if self._needs_no_unpacking:
+                yield rows, values
+            else:
+                buffer = self._new_buffer(values) if buffer is None else buffer
+                yield rows, self.codec.unpack(values, scales, buffer[: len(values)])
 
     def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """Apply the matrix as a linear layer, without recording gradients."""
@@ -62,8 +118,15 @@ class PackedMatrix(nn.Module):
             total.addmm_(gradient[:, rows], tile, beta=min(rows.start, 1))
         return total
 
-    def _new_buffer(self, rows: int) -> Tensor:
-        return self.values.new_empty(rows, self.shape[1], dtype=self.dtype)
+    @property
+    def _needs_no_unpacking(self) -> bool:
+        return isinstance(self.codec, HalfPrecisionCodec) and self.codec.dtype == self.dtype
+
+    def _unpack(self, values: Tensor, scales: Tensor) -> Tensor:
+        return values if self._needs_no_unpacking else self.codec.unpack(values, scales, self._new_buffer(values))
+
+    def _new_buffer(self, values: Tensor) -> Tensor:
+        return values.new_empty(len(values), self.shape[1], dtype=self.dtype)
 
 
 class PackedExperts(PackedMatrix):
@@ -81,9 +144,16 @@ class PackedExperts(PackedMatrix):
         """Pack [rows, inputs] of one expert's matrix."""
         self.fill(weight, index * self.outputs + first_row)
 
-    def matrices(self, experts: slice) -> Tensor:
+    def expect(self, experts: Sequence[int]) -> None:
+        if self.source:
+            self.source.expect(experts)
+
+    def matrices(self, experts: slice, needed: Sequence[int] = ()) -> Tensor:
+        """[experts, outputs, inputs]. If only some are `needed`, the others may have any values."""
+        needed = needed or range(experts.start, experts.stop)
         rows = slice(experts.start * self.outputs, experts.stop * self.outputs)
-        return self.unpacked(rows).unflatten(0, (-1, self.outputs))
+        packed = self.source.experts(experts, needed) if self.source else (self.values[rows], self.scales[rows])
+        return self._unpack(*packed).unflatten(0, (-1, self.outputs))
 
     def __getitem__(self, expert: int | Tensor) -> Tensor:
         """One expert's weight, as transformers' own forward pass reads it."""
@@ -104,9 +174,7 @@ class PackedLinear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         """The whole matrix, dequantized. DoRA reads it."""
         matrix = self.matrix
-        return (
-            torch.empty(matrix.shape, dtype=matrix.dtype, device="meta") if matrix.values.is_meta else matrix.unpacked()
-        )
+        return matrix.unpacked() if matrix.is_loaded else torch.empty(matrix.shape, dtype=matrix.dtype, device="meta")
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.to(self.matrix.dtype).reshape(-1, self.in_features)
@@ -116,8 +184,15 @@ class PackedLinear(nn.Linear):
 
 
 class PackedEmbedding(nn.Module):
-    def __init__(self, matrix: PackedMatrix) -> None:
+    embed_scale: Tensor | float | None
+
+    def __init__(self, matrix: PackedMatrix, scale: Tensor | float | None = None) -> None:
+        """`scale` multiplies the rows that are looked up, as in Gemma."""
         super().__init__()
+        if isinstance(scale, Tensor):
+            self.register_buffer("embed_scale", scale, persistent=False)
+        else:
+            self.embed_scale = scale
         self.matrix = matrix
         self.num_embeddings, self.embedding_dim = matrix.shape
 
@@ -126,7 +201,10 @@ class PackedEmbedding(nn.Module):
         return self.matrix.unpacked()
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.matrix.unpacked(ids.flatten()).view(*ids.shape, self.embedding_dim)
+        rows, scale = self.matrix.lookup(ids), self.embed_scale
+        if scale is None:
+            return rows
+        return rows * (scale.to(self.matrix.dtype) if isinstance(scale, Tensor) else scale)
 
 
 class _PackedLinear(torch.autograd.Function):
