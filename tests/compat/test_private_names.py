@@ -25,6 +25,9 @@ def test_torch():
         assert torch_names.is_fake(torch.empty(1))
         with torch_names.unset_fake_temporarily():
             assert not torch_names.is_fake(torch.empty(1))
+    before = torch_names.version_of(tensor := torch.zeros(2))
+    assert torch_names.version_of(tensor[1:].add_(1)) == torch_names.version_of(tensor) != before
+    assert torch_names.tree_leaves([1, {"key": (2,)}]) == [1, 2]
     scores, upstream = torch.randn(2, 5).requires_grad_(), torch.randn(2, 5)
     [expected] = torch.autograd.grad(weights := scores.softmax(1), scores, upstream)
     torch.testing.assert_close(torch_names.softmax_backward(upstream, weights, 1, weights.dtype), expected)

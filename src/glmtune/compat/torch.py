@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 foreach_div_ = torch._foreach_div_
@@ -28,6 +28,11 @@ def flash_attention_backward(*arguments: Any, **named: Any) -> tuple[Tensor, ...
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often a tensor, or a view of it, has been changed in place."""
+    return tensor._version
 
 
 def local_shard(dtensor: Any) -> Tensor:

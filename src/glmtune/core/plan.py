@@ -50,7 +50,9 @@ class Plan:
     """Whether the CPU allocator keeps freed memory for the next tensor. That is faster, but fragments it."""
     streaming: Streaming | None = None
     offloaded_activations: Tier | None = None
-    """Where the layers' inputs wait for the backward pass, if not on the device."""
+    """Where all that the layers save waits for the backward pass, if not on the device."""
+    pass_tokens: int | None = None
+    """With streaming, the most tokens that go through a layer for one fetch of it. By default, a whole step's."""
     feed_forward_tokens: int | None = None
     """The most tokens in a tile of a feed-forward block, if that is tiled along the sequence."""
 

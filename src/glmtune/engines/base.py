@@ -22,6 +22,7 @@ from glmtune.distributed.context import DistributedContext
 from glmtune.engines.concurrent import ConcurrentMicroBatches
 from glmtune.engines.eval_loss import distributed_mean_loss, sum_over_replicas
 from glmtune.engines.gradients import MicroBatches, dummy_example, scheduled_micro_batches
+from glmtune.engines.layerwise import goes_layer_by_layer
 from glmtune.engines.optim.loss_scale import LossScale
 from glmtune.engines.protocol import NotFinite, Poll, StepResult
 from glmtune.engines.routing import StepRouting
@@ -49,9 +50,10 @@ class BaseEngine(ABC):
         def work() -> None:
             self._drop_gradients()
             routing = StepRouting(self._model, self._recipe.router_loss)
-            if follows_another:  # A later micro-batch finds the gradients allocated.
-                self._add_gradients(self._micro_batches([], lambda: None, examples[0]), 0.0, routing)
-            self._add_gradients(self._micro_batches(examples, lambda: None, examples[0]), 0.0, routing)
+            # A later micro-batch finds the gradients allocated, unless the whole step is one pass.
+            is_one_pass = self._model.plan.streaming and not self._model.plan.pass_tokens
+            for own in ((), examples) if follows_another and not is_one_pass else (examples,):
+                self._add_gradients(self._micro_batches(own, lambda: None, examples[0]), 0.0, routing, lambda: None)
 
         retry_step_on_oom(work, "the trial of the largest micro-batch", self._model, examples, training=True)
         self._drop_gradients()
@@ -104,7 +106,7 @@ class BaseEngine(ABC):
         return int(max(self._world.numbers("the peak", memory.peak_bytes(self._model.plan.device))))
 
     @abstractmethod
-    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting) -> torch.Tensor:
+    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting, poll: Poll) -> torch.Tensor:
         """Add the gradient of `scale` times the summed loss, times the loss scale. Returns each target's logprob."""
 
     @abstractmethod
@@ -145,11 +147,12 @@ class BaseEngine(ABC):
             self._drop_gradients()
             torch.manual_seed(seed + replica)  # So a checkpoint needs no generator state.
             if world.size > 1 or len(parts) == 1:
-                return self._add_gradients(self._micro_batches(own, poll, examples[0]), 1 / normalizer, routing)
+                return self._add_gradients(self._micro_batches(own, poll, examples[0]), 1 / normalizer, routing, poll)
             first = self._micro_batches(parts[0], poll, examples[0])
             second = micro_batches(parts[1], self._model.plan.micro_batch_tokens)
-            if self._model.plan.concurrency == 1:  # Memory has run out since the step was divided.
-                return self._add_gradients(chain(first, second), 1 / normalizer, routing)
+            # Memory may have run out since the step was divided.
+            if self._model.plan.concurrency == 1 or goes_layer_by_layer(self._model.plan):
+                return self._add_gradients(chain(first, second), 1 / normalizer, routing, poll)
             return self._concurrent.set_gradients(first, second, self._scale_value / normalizer, routing)
 
         def attempt() -> tuple[torch.Tensor, StepRouting]:

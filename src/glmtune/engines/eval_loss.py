@@ -7,7 +7,7 @@ import torch
 from glmtune.core.example import Example
 from glmtune.devices.out_of_memory import retry_step_on_oom
 from glmtune.distributed.context import DistributedContext, Poll
-from glmtune.engines.gradients import scheduled_micro_batches, summed_loss
+from glmtune.engines.gradients import own_poll, scheduled_micro_batches, summed_loss
 from glmtune.methods.tuned import TunedModel
 
 
@@ -23,7 +23,9 @@ def distributed_mean_loss(
         return (examples[place] for place in places)
 
     def work() -> torch.Tensor:
-        return summed_loss(model, scheduled_micro_batches(own(), model, world, poll, examples[0]))
+        return summed_loss(
+            model, scheduled_micro_batches(own(), model, world, poll, examples[0]), own_poll(world, poll)
+        )
 
     total = float(retry_step_on_oom(work, "an evaluation", model, own, training=False))
     targets = sum(example.target_count for example in own())

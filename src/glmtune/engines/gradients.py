@@ -1,22 +1,32 @@
 """Run micro-batches through a model, for their log-probabilities or for an objective's gradient."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
 
 from glmtune.core.batch import Batch
 from glmtune.core.example import NO_TARGET, Example
-from glmtune.data.batching.packing import micro_batches
+from glmtune.data.batching.packing import computed_tokens, micro_batches
 from glmtune.distributed.context import DistributedContext, Poll
+from glmtune.engines.layerwise import LayerwisePass, goes_layer_by_layer
 from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
+from glmtune.models.routing import observed_by
 from glmtune.objectives.base import Objective
 from glmtune.objectives.cross_entropy import CrossEntropy
 from glmtune.ops.chunked_head import Backward, plain_backward
 
 MicroBatches = Iterable[list[Example]]
+
+EVALUATION_PASS_TOKENS = 4096
+"""How many tokens are evaluated for one fetch of streamed weights, unless the plan says."""
+
+
+def own_poll(world: DistributedContext, poll: Poll) -> Poll:
+    """What a rank calls as it works. Replicas go at their own pace, so they could not agree on a stop there."""
+    return poll if world.size == 1 else world.tick
 
 
 def scheduled_micro_batches(
@@ -29,8 +39,7 @@ def scheduled_micro_batches(
     packs = micro_batches(own, model.plan.micro_batch_tokens)
     if not model.plan.layout.in_lockstep:
         for pack in packs:
-            # Replicas go at their own pace, so they could not agree on a stop here.
-            (poll if world.size == 1 else world.tick)()
+            own_poll(world, poll)()
             yield pack
         return
     while True:
@@ -46,13 +55,15 @@ def dummy_example(like: Example) -> Example:
     return Example(like.input_ids[:1], np.array([NO_TARGET], dtype=np.int32), like.positions[:, :1])
 
 
-def summed_loss(model: TunedModel, packs: MicroBatches) -> torch.Tensor:
+def summed_loss(model: TunedModel, packs: MicroBatches, poll: Poll = lambda: None) -> torch.Tensor:
     """The cross-entropy of all the targets, without gradients."""
     total = torch.zeros((), dtype=torch.float64, device=model.device)
     with model.evaluating():
-        for pack in packs:
-            batch = Batch.of(pack, model.device)
-            total -= model.head(batch).logprobs(model.target_states(batch), batch.target_ids).sum(dtype=torch.float64)
+        for waiting in _passes(model, packs, model.plan.pass_tokens or EVALUATION_PASS_TOKENS):
+            with _forward_pass(model, waiting, poll) as (batches, states):
+                ids = _joined([batch.target_ids for batch in batches])
+                total -= model.head(len(ids)).logprobs(states, ids).sum(dtype=torch.float64)
+            del states
     return total
 
 
@@ -63,15 +74,18 @@ def add_gradients(
     scale: float,
     routing: StepRouting | None = None,
     backward: Backward = plain_backward,
+    poll: Poll = lambda: None,
 ) -> torch.Tensor:
-    """Add the gradient of `scale` times the objective's summed loss, and return each target's log-probability."""
+    """Add the gradient of `scale` times the objective's summed loss, and return each target's log-probability.
+
+    `poll` is called between the layers, where the plan takes them one at a time.
+    """
     logprobs = []
-    for pack in packs:
-        batch = Batch.of(pack, model.device)
-        head, weights = model.head(batch, objective.label_smoothing), objective.target_weights(batch) * scale
-        with routing.observing(batch, scale) if routing else nullcontext():
-            states = model.target_states(batch)
-        logprobs.append(head.backward(states, batch.target_ids, weights, backward))
+    for waiting in _passes(model, packs, model.plan.pass_tokens):
+        with _forward_pass(model, waiting, poll, routing, scale) as (batches, states):
+            ids = _joined([batch.target_ids for batch in batches])
+            weights = _joined([objective.target_weights(batch) for batch in batches]) * scale
+            logprobs.append(model.head(len(ids), objective.label_smoothing).backward(states, ids, weights, backward))
         del states  # Or it would last through the next forward pass.
     return torch.cat(logprobs)
 
@@ -80,3 +94,41 @@ def accumulate_gradients(model: TunedModel, examples: Sequence[Example], smoothi
     """Add the gradient of the mean cross-entropy in one process, and return each target's loss."""
     objective, packs = CrossEntropy(smoothing), micro_batches(examples, model.plan.micro_batch_tokens)
     return objective.metrics(add_gradients(model, packs, objective, 1 / objective.normalizer(examples)))["loss"]
+
+
+def _passes(model: TunedModel, packs: MicroBatches, most_tokens: int | None) -> Iterator[list[Batch]]:
+    """The micro-batches that share a fetch of streamed weights. What a pass leaves in the list comes again."""
+    waiting: list[Batch] = []
+    tokens = 0
+    for pack in packs:
+        tokens += (own := computed_tokens(pack))
+        if most_tokens and tokens > most_tokens:
+            while waiting:
+                yield waiting
+            tokens = own
+        waiting.append(Batch.of(pack, model.device))
+        if not model.plan.streaming:
+            yield waiting
+    while waiting:
+        yield waiting
+
+
+@contextmanager
+def _forward_pass(
+    model: TunedModel, waiting: list[Batch], poll: Poll, routing: StepRouting | None = None, scale: float = 0.0
+) -> Iterator[tuple[list[Batch], torch.Tensor]]:
+    """Take micro-batches from `waiting`, and yield them with their targets' hidden states. Go backward inside."""
+    observers = [routing.observer(batch) if routing else None for batch in waiting]
+    layerwise = LayerwisePass(model, poll) if goes_layer_by_layer(model.plan) else None
+    with layerwise.running() if layerwise else nullcontext():
+        with observed_by(observers[0]):
+            states = layerwise.target_states(waiting, observers[1:]) if layerwise else [model.target_states(waiting[0])]
+        batches, states = [waiting.pop(0) for _ in states], [_joined(states)]
+        if routing:
+            for observer in observers[: len(batches)]:
+                routing.finish(observer, scale)
+        yield batches, states.pop()
+
+
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from glmtune.core.config.options import TrainOptions
-from glmtune.distributed.context import DistributedContext
+from glmtune.distributed.context import DistributedContext, Poll
 from glmtune.engines.base import BaseEngine
-from glmtune.engines.gradients import MicroBatches, add_gradients
+from glmtune.engines.gradients import MicroBatches, add_gradients, own_poll
 from glmtune.engines.optim.adamw import AdamW
 from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
@@ -23,9 +23,9 @@ class NativeEngine(BaseEngine):
         self._placement = model.placement
         self._optimizer = AdamW(self._weights, recipe, model.placement, model.embeddings)
 
-    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting) -> torch.Tensor:
+    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting, poll: Poll) -> torch.Tensor:
         scale *= self._scale_value * self._placement.gradient_factor
-        return add_gradients(self._model, packs, self._objective, scale, routing)
+        return add_gradients(self._model, packs, self._objective, scale, routing, poll=own_poll(self._world, poll))
 
     def _update(self, learning_rate: float) -> float:
         placement = self._placement

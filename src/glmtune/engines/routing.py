@@ -32,12 +32,17 @@ class StepRouting:
     @contextmanager
     def observing(self, batch: Batch, scale: float) -> Iterator[None]:
         """Wrap a forward pass. Its backward pass then adds the router loss's gradient, times `scale`."""
-        if self._counts is None:
+        with observed_by(observer := self.observer(batch)):
             yield
+        self.finish(observer, scale)
+
+    def observer(self, batch: Batch) -> "MicroBatchRouting | None":
+        """What to show a micro-batch's forward pass to. Pass it to `finish` before the backward pass."""
+        return None if self._counts is None else MicroBatchRouting(batch, self._counts, self._loss_weight > 0)
+
+    def finish(self, observer: "MicroBatchRouting | None", scale: float) -> None:
+        if observer is None or self._counts is None:
             return
-        observer = _MicroBatchRouting(batch, self._counts, with_loss=self._loss_weight > 0)
-        with observed_by(observer):
-            yield
         with self._lock:
             self._counts += observer.counts
             if observer.loss:
@@ -55,7 +60,9 @@ class StepRouting:
         return metrics | load_metrics(counts), counts
 
 
-class _MicroBatchRouting:
+class MicroBatchRouting:
+    """The `RoutingObserver` of one micro-batch."""
+
     def __init__(self, batch: Batch, like: Tensor, with_loss: bool) -> None:
         self.counts, tokens = torch.zeros_like(like), len(batch.input_ids)
         # A dummy micro-batch is one token without a target, and counts for nothing.

@@ -13,7 +13,7 @@ from glmtune.compat.deepspeed import link_optimizer_states, state_partition
 from glmtune.core.batch import Batch
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example
-from glmtune.distributed.context import DistributedContext
+from glmtune.distributed.context import DistributedContext, Poll
 from glmtune.distributed.fsdp import Root
 from glmtune.distributed.zero3 import Zero3Placement, deepspeed
 from glmtune.engines.base import BaseEngine
@@ -48,7 +48,7 @@ class ZeroEngine(BaseEngine):
         )[0]
         if isinstance(self._placement, Zero3Placement):
             self._placement.hand_over(model.modules)
-        self._add_gradients(self._micro_batches([], lambda: None, like), 0.0, StepRouting(model))
+        self._add_gradients(self._micro_batches([], lambda: None, like), 0.0, StepRouting(model), lambda: None)
         self._blank_update()  # It allocates the optimizer's state.
         if self._stage in (1, 2):
             link_optimizer_states(self._engine.optimizer)
@@ -57,7 +57,7 @@ class ZeroEngine(BaseEngine):
         super().trial_step(examples, follows_another)
         self._blank_update()
 
-    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting) -> Tensor:
+    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting, poll: Poll) -> Tensor:
         model, objective, logprobs = self._model, self._objective, []
         scale *= model.plan.layout.replicas  # DeepSpeed averages over them.
         whole_scale = scale * self._scale_value
@@ -67,7 +67,7 @@ class ZeroEngine(BaseEngine):
             scale = whole_scale
 
         def forward(batch: Batch) -> Tensor:
-            head = model.head(batch, objective.label_smoothing)
+            head = model.head(len(batch.target_ids), objective.label_smoothing)
             with routing.observing(batch, whole_scale):
                 states = model.target_states(batch)
             return head.checkpointed_logprobs(states, batch.target_ids)

@@ -17,6 +17,7 @@ from glmtune.models.loading.loader import Streamable, pack_frozen_weights, set_d
 from glmtune.models.network import Network
 from glmtune.models.routing import make_routing_observable
 from glmtune.ops import matmul
+from glmtune.ops.tiled import in_tiles
 
 ModelConverter = Callable[[Network], None]
 
@@ -37,6 +38,7 @@ def model_converters(
         method.adapt,
         fuse_lora_layers,
         _use_fast_matmul,
+        *[_tile_feed_forward] * (not compiled),
         make_routing_observable,
         *[_compile_layers] * compiled,
         _checkpoint_layers,
@@ -47,6 +49,19 @@ def _use_fast_matmul(network: Network) -> None:
     for module in network.module.modules():
         if type(module) is nn.Linear and matmul.may_be_faster(module.weight):
             replace_forward(module, matmul.linear_forward)
+
+
+def _tile_feed_forward(network: Network) -> None:
+    """Tiles of `network.feed_forward_tokens`, a number that may change between passes."""
+
+    def tiled(block: nn.Module, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+        most = network.feed_forward_tokens
+        if most is None or named or inputs[0].shape[-2] <= most:
+            return forward(*inputs, **named)
+        return in_tiles(forward, inputs, [weight for weight in block.parameters() if weight.requires_grad], most)
+
+    for block in network.feed_forward_blocks():
+        wrap_forward(block, partial(tiled, block))
 
 
 def _compile_layers(network: Network) -> None:

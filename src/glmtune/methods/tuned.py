@@ -127,6 +127,7 @@ class TunedModel:
     def hidden_states(self, batch: Batch, caches: Mapping[int, KVCache] | None = None) -> Tensor:
         attention = self._attention(batch, caches)
         self.network.checkpointed_layers = self.plan.checkpointed_layers
+        self.network.feed_forward_tokens = self.plan.feed_forward_tokens
         with self._autocast():
             return self.placement.run(lambda: self.network.hidden_states(batch, attention))
 
@@ -138,9 +139,9 @@ class TunedModel:
         with self._autocast():
             return self.network.logits(hidden)
 
-    def head(self, batch: Batch, label_smoothing: float = 0.0) -> ChunkedHead:
-        """The head, chunked for this micro-batch's targets. Under ZeRO 3, all ranks must call it together."""
-        chunks = self.placement.chunks(len(batch.target_ids), self.plan.loss_chunk_tokens)
+    def head(self, targets: int, label_smoothing: float = 0.0) -> ChunkedHead:
+        """The head, chunked for this many targets. Under ZeRO 3, all ranks must call it together."""
+        chunks = self.placement.chunks(targets, self.plan.loss_chunk_tokens)
         return ChunkedHead(self.logits, chunks, label_smoothing)
 
     @contextmanager
@@ -148,13 +149,21 @@ class TunedModel:
         """Switch off dropout and gradients, and compute the P-tuning prefix only once."""
         self._set_training(False)
         try:
-            with torch.no_grad():
-                self._fixed_prefix = self._prefix()
+            with torch.no_grad(), self.sharing_prefix():
                 yield
         finally:
-            self._fixed_prefix = None
             self.placement.release()
             self._set_training(True)
+
+    @contextmanager
+    def sharing_prefix(self) -> Iterator[None]:
+        """Compute the P-tuning prefix once for all the forward passes inside, which must share a backward pass."""
+        before = self._fixed_prefix
+        self._fixed_prefix = self._prefix() if before is None else before
+        try:
+            yield
+        finally:
+            self._fixed_prefix = before
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:

@@ -33,6 +33,7 @@ class Slot:
 
 
 EXPERT_PROJECTIONS = ("gate_up_proj", "down_proj")
+_FEED_FORWARD_NAMES = ("MLP", "Mlp", "FeedForward", "FFN")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,9 @@ class Network(ABC):
     indexers: Sequence[nn.Module] = ()
     """The modules that choose the keys for sparse attention."""
     checkpointed_layers = 0
+    feed_forward_tokens: int | None = None
+    offloaded_bytes: dict[int, int]
+    """By layer, what the latest pass with offloaded activations sent off the device."""
     layer_weights = LayerWeights()
     in_other_dtypes: frozenset[str] = frozenset()
     """The names of the few matrices that are not stored in the family's `matrix_dtype`."""
@@ -119,6 +123,16 @@ class Network(ABC):
         inside = {module for layer in self.layers for module in layer.modules()}
         inside -= {module for gating in self.gating_modules() for module in gating.modules()}
         return [name for name, module in self.module.named_modules() if module in inside and self.is_linear(module)]
+
+    def feed_forward_blocks(self) -> list[nn.Module]:
+        """The modules that widen each token on its own: routed experts without their router, and dense blocks."""
+        experts = [mixture.experts for mixture in self.mixtures]
+        blocks, inside = list(experts), {module for each in experts for module in each.modules()}
+        for module in (module for layer in self.layers for module in layer.modules()):
+            if type(module).__name__.endswith(_FEED_FORWARD_NAMES) and inside.isdisjoint(module.modules()):
+                blocks.append(module)
+                inside.update(module.modules())
+        return blocks
 
     def use_fused_blocks(self, device: torch.device) -> None:  # noqa: B027
         """Replace blocks' forward passes with faster ones that keep less, for `device`, where there are such."""

@@ -54,7 +54,7 @@ _observer: ContextVar[RoutingObserver | None] = ContextVar("routing_observer", d
 
 
 @contextmanager
-def observed_by(observer: RoutingObserver) -> Iterator[None]:
+def observed_by(observer: RoutingObserver | None) -> Iterator[None]:
     """Show this thread's forward passes to `observer`. Leave it before the backward pass."""
     token = _observer.set(observer)
     try:
