@@ -2,9 +2,11 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,10 +26,10 @@ class Measured:
     seconds: float
 
 
-def measure(command, environment=None):
+def measure(command, environment=None, log_name="last.log"):
     """Its standard output, its peak resident bytes and its seconds."""
     WORK.mkdir(parents=True, exist_ok=True)
-    started, log, command = time.perf_counter(), WORK / "last.log", list(map(str, command))
+    started, log, command = time.perf_counter(), WORK / log_name, list(map(str, command))
     with log.open("w") as errors:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environment)
         output = process.stdout.read()
@@ -47,12 +49,33 @@ def glmtune(*arguments):
 
 
 def train(model, data, flags=""):
-    return glmtune("train", "--model", model, "--data", data, "--output", WORK / "run", "--overwrite", *flags.split())
+    return glmtune(*_training(model, data, flags))
 
 
-def logged_losses():
+def train_on_ranks(count, model, data, flags):
+    """Start each rank as torchrun would, but as a child of this process. Returns the result and each rank's peak."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "OMP_NUM_THREADS": "1"}
+    place |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(count))
+    command = [sys.executable, "-m", "glmtune", *_training(model, data, flags), "--json"]
+
+    def run(rank):
+        own = dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+        return measure(command, os.environ | place | own, f"rank-{rank}.log")
+
+    with ThreadPoolExecutor(count) as pool:
+        outputs, peaks, _ = zip(*pool.map(run, range(count)), strict=True)
+    return json.loads(outputs[0]), peaks
+
+
+def _training(model, data, flags):
+    return "train", "--model", model, "--data", data, "--output", WORK / "run", "--overwrite", *flags.split()
+
+
+def logged(metric):
+    """Each step's value in the last run."""
     rows = map(json.loads, (WORK / "run" / "metrics.jsonl").read_text().splitlines())
-    return [row["loss"] for row in rows if "loss" in row]
+    return [row[metric] for row in rows if metric in row]
 
 
 def model(name):

@@ -3,12 +3,15 @@
 import argparse
 import json
 import os
+import shutil
 import sys
 import tempfile
+from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
-from harness import GIB, MIB, WORK, glmtune, logged_losses, model, records, train
+from harness import GIB, MIB, WORK, glmtune, logged, model, records, train, train_on_ranks
 
 # Model, tokens in an example, batch size, and the other options.
 JOBS = [
@@ -28,6 +31,15 @@ JOBS = [
     ("qwen3", 2048, 1, "--recompute"),
     ("gpt2", 256, 4, "--eval-fraction 0.2"),
 ]
+SHARDED_JOBS = [("llama", 128, "full"), ("llama", 128, "lora"), ("qwen3", 256, "full"), ("qwen3", 256, "lora")]
+ENGINES = {"FSDP2": "--engine fsdp", "ZeRO 3": "--zero-stage 3"}
+GLM_45_AIR = {
+    **{"model_type": "glm4_moe", "torch_dtype": "bfloat16", "vocab_size": 151552, "max_position_embeddings": 131072},
+    **{"num_hidden_layers": 46, "hidden_size": 4096, "intermediate_size": 10944, "tie_word_embeddings": False},
+    **{"num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128, "attention_bias": True},
+    **{"partial_rotary_factor": 0.5, "use_qk_norm": False, "first_k_dense_replace": 1, "moe_intermediate_size": 1408},
+    **{"n_routed_experts": 128, "num_experts_per_tok": 8, "n_shared_experts": 1},
+}
 
 
 def predictions():
@@ -44,17 +56,64 @@ def predictions():
         yield abs(error) <= 0.05 and (not limit or run.peak_bytes <= float(limit) * GIB)
 
 
+def sharded():
+    print("| Engine | Model | Tokens | Method | Predicted GiB | Each rank's GiB | Error |\n" + "|---" * 7 + "|")
+    for (name, tokens, method), engine in product(SHARDED_JOBS, ENGINES):
+        flags = f"--method {method} --max-length {tokens} --batch-size 2 --max-steps 1 --memory-limit 4.5GiB"
+        result, peaks = train_on_ranks(2, model(name), records(20, tokens), f"{flags} {ENGINES[engine]}")
+        predicted = result["predicted_peak_bytes"]
+        error, each = predicted / max(peaks) - 1, ", ".join(f"{peak / GIB:.2f}" for peak in peaks)
+        figures = f"{predicted / GIB:.2f} | {each} | {error:+.1%}"
+        print(f"| {engine} | {name} | 2 x {tokens} | {method} | {figures} |", flush=True)
+        yield all(abs(predicted / peak - 1) <= 0.08 for peak in peaks)
+
+
 def limited(alpaca):
-    data = WORK / "alpaca-32.json"
-    data.write_text(json.dumps(json.loads(alpaca.read_text(encoding="utf-8"))[:32]))
-    losses = []
-    for limit in ("", "--memory-limit 1.25GiB"):
-        run = train(model("smollm"), data, f"--batch-size 8 --max-length 512 --epochs 1 {limit}")
-        losses.append(logged_losses())
-        _say(f"32 Alpaca records, {limit or 'no limit'}", run)
-    difference = max(abs(free - held) for free, held in zip(*losses, strict=True))
-    print(f"Their losses differ by at most {difference:.1e}.")
-    yield run.peak_bytes <= 1.25 * GIB and difference <= 1e-4
+    """SmolLM2's chat job."""
+    flags = "--batch-size 8 --max-length 512 --epochs 1"
+    yield from _beside_unlimited("32 Alpaca records", model("smollm"), _first(32, alpaca), flags, 1.25, most_time=1.6)
+
+
+def streamed():
+    """A Llama of 3 GiB in 1.25 GiB, and then the other commands on its adapter."""
+    data, flags = records(4, 128), "--batch-size 4 --max-length 128 --max-steps 2"
+    yield from _beside_unlimited("A Llama of 3 GiB", model("llama-3gib"), data, flags, 1.25, most_time=1.7)
+    yield from _other_commands("A Llama of 3 GiB", records(1, 128), 1.25 * GIB)
+
+
+def granite(alpaca):
+    run = train(model("granite"), _first(2, alpaca), "--batch-size 2 --max-steps 1 --memory-limit 1.25GiB")
+    yield from _within(f"Granite-3.1-1B-A400M, {run.result['tokens']} tokens", run, 1.25)
+
+
+def unquantized():
+    """ChatGLM-6B's full shape, stored in float16."""
+    flags = "--method ptuning --prefix-length 128 --batch-size 1 --max-length 64 --max-steps 1 --memory-limit 3GiB"
+    yield from _within("ChatGLM-6B at full size, P-tuning", train(model("chatglm-6b"), records(2, 128), flags), 3)
+
+
+def longest_example():
+    """Four layers of SmolLM2's width."""
+    peaks = {}
+    for tokens in (8192, 16384, 32768):
+        flags = f"--max-length {tokens} --max-steps 1 --memory-limit 2GiB"
+        run = train(model("smollm-short"), records(1, 33000, 0.95), flags)
+        peaks[tokens] = run.peak_bytes
+        yield from _within(f"One example of {run.result['tokens']} tokens", run, 2)
+        yield _met("no token is left out", run.result["tokens"] >= tokens - 1)
+    growth = [peaks[2 * tokens] / peaks[tokens] for tokens in (8192, 16384)]
+    yield _met(f"twice the length takes {growth[0]:.2f} and {growth[1]:.2f} times the memory", max(growth) <= 2)
+
+
+def air():
+    """The plan for GLM-4.5-Air with LoRA on one 24 GiB card, from its config alone."""
+    folder = WORK / "glm-4.5-air"
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(GLM_45_AIR))
+    found = glmtune("plan", "--model", folder, "--device", "cuda", "--memory-limit", "24GiB").result
+    peak, host, disk = (found[f"{where}_bytes"] / GIB for where in ("peak", "host", "disk"))
+    print(f"GLM-4.5-Air: {found['plan']['summary']}.", *found["costs"], sep="\n  ")
+    yield _met(f"{peak:.1f} GiB on the card, {host:.1f} GiB of host memory, {disk:.1f} GiB of disk", found["fits"])
 
 
 def long_example():
@@ -79,15 +138,7 @@ def large_vocabulary():
     run = train(folder, data, f"--max-length 128 --max-steps 2 {limit}")
     _say("A vocabulary of 250,000, train", run)
     yield run.peak_bytes <= 730 * MIB
-    others = {
-        "eval": ["--data", data, "--max-length", 128],
-        "chat": ["--prompt", "hello", "--max-new-tokens", 8],
-        "export": ["--output", WORK / "export", "--overwrite"],
-    }
-    for command, flags in others.items():
-        run = glmtune(command, "--adapter", WORK / "run" / "final", *flags, *limit.split())
-        print(f"A vocabulary of 250,000, {command}: {run.peak_bytes / GIB:.3f} GiB.", flush=True)
-        yield run.peak_bytes <= 730 * MIB
+    yield from _other_commands("A vocabulary of 250,000", data, 730 * MIB)
 
 
 def huge_record():
@@ -108,21 +159,67 @@ def full_size():
     yield run.peak_bytes <= 5.5 * GIB
 
 
+def _beside_unlimited(what, folder, data, flags, limit, most_time):
+    free = train(folder, data, flags)
+    _say(f"{what}, no limit", free)
+    expected = {metric: logged(metric) for metric in ("loss", "grad_norm")}
+    held = train(folder, data, f"{flags} --memory-limit {limit}GiB")
+    yield from _within(f"{what}, under {limit} GiB", held, limit)
+    for metric, values in expected.items():
+        difference = max(abs(one - other) for one, other in zip(values, logged(metric), strict=True))
+        yield _met(f"{metric} differs by at most {difference:.1e}", difference <= 1e-4)
+    ratio = held.result["train_seconds"] / free.result["train_seconds"]
+    yield _met(f"{ratio:.2f} times the time, against a target of {most_time}", ratio <= most_time)
+
+
+def _within(what, run, limit):
+    _say(what, run)
+    print(f"  plan: {json.dumps({key: value for key, value in run.result['plan'].items() if value})}")
+    error = run.result["predicted_peak_bytes"] / run.peak_bytes - 1
+    yield _met(f"the peak is under {limit} GiB", run.peak_bytes <= limit * GIB)
+    yield _met(f"the prediction is off by {error:+.1%}", abs(error) <= 0.05)
+
+
+def _other_commands(what, data, limit):
+    """Run them on the last run's adapter."""
+    others = {
+        "eval": ["--data", data, "--max-length", 128],
+        "chat": ["--prompt", "hello", "--max-new-tokens", 8],
+        "export": ["--output", WORK / "export", "--overwrite"],
+    }
+    for command, flags in others.items():
+        run = glmtune(command, "--adapter", WORK / "run" / "final", *flags, "--memory-limit", f"{limit / MIB:.0f}MiB")
+        yield _met(f"{what}, {command}: {run.peak_bytes / GIB:.3f} GiB in {run.seconds:.0f} s", run.peak_bytes <= limit)
+    shutil.rmtree(WORK / "export")
+
+
+def _first(count, alpaca):
+    data = WORK / f"alpaca-{count}.json"
+    data.write_text(json.dumps(json.loads(alpaca.read_text(encoding="utf-8"))[:count]))
+    return data
+
+
+def _met(target, is_met):
+    print(f"  {'met' if is_met else 'MISSED'}: {target}", flush=True)
+    return bool(is_met)
+
+
 def _say(what, run):
     peaks = f"{run.peak_bytes / GIB:.3f} GiB (predicted {run.result['predicted_peak_bytes'] / GIB:.3f})"
     print(f"{what}: {peaks}, {run.result['train_seconds']:.0f} s of training, {run.seconds:.0f} s in all.", flush=True)
 
 
 if __name__ == "__main__":
-    every = predictions, limited, long_example, evaluation_size, large_vocabulary, huge_record, full_size
+    every = predictions, sharded, limited, streamed, granite, unquantized, longest_example, air
+    every += long_example, evaluation_size, large_vocabulary, huge_record, full_size
     parts = {part.__name__: part for part in every}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the last writes 12 GB (default: the first)")
-    parser.add_argument("--alpaca", type=Path, help="LLaMA-Factory's alpaca_en_demo.json, for `limited`")
+    parser = argparse.ArgumentParser(description=__doc__, epilog="`unquantized` and `full_size` write a 12 GB model.")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: the first)")
+    parser.add_argument("--alpaca", type=Path, help="LLaMA-Factory's alpaca_en_demo.json, for `limited` and `granite`")
     chosen = parser.parse_args()
-    if set(chosen.parts) - set(parts) or ("limited" in chosen.parts and not chosen.alpaca):
-        parser.error("name known parts, and give --alpaca for `limited`")
+    if set(chosen.parts) - set(parts) or ({"limited", "granite"} & set(chosen.parts) and not chosen.alpaca):
+        parser.error("name known parts, and give --alpaca for `limited` and `granite`")
     WORK.mkdir(parents=True, exist_ok=True)
-    parts["limited"] = lambda: limited(chosen.alpaca)
+    parts |= {part.__name__: partial(part, chosen.alpaca) for part in (limited, granite)}
     met = [each for name in chosen.parts or ["predictions"] for each in parts[name]()]
     sys.exit(0 if all(met) else f"{met.count(False)} of {len(met)} targets missed.")

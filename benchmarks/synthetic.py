@@ -3,13 +3,15 @@
 import json
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from transformers import AutoModelForCausalLM
 
 from glmtune.models.registry import open_family
-from glmtune.weights.writing import DeferredTensor
+from glmtune.weights.writing import DeferredTensor, write_tensors
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support import tiny
@@ -60,6 +62,14 @@ FOR_A_GPU = {
     "glm4-wide": ("glm4", _GLM4_9B | {"num_hidden_layers": 8}),
     "moe-wide": ("qwen3_moe", _QWEN3_30B | {"num_hidden_layers": 4}),
 }
+_LLAMA_3GIB = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 34, "vocab_size": 32000}
+_SMOLLM_WIDTH = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 4, "vocab_size": 49152}
+# Llamas in bfloat16, written a tile at a time.
+STREAMED = {
+    "llama-3gib": _LLAMA_3GIB | {"num_attention_heads": 32, "num_key_value_heads": 4},
+    "smollm-short": _SMOLLM_WIDTH | {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True},
+}
+_TILE_VALUES = 2**22
 _SHARD_BYTES = 1_800_000_000
 
 
@@ -94,6 +104,23 @@ def write_published(name, folder):
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
+def write_streamed(name, folder):
+    """Sharded safetensors, without the model ever being in memory."""
+    settings = {"head_dim": 64, "max_position_embeddings": 32768, "initializer_range": 0.02, "dtype": "bfloat16"}
+    config = tiny.causal_config("llama", **settings, **STREAMED[name])
+    config.save_pretrained(folder)
+    tiny.byte_tokenizer().save_pretrained(folder)
+    with torch.device("meta"):
+        weights = dict(AutoModelForCausalLM.from_config(config).named_parameters())
+
+    def tiles(key):
+        return (_random(key, tile.shape) for tile in weights[key].flatten().split(_TILE_VALUES))
+
+    torch.manual_seed(0)
+    tensors = {key: DeferredTensor(each.shape, torch.bfloat16, partial(tiles, key)) for key, each in weights.items()}
+    write_tensors(tensors, folder, "model")
+
+
 def _random(name, shape):
     is_gain = "norm" in name and name.endswith("weight")
     device = "cuda" if torch.cuda.is_available() else "cpu"  # A CPU takes a minute to draw six billion.
@@ -121,6 +148,8 @@ if __name__ == "__main__":
             tiny.write_causal(
                 target, model_type, max_position_embeddings=32768, initializer_range=0.02, dtype="bfloat16", **sizes
             )
+    elif name in STREAMED:
+        write_streamed(name, target)
     elif name == "tiny":
         tiny.write_causal(target, "llama", max_position_embeddings=4096)
     elif name in PUBLISHED_LAYOUTS:
