@@ -63,6 +63,16 @@ def test_sinks_unequal_sizes_and_blocks_of_a_window_equal_one_dense_mask(
         check_against_dense(attention, segments, prefix, 2, **options)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@settings(max_examples=40)
+@given(st.data(), st.sampled_from([0, 12]), st.booleans(), st.none() | st.integers(1, 12), st.integers(1, 3))
+def test_recomputed_blocks_of_queries_equal_one_dense_mask(device, drawn, prefix, sinks, window, block):
+    segments = drawn.draw(forests(causal=st.just(True)) if window else forests())
+    options = {"has_sinks": sinks, "window": window, "softcap": drawn.draw(st.sampled_from([None, 2.0]))}
+    with mock.patch.multiple(segment_attention, SCORES_AT_ONCE=0, _FEWEST_QUERIES=block):
+        check_against_dense(SegmentAttention, segments, prefix, 2, device, **options)
+
+
 def test_half_precision_does_not_round_a_sink():
     query = key = torch.zeros(1, 2, 8, dtype=torch.bfloat16)
     query, key = query + 32, key + 1  # Each score is 256 times the scale.

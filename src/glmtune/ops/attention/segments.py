@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from glmtune.compat.torch import is_fake
 from glmtune.core.batch import Segment
 from glmtune.ops.attention.kv_cache import KVCache
 
@@ -19,6 +20,9 @@ from glmtune.ops.attention.kv_cache import KVCache
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 MASKED_QUERIES = 1024
 """Under a window or a selection, queries attend in blocks of this many, so that no mask is quadratic in the length."""
+SCORES_AT_ONCE = 2**25
+"""Where no kernel avoids a mask or the scores, a block of queries has at most this many of their elements."""
+_FEWEST_QUERIES = 16
 _ALIGNMENT = 8
 """The fused kernels on a GPU need a head size that is a multiple of this."""
 
@@ -27,6 +31,8 @@ KeysValues = tuple[Tensor, Tensor]
 
 Attention = Callable[..., Tensor]
 """A function with the signature of `SegmentAttention.__call__`."""
+
+_Masks = dict[tuple[int, int, int | None, int, torch.dtype], Tensor]
 
 
 class Selection(NamedTuple):
@@ -67,7 +73,7 @@ class SegmentAttention:
         self._prefix_length = prefix[0][0].shape[1] if prefix else 0
         self.caches = caches or {}
         # The backward pass keeps every mask it was given, so layers share them.
-        self._masks: dict[tuple[int, int, int | None, int, torch.dtype], Tensor] = {}
+        self._masks: _Masks = {}
 
     def __call__(
         self,
@@ -124,14 +130,44 @@ class SegmentAttention:
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: _Settings) -> Tensor:
         """Attend for one segment. Its tokens are the last keys, so a causal mask is aligned bottom right."""
         own, total, spared = query.shape[1], key.shape[1], self._prefix_length
-        window = settings.window if causal and settings.window and total - spared > settings.window else None
+        window = self._window(total, causal, settings)
         if window and own > (size := max(window, MASKED_QUERIES)):
             keys, values = (_in_windows(each, own, size, window, spared) for each in (key, value))
             blocks = zip(query.split(size, dim=1), keys, values, strict=True)
             return torch.cat([self._attend(*block, causal, settings) for block in blocks], dim=1)
+        # No fused kernel caps the scores, and the CPU's has no dropout.
+        has_scores = own > 1 and (settings.softcap is not None or (settings.dropout and self._is_for_cpu(query)))
+        size = max(SCORES_AT_ONCE // (total * (2 * len(query) if has_scores else 1)), _FEWEST_QUERIES)
+        if has_scores or (own > size and causal and (window or total > 2 * own)):
+            return self._attend_in_blocks(query, key, value, causal, settings, size)
+        return self._attend_at_once(query, key, value, causal, settings, self._masks)
+
+    def _attend_in_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: _Settings, size: int
+    ) -> Tensor:
+        """Take `size` queries at a time. The backward pass recomputes each block, so no mask or score is kept."""
+
+        def attend(queries: Tensor, key: Tensor, value: Tensor, seen: int) -> Tensor:
+            return self._attend_at_once(queries, key[:, :seen], value[:, :seen], causal, settings, {})
+
+        outputs, end = [], key.shape[1] - query.shape[1]
+        if is_fake(query) and (skipped := query.shape[1] - 2 * size) > 0:  # The last blocks take the most memory.
+            outputs.append(value.new_empty(len(query), skipped, value.shape[-1]))
+            query, end = query[:, skipped:], end + skipped
+        for queries in query.split(size, dim=1):
+            end += queries.shape[1]
+            block, is_training = (queries, key, value, end if causal else key.shape[1]), torch.is_grad_enabled()
+            outputs.append(checkpoint(attend, *block, use_reentrant=False) if is_training else attend(*block))
+        return torch.cat(outputs, dim=1)
+
+    def _attend_at_once(
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: _Settings, masks: _Masks
+    ) -> Tensor:
+        own, total, spared = query.shape[1], key.shape[1], self._prefix_length
+        window = self._window(total, causal, settings)
         if settings.softcap is not None or own == 1:
             is_masked = causal and (own > 1 or window)
-            mask = self._causal_mask(own, total, window, spared, query) if is_masked else None
+            mask = _causal_mask(masks, own, total, window, spared, query) if is_masked else None
             return _attend_in_place(query, key, value, mask, settings)
         size = value.shape[-1]
         query, key, value = self._for_fused_kernel(query, key, value, settings)
@@ -144,7 +180,7 @@ class SegmentAttention:
             shifted = functional.pad(query, (0, 0, earlier, 0)) if earlier else query
             output = _sdpa(shifted, key, value, None, True, settings)[:, earlier:]
         else:
-            output = _sdpa(query, key, value, self._causal_mask(own, total, window, spared, query), False, settings)
+            output = _sdpa(query, key, value, _causal_mask(masks, own, total, window, spared, query), False, settings)
         return output if output.shape[-1] == size else output[..., :size]
 
     def _attend_to_chosen(
@@ -173,21 +209,29 @@ class SegmentAttention:
             query, key, value = _with_sink_key(query, key, value, settings.sinks.float() / settings.scale)
         query, key, value = of_one_size(query, key, value)
         # On CUDA, grouped keys with a mask, in float32 or on an older GPU fall back too.
-        if (self._target_device or query.device).type != "cpu":
+        if not self._is_for_cpu(query):
             key, value = _repeat_kv(key, query), _repeat_kv(value, query)
         return query, key, value
 
-    def _causal_mask(self, own: int, total: int, window: int | None, spared: int, like: Tensor) -> Tensor:
-        """Return an additive [own, total] mask. A sliding window never hides the first `spared` keys."""
-        shape = own, total, window, spared, like.dtype
-        if shape not in self._masks:
-            columns = torch.arange(total, device=like.device)
-            rows = columns[total - own :, None]
-            hidden = columns > rows
-            if window is not None:
-                hidden |= (columns <= rows - window) & (columns >= spared)
-            self._masks[shape] = like.new_zeros(own, total).masked_fill_(hidden, -torch.inf)
-        return self._masks[shape]
+    def _is_for_cpu(self, query: Tensor) -> bool:
+        return (self._target_device or query.device).type == "cpu"
+
+    def _window(self, keys: int, causal: bool, settings: _Settings) -> int | None:
+        """The sliding window, if it hides any of this many keys."""
+        return settings.window if causal and settings.window and keys - self._prefix_length > settings.window else None
+
+
+def _causal_mask(masks: _Masks, own: int, total: int, window: int | None, spared: int, like: Tensor) -> Tensor:
+    """Return an additive [own, total] mask, kept in `masks`. A sliding window never hides the first `spared` keys."""
+    shape = own, total, window, spared, like.dtype
+    if shape not in masks:
+        columns = torch.arange(total, device=like.device)
+        rows = columns[total - own :, None]
+        hidden = columns > rows
+        if window is not None:
+            hidden |= (columns <= rows - window) & (columns >= spared)
+        masks[shape] = like.new_zeros(own, total).masked_fill_(hidden, -torch.inf)
+    return masks[shape]
 
 
 def visible_rows(segments: Sequence[Segment], prefix_length: int) -> list[NDArray[np.int64]]:
