@@ -1,6 +1,7 @@
 """An allocation that fails costs time, and nothing else."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,9 +9,13 @@ from torch._subclasses.fake_tensor import is_fake
 
 import glmtune
 from glmtune.commands import train
+from glmtune.core.example import causal_example
+from glmtune.core.parallel_layout import ParallelLayout
+from glmtune.core.plan import Streaming
+from glmtune.devices.out_of_memory import smaller_plan
 from glmtune.ops.chunked_head import ChunkedHead
 
-from support import runs
+from support import build, runs
 
 pytestmark = pytest.mark.planned
 
@@ -53,3 +58,19 @@ def test_the_largest_micro_batch_is_tried_first_and_changes_nothing(cli, llama, 
     runs.assert_same_run(tmp_path / "tried", tmp_path / "plain")
     fail_after_calls(monkeypatch, "backward", {1})
     assert "ran out in the trial" in cli("train", *runs.flags(job), "--output", tmp_path / "failing").err
+
+
+def test_the_last_resorts_are_shorter_passes_tiles_and_offloading():
+    examples = [causal_example([5] * 2000, [True] * 2000)] * 4
+
+    def tried(layers=3, **changes):
+        plan, plans = replace(build.plan(tokens=1, chunk=4), **changes), []
+        while plan := smaller_plan(plan, examples, layers):
+            keys = "pass_tokens", "checkpointed_layers", "feed_forward_tokens", "offloaded_activations"
+            plans.append(tuple(getattr(plan, key) for key in keys))
+        return plans
+
+    assert tried() == [(None, 3, None, None), (None, 3, 512, "disk")]
+    assert tried(streaming=Streaming(3), device=torch.device("cuda")) == [(4000, 3, None, None), (2000, 3, 512, "host")]
+    assert tried(layers=0, streaming=Streaming(3)) == [(2048, 0, 512, None), (1024, 0, 512, None)]
+    assert tried(layout=ParallelLayout(2, "fsdp")) == [(None, 3, None, None)]

@@ -14,6 +14,9 @@ _RESULT_KEYS = {
 }
 """The released names of fields in results and in run.yaml."""
 
+EVALUATION_PASS_TOKENS = 4096
+"""How many tokens are evaluated for one fetch of streamed weights, unless the plan says."""
+
 Tier = Literal["host", "disk"]
 """Where tensors wait outside the device: in host memory beside a GPU, or in files."""
 

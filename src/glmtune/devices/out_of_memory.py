@@ -11,7 +11,7 @@ import torch
 from glmtune.core.config.options import flag
 from glmtune.core.errors import RunError
 from glmtune.core.example import Example
-from glmtune.core.plan import Plan
+from glmtune.core.plan import EVALUATION_PASS_TOKENS, Plan
 from glmtune.data.batching.packing import computed_tokens, micro_batches
 from glmtune.methods.tuned import TunedModel
 
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 Examples = Sequence[Example] | Callable[[], Iterable[Example]]
 
-_SMALLEST_CHUNK = 4
+_SMALLEST_CHUNK, _TILE = 4, 512
 _SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED", "std::bad_alloc")
 
 
@@ -33,14 +33,24 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def smaller_plan(plan: Plan, examples: Iterable[Example], layers: int) -> Plan | None:
-    """The next plan to try, if any. Up to `layers` may get gradient checkpointing."""
+    """The next plan to try, if any. Up to `layers` may get gradient checkpointing: none in an evaluation."""
     if plan.concurrency > 1:
         return replace(plan, concurrency=1)
-    divisible = [computed_tokens(pack) for pack in micro_batches(examples, plan.micro_batch_tokens) if len(pack) > 1]
+    packs = [(computed_tokens(pack), len(pack)) for pack in micro_batches(examples, plan.micro_batch_tokens)]
+    longest, total = max((tokens for tokens, _ in packs), default=0), sum(tokens for tokens, _ in packs)
     chunk = min(plan.loss_chunk_tokens, max(plan.loss_chunk_tokens // 2, _SMALLEST_CHUNK))
-    if divisible:
-        return replace(plan, micro_batch_tokens=max(divisible) // 2, loss_chunk_tokens=chunk)
-    smaller = replace(plan, checkpointed_layers=max(layers, plan.checkpointed_layers), loss_chunk_tokens=chunk)
+    smaller = replace(plan, loss_chunk_tokens=chunk)
+    in_a_pass = min(total, plan.pass_tokens or (total if layers else EVALUATION_PASS_TOKENS))
+    if plan.streaming and in_a_pass > longest:
+        smaller = replace(smaller, pass_tokens=in_a_pass // 2)
+    if divisible := [tokens for tokens, count in packs if count > 1]:
+        return replace(smaller, micro_batch_tokens=max(divisible) // 2)
+    smaller = replace(smaller, checkpointed_layers=max(layers, plan.checkpointed_layers))
+    if plan.checkpointed_layers >= layers and not plan.layout.in_lockstep:
+        if longest > (tile := min(plan.feed_forward_tokens or _TILE, _TILE)):
+            smaller = replace(smaller, feed_forward_tokens=tile)
+        if layers and not plan.offloaded_activations:
+            smaller = replace(smaller, offloaded_activations="host" if plan.device.type == "cuda" else "disk")
     return None if smaller == plan else smaller
 
 

@@ -8,6 +8,7 @@ import torch
 
 from glmtune.core.batch import Batch
 from glmtune.core.example import NO_TARGET, Example
+from glmtune.core.plan import EVALUATION_PASS_TOKENS
 from glmtune.data.batching.packing import computed_tokens, micro_batches
 from glmtune.distributed.context import DistributedContext, Poll
 from glmtune.engines.layerwise import LayerwisePass, goes_layer_by_layer
@@ -19,9 +20,6 @@ from glmtune.objectives.cross_entropy import CrossEntropy
 from glmtune.ops.chunked_head import Backward, plain_backward
 
 MicroBatches = Iterable[list[Example]]
-
-EVALUATION_PASS_TOKENS = 4096
-"""How many tokens are evaluated for one fetch of streamed weights, unless the plan says."""
 
 
 def own_poll(world: DistributedContext, poll: Poll) -> Poll:
