@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from glmtune.compat.torch import FakeTensorMode, TorchDispatchMode
 from glmtune.core.config.options import MethodOptions
 from glmtune.core.errors import RunError, Stopped
 from glmtune.core.example import blank_filling_example, causal_example
@@ -21,9 +22,11 @@ from glmtune.engines.gradients import add_gradients, summed_loss
 from glmtune.engines.routing import StepRouting
 from glmtune.methods.registry import make_method
 from glmtune.methods.tuned import TunedModel
+from glmtune.models.loading.weight_store import FakeWeights
 from glmtune.models.network import LayerWeights
 from glmtune.models.registry import open_family
 from glmtune.objectives.cross_entropy import CrossEntropy
+from glmtune.planning.estimator.memory_tracker import MemoryTracker
 
 from support import build, parity, plain, tiny
 
@@ -63,6 +66,15 @@ class CountingWeights(LayerWeights):
         check()
         if output.requires_grad:
             output.register_hook(check)
+
+
+class MatmulCounter(TorchDispatchMode):
+    flops = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket is torch.ops.aten.mm:
+            self.flops += 2 * args[0].numel() * args[1].shape[1]
+        return func(*args, **(kwargs or {}))
 
 
 def micro_batches_for(family=""):
@@ -256,6 +268,51 @@ def test_a_folder_in_ram_is_not_used(tmp_path, monkeypatch):
 def test_half_precision(llama, device):
     model = build.tuned(llama, "lora", device=device, dtype=torch.bfloat16)
     check_savings(model, micro_batches_for(), tolerance=5e-2)
+
+
+def test_a_layers_last_matmul_and_its_tiles_are_not_recomputed_with_it(llama):
+    model, packs = tuned(llama, "lora"), micro_batches_for()[:1]
+
+    def flops(**changes):
+        with MatmulCounter() as counter:
+            step(model, packs, **changes)
+        return counter.flops
+
+    # Each is that of one pass through the three layers' frozen matrices and the first of LoRA's factors.
+    rank = model.network.layers[0].mlp.up_proj.r["default"]
+    attention, widening = (2 * 23 * 3 * 32 * outputs for outputs in (96 + 4 * rank, 96 + 2 * rank))
+    last_factor = 2 * 23 * 3 * 48 * rank
+    assert flops(checkpointed_layers=3) - flops() == attention + widening + last_factor
+    assert flops(checkpointed_layers=3, feed_forward_tokens=7) - flops(feed_forward_tokens=7) == attention
+
+
+def traced_peak(folder, example, **changes):
+    """The most bytes that a step holds, with the model's dropout."""
+    family, plan = open_family(str(folder)), replace(build.plan(chunk=2**16), **changes)
+    model = TunedModel(family, make_method(MethodOptions(method="lora"), family, None), plan, model_dropout=True)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        with MemoryTracker(0, []):
+            model.load(FakeWeights())
+        with MemoryTracker(0, model.tensors) as tracker:
+            add_gradients(model, [[example]], CrossEntropy(), 1.0)
+    return tracker.timeline().sum(axis=1).max()
+
+
+@pytest.mark.parametrize("family", ["chatglm", "glm10b", "gemma2"])
+def test_a_long_prompt_dropout_and_capped_scores_need_nothing_quadratic(model_folder, family, tmp_path):
+    if family == "gemma2":
+        folder = tiny.write_causal(tmp_path, family, num_hidden_layers=1, layer_types=["full_attention"])
+        example = causal_example([9] * 32_768, [True] * 32_768)
+    else:
+        folder, example = model_folder(family), blank_filling_example([9] * 20_000, [9] * 12_768, 0)
+    assert traced_peak(folder, example) < 4 * 12_768 * 32_768 / 2
+
+
+def test_tiles_and_offloading_leave_no_wide_tensor_of_all_the_tokens(tmp_path):
+    folder = tiny.write_causal(tmp_path, "llama", intermediate_size=4096)
+    example = causal_example([9] * 32_768, [False] * 32_767 + [True])
+    peak = traced_peak(folder, example, feed_forward_tokens=512, offloaded_activations="disk")
+    assert peak < 4 * 32_768 * 4096 / 6
 
 
 @pytest.mark.gpu

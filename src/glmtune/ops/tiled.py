@@ -26,7 +26,7 @@ def in_tiles(block: Callable[..., Tensor], inputs: Sequence[Tensor], weights: Se
     def compute() -> Tensor:
         output = None
         for rows in tiles:
-            tile = block(*(each[..., rows, :] for each in inputs))
+            tile = block(*(each.detach()[..., rows, :] for each in inputs))
             output = tile.new_empty(*tile.shape[:-2], tokens, tile.shape[-1]) if output is None else output
             output[..., rows, :] = tile
             del tile
