@@ -13,6 +13,7 @@ from glmtune.core.batch import Batch
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.example import Example
 from glmtune.models.forwards import replace_forward, wrap_forward
+from glmtune.models.loading.streamed import streamed_matrices
 from glmtune.models.network import ROUNDING, Network
 from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.precision import without_tf32
@@ -34,6 +35,9 @@ def compile_layers(network: Network) -> None:
     for module in (*routing, *network.indexers):
         vars(module)["untraced_forward"] = module.forward
         replace_forward(module, _untraced_forward)
+    for matrix in streamed_matrices(network).values():  # A fetch waits for another thread, which cannot be traced.
+        for name in ("linear", "input_gradient", "unpacked"):
+            vars(matrix)[name] = torch.compiler.disable(getattr(matrix, name))
     for layer in network.layers:
         wrap_forward(layer, partial(in_training, _compiled(layer.forward)))
 

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from glmtune.compat.peft import has_adapter_switch, set_adapter_disabled
+from glmtune.compat.peft import has_adapter_switch, is_adapter_disabled, set_adapter_disabled
 from glmtune.core.batch import Batch
 from glmtune.core.chat.template import Template
 from glmtune.core.plan import Plan
@@ -24,6 +24,8 @@ from glmtune.ops.attention.registry import ATTENTION
 from glmtune.ops.attention.segments import KeysValues, SegmentAttention
 from glmtune.ops.chunked_head import ChunkedHead
 from glmtune.ops.kernels import Sizes
+from glmtune.ops.tiled_head import TiledHead
+from glmtune.weights.quantization.layers import PackedLinear
 from glmtune.weights.writing import DeferredTensor
 
 
@@ -142,7 +144,22 @@ class TunedModel:
     def head(self, targets: int, label_smoothing: float = 0.0) -> ChunkedHead:
         """The head, chunked for this many targets. Under ZeRO 3, all ranks must call it together."""
         chunks = self.placement.chunks(targets, self.plan.loss_chunk_tokens)
-        return ChunkedHead(self.logits, chunks, label_smoothing)
+        network, layer = self.network, self.network.head
+        if not isinstance(layer, PackedLinear) or not layer.matrix.is_streamed:
+            return ChunkedHead(self.logits, chunks, label_smoothing)
+        if (label_smoothing and network.logit_cap) or (layer.bias is not None and layer.bias.requires_grad):
+            return ChunkedHead(self.logits, chunks, label_smoothing)
+        rows = getattr(layer, "token_rows", None)
+        return TiledHead(
+            self.logits,
+            chunks,
+            label_smoothing,
+            matrix=layer.matrix,
+            bias=layer.bias,
+            scale=network.logit_scale,
+            cap=network.logit_cap,
+            trained_rows=(rows.ids, rows.weight) if rows and not is_adapter_disabled(rows) else None,
+        )
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -70,6 +70,8 @@ class Network(ABC):
     """By the number of each layer that does not attend, the recurrent block that it has instead."""
     indexers: Sequence[nn.Module] = ()
     """The modules that choose the keys for sparse attention."""
+    logit_scale = 1.0
+    logit_cap: float | None = None
     checkpointed_layers = 0
     feed_forward_tokens: int | None = None
     offloaded_bytes: dict[int, int]
@@ -88,6 +90,11 @@ class Network(ABC):
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+    @property
+    def head(self) -> nn.Module:
+        """The layer that `logits` applies, before `logit_scale` and `logit_cap`."""
+        return self.module.get_submodule("lm_head")
 
     @abstractmethod
     def key_value_shapes(self) -> list[tuple[int, int]]:

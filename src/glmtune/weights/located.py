@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from glmtune.core.errors import RunError
+from glmtune.weights.mapped import release_pages
 
 SCRATCH_BYTES = 2**22
 """The most that a read holds beside its result, where the file has another dtype or order."""
@@ -124,6 +125,16 @@ def locate(matrix: Tensor) -> FileMatrix | None:
     return FileMatrix(
         origin[0], offset, (len(matrix), matrix.shape[1]), (matrix.stride(0), matrix.stride(1)), matrix.dtype
     )
+
+
+def read_copy(tensor: Tensor) -> Tensor:
+    """A mapped matrix in memory of its own. It is read plainly if its place is known."""
+    if not tensor.numel() or (place := locate(tensor)) is None:
+        copy = tensor.clone()
+        release_pages(tensor)
+        return copy
+    place.read([(0, copy := torch.empty(tensor.shape, dtype=tensor.dtype))])
+    return copy
 
 
 def safetensors_offsets(path: Path) -> dict[str, int]:

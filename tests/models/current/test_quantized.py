@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,9 +14,11 @@ import glmtune
 from glmtune.builders.setup import ModelSetup
 from glmtune.core.config.options import ModelOptions
 from glmtune.core.errors import InputError
+from glmtune.core.plan import Streaming
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.methods.base import Method
 from glmtune.methods.tuned import TunedModel
+from glmtune.models.loading.streamed import streamed_matrices, streaming_needs
 from glmtune.models.loading.weight_store import SharedWeights
 from glmtune.models.registry import open_family
 from glmtune.weights.quantization.codecs import HalfPrecisionCodec, codec_named
@@ -127,6 +130,21 @@ def test_a_release_stays_packed_and_trains_as_its_plain_twin(release, model_type
     codec = MicroscaledFloat4() if model_type == "gpt_oss" else Float8(RAGGED[1])
     assert codecs_of(ours) == {name: codec for name in wanted if SKIPPED not in name}
     assert_same_step(ours, theirs)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("model_type", ["granitemoe", "gpt_oss"])
+def test_a_release_streams_its_values_in_place(release, model_type, device):
+    family = open_family(str(release(model_type)[0]))
+    plan = replace(build.plan(device), streaming=Streaming(3, embeddings=True))
+    ours, resident = (
+        TunedModel(family, Method(), each, family.architecture.stored_quantization).load()
+        for each in (plan, build.plan(device))
+    )
+    torch.testing.assert_close(weights_of(ours), weights_of(resident), rtol=0, atol=0)
+    scales = (matrix.scales for matrix in streamed_matrices(ours.network).values() if isinstance(matrix.codec, Float8))
+    needs = streaming_needs(ours.network, family, plan)
+    assert (needs.cache_bytes, needs.cache_bytes_to_write) == (sum(each.nbytes for each in scales), 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

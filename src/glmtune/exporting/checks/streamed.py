@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from glmtune.core.batch import Batch
 from glmtune.core.config.options import MethodOptions
@@ -40,9 +40,23 @@ class StreamedModel:
 
     def working_bytes(self, prompts: int) -> int:
         """The most that writing and checking hold at once: a whole weight, or tiles and both models' logits."""
-        sizes = [4 * self._values_at_once(weight) for weight in self.base_weights.values()]
+        sizes = {name: 4 * self._values_at_once(weight) for name, weight in self.base_weights.items()}
+        whole = (size for name, size in sizes.items() if name not in self._read_by_tiles)
         logits = 4 * prompts * _POSITIONS_COMPARED * self.family.architecture.vocab_size
-        return max(*sizes, min(_TILES, sum(sizes)) + 3 * logits)
+        return max(*whole, min(_TILES, sum(sizes.values())) + 3 * logits)
+
+    @cached_property
+    def _read_by_tiles(self) -> set[str]:
+        """The embeddings and the head, unless the adapter changes them. They can be larger than the memory."""
+        network = self.model.network
+        in_layers = {module for layer in network.layers for module in layer.modules()}
+        paths = {name.removesuffix(".weight"): slot.owner for name, slot in network.slots.items()}
+        modules = dict(network.module.named_modules())
+        return {
+            f"{path}.weight"
+            for path, owner in paths.items()
+            if isinstance(owner, nn.Embedding | nn.Linear) and owner not in in_layers and modules.get(path) is owner
+        }
 
     def _values_at_once(self, weight: DeferredTensor) -> int:
         if not weight.matrix:

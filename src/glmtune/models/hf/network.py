@@ -60,8 +60,8 @@ class CausalNetwork(Network):
         self._sparse = find_sparse(self.layers)
         self.indexers = [block.indexer for block in self._sparse if block.indexer is not None]
         self.recurrent = find_recurrent(self.layers, config)
-        self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._logit_cap = getattr(config, "final_logit_softcapping", None)
+        self.logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.logit_cap = getattr(config, "final_logit_softcapping", None)
 
     def hidden_states(self, batch: Batch, attention: SegmentAttention) -> Tensor:
         output = self.decoder(
@@ -69,12 +69,16 @@ class CausalNetwork(Network):
         )
         return output.last_hidden_state.squeeze(0)
 
+    @property
+    def head(self) -> nn.Module:
+        return self.module.get_output_embeddings()
+
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.module.get_output_embeddings()(hidden)
-        if self._logit_scale != 1:
-            logits = logits * self._logit_scale
-        if self._logit_cap:
-            logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
+        logits = self.head(hidden)
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        if self.logit_cap:
+            logits = torch.tanh(logits / self.logit_cap) * self.logit_cap
         return logits
 
     def key_value_shapes(self) -> list[tuple[int, int]]:

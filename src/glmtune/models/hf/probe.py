@@ -1,6 +1,7 @@
 """Check at load time that our forward pass gives transformers' logits: alone, packed, forked and with a cache."""
 
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,15 +15,18 @@ from glmtune.core.example import Example, causal_example
 from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.hf.replay import Replay, probed_budget
 from glmtune.models.hf.support import Unsupported, declared_window
+from glmtune.models.loading.streamed import streamed_matrices
 from glmtune.models.network import ROUNDING
 from glmtune.ops.attention.kv_cache import KVCache
 from glmtune.ops.attention.segments import SegmentAttention
 from glmtune.ops.precision import in_float32, without_tf32
+from glmtune.weights.quantization.layers import PackedLinear
 
 _LENGTHS = (7, 13)
 _LONGEST_PROBED_WINDOW = 128
 # These keep the probe within the memory that the plan allows for loading, whatever the vocabulary's size.
 _LOGITS_AT_ONCE, _COLUMNS_COMPARED = 2**20, 2048
+_ROWS_FOR_A_STREAMED_HEAD = 24
 # Tied scores can make a few tokens choose other keys. A wrong indexer makes most of them.
 _MOST_OTHER_SELECTIONS = 0.25
 _ODD_HEAD = "logits that differ from ours, from a head that is more than its output embedding"
@@ -37,12 +41,56 @@ def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> No
     if any(isinstance(module, nn.Conv1d) for module in others):
         raise Unsupported("convolutions along the sequence, which would run from one example into the next")
     example, other = _examples(network, longest)
+    if not _lowest_layers_agree(network, dtype, example, other):
+        _compare(network, dtype, example, other)
+
+
+def _lowest_layers_agree(network: CausalNetwork, dtype: torch.dtype, example: Example, other: Example) -> bool:
+    """A shortcut for a streamed model, whose weights each of the probe's passes would read again.
+
+    One pass goes through all the layers, and the rest stop soon after the first layer of the last kind. Only the whole
+    probe refuses a model.
+    """
+    streamed = {matrix.layer for matrix in streamed_matrices(network).values()} - {None}
+    finite: list[bool] = []
+    if streamed:
+        with suppress(Unsupported, InputError, FloatingPointError, RuntimeError, IndexError, ValueError):
+            with network.decoder.register_forward_hook(lambda *call: finite.append(bool(call[2][0].isfinite().all()))):
+                windows = {call.layer: call.window for call in network.attention_calls}
+            kinds = [(windows.get(index), _kind(layer)) for index, layer in enumerate(network.layers)]
+            if all(finite) and (count := max(map(kinds.index, kinds)) + 2) < len(streamed):
+                with _only_lowest(network, count):
+                    _compare(network, dtype, example, other)
+                return True
+    return False
+
+
+def _kind(layer: nn.Module) -> list[object]:
+    """What two layers have in common if they run the same code: their modules' paths and switches."""
+    switches = (value for module in layer.modules() for value in vars(module).values() if isinstance(value, bool | str))
+    return [*(path for path, _ in layer.named_modules()), *switches]
+
+
+@contextmanager
+def _only_lowest(network: CausalNetwork, count: int) -> Iterator[None]:
+    lists = (module for module in network.module.modules() if isinstance(module, nn.ModuleList))
+    stack = next(each for each in lists if list(each) == list(network.layers))
+    del stack[count:]
+    try:
+        yield
+    finally:
+        stack.extend(network.layers[count:])
+
+
+def _compare(network: CausalNetwork, dtype: torch.dtype, example: Example, other: Example) -> None:
     replay = Replay(network)
     with replay.holding():
-        _compare(network, replay, dtype, example, other)
+        _compare_logits(network, replay, dtype, example, other)
 
 
-def _compare(network: CausalNetwork, replay: Replay, dtype: torch.dtype, example: Example, other: Example) -> None:
+def _compare_logits(
+    network: CausalNetwork, replay: Replay, dtype: torch.dtype, example: Example, other: Example
+) -> None:
     is_half = dtype != torch.float32
     # Stock attention holds its unscaled scores in the model's dtype. They can overflow where our kernels' do not.
     with in_float32(network.device) if is_half else nullcontext():
@@ -177,7 +225,8 @@ def _logits(
 
 
 def _sampled_logits(network: CausalNetwork, hidden: Tensor) -> Tensor:
-    rows = max(_LOGITS_AT_ONCE // network.config.vocab_size, 1)
+    is_streamed = isinstance(head := network.head, PackedLinear) and head.matrix.is_streamed  # Each call reads it.
+    rows = max(_LOGITS_AT_ONCE // network.config.vocab_size, _ROWS_FOR_A_STREAMED_HEAD if is_streamed else 1)
     return torch.cat([_sample(network.logits(chunk)) for chunk in hidden.split(rows)])
 
 

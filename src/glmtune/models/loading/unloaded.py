@@ -14,11 +14,12 @@ from glmtune.models.loading.placement import Placement
 from glmtune.models.network import Slot
 from glmtune.weights.files import read_tensors
 from glmtune.weights.joined import JoinedTensor
+from glmtune.weights.located import read_copy
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.codecs import Codec
 from glmtune.weights.quantization.layers import PackedExperts, PackedMatrix
 from glmtune.weights.quantization.small_floats import SmallFloats
-from glmtune.weights.quantization.tensor import packed_as
+from glmtune.weights.quantization.tensor import QuantizedTensor, packed_as
 from glmtune.weights.writing import DeferredTensor, write_tensors
 
 _PLAN = Plan(torch.device("cpu"), torch.float32, 1, 1)
@@ -40,7 +41,7 @@ class _OnDisk(Placement):
         if self._scratch:
             self.stored[weight] = _moved_to_disk(whole.deferred(), self._scratch)
         else:
-            self.joined[weight] = whole.deferred()
+            self.joined[weight] = _read_joined(whole)
 
 
 def unloaded_weights(family: Family, quantization: str | None, scratch: Path) -> dict[str, DeferredTensor]:
@@ -51,7 +52,7 @@ def unloaded_weights(family: Family, quantization: str | None, scratch: Path) ->
     stored, weights = on_disk.stored, {}
     for name, slot in _slots(family, quantization).items():
         place, owner = slots[name].tensor, slots[name].owner
-        weight = on_disk.joined.get(place) or DeferredTensor.of_mapped(stored[place])
+        weight = on_disk.joined.get(place) or _read_plainly(stored[place])
         is_rounded = isinstance(slot.owner, PackedMatrix) and not isinstance(slot.owner.codec, SmallFloats)
         if isinstance(owner, PackedMatrix):
             weight = _unpacked(stored[place], stored[owner.scales], owner)
@@ -68,6 +69,26 @@ def _slots(family: Family, quantization: str | None) -> dict[str, Slot]:
     set_dtypes(network, set(), torch.float32)
     pack_frozen_weights(network, _PLAN, quantization)
     return network.slots
+
+
+def _read_plainly(tensor: Tensor) -> DeferredTensor:
+    """Not through its mapping, so that a file which changes meanwhile gives an error with its name."""
+    if tensor.ndim not in (2, 3) or isinstance(tensor, QuantizedTensor):
+        return DeferredTensor.of_mapped(tensor)
+    if tensor.ndim == 3:
+        return DeferredTensor.of_matrices(tensor.shape, tensor.dtype, lambda index: read_copy(tensor[index]))
+    return DeferredTensor(tensor.shape, tensor.dtype, lambda: (read_copy(tensor[rows]) for rows in row_tiles(tensor)))
+
+
+def _read_joined(tensor: JoinedTensor) -> DeferredTensor:
+    if not tensor.is_stack or any(isinstance(part, QuantizedTensor) for part in tensor.parts):
+        return tensor.deferred()
+    each = len(tensor.parts) // tensor.shape[0]
+
+    def matrix(index: int) -> Tensor:
+        return torch.cat([read_copy(part) for part in tensor.parts[index * each : (index + 1) * each]])
+
+    return DeferredTensor.of_matrices(tensor.shape, tensor.dtype, matrix)
 
 
 def _moved_to_disk(tensor: DeferredTensor, scratch: Path) -> Tensor:

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from glmtune.ops import matmul
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.codecs import Codec, HalfPrecisionCodec, Packed
 from glmtune.weights.quantization.tensor import packed_as
 
 # In float32 on a CPU a tile should stay in the cache. Elsewhere, few large matmuls are faster and round less.
 _SMALL_TILE, _LARGE_TILE = 2**20, 2**26
+# But for many tokens the matmul outweighs the unpacking, and it is slow on a tile of few rows.
+_MANY_TOKENS, _ENOUGH_ROWS, _MEDIUM_TILE = 128, 512, 2**22
 
 
 class RowSource(ABC):
@@ -50,7 +53,8 @@ class PackedMatrix(nn.Module):
     def __init__(self, rows: int, columns: int, codec: Codec, dtype: torch.dtype, on_gpu: bool) -> None:
         super().__init__()
         self.shape, self.codec, self.dtype = torch.Size([rows, columns]), codec, dtype
-        self._tile_rows = max((_LARGE_TILE if on_gpu or dtype != torch.float32 else _SMALL_TILE) // columns, 1)
+        self._few_tokens_rows = max((_LARGE_TILE if on_gpu or dtype != torch.float32 else _SMALL_TILE) // columns, 1)
+        self._tile_rows = max(self._few_tokens_rows, min(_ENOUGH_ROWS, _MEDIUM_TILE // columns))
         for name, tensor in zip(("values", "scales"), codec.empty(rows, columns), strict=True):
             self.register_buffer(name, tensor)
 
@@ -93,9 +97,9 @@ class PackedMatrix(nn.Module):
         packed, places = self.source.lookup(ids)
         return functional.embedding(places, self._unpack(*packed))
 
-    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
+    def tiles(self, tokens: int = _MANY_TOKENS) -> Iterator[tuple[slice, Tensor]]:
         """Yield (rows, dequantized tile). The tiles share a buffer, so each is valid only until the next."""
-        height, buffer = self._tile_rows, None
+        height, buffer = self._tile_rows if tokens >= _MANY_TOKENS else self._few_tokens_rows, None
         spans = [slice(start, start + height) for start in range(0, self.shape[0], height)]
         packed = self.source.tiles(height) if self.source else ((self.values[s], self.scales[s]) for s in spans)
         for rows, (values, scales) in zip(spans, packed, strict=True):
@@ -108,14 +112,14 @@ class PackedMatrix(nn.Module):
     def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """Apply the matrix as a linear layer, without recording gradients."""
         output = input.new_empty(len(input), self.shape[0])
-        for rows, tile in self.tiles():
-            torch.mm(input, tile.T, out=output[:, rows])
+        for rows, tile in self.tiles(len(input)):
+            matmul.linear_into(output[:, rows], input, tile)
         return output if bias is None else output.add_(bias)
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
         total = gradient.new_empty(len(gradient), self.shape[1])
-        for rows, tile in self.tiles():
-            total.addmm_(gradient[:, rows], tile, beta=min(rows.start, 1))
+        for rows, tile in self.tiles(len(gradient)):
+            matmul.add_input_gradient(total, gradient[:, rows], tile, first=not rows.start)
         return total
 
     @property
