@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -17,7 +18,8 @@ from glmtune.core.system.sizes import show_size
 from glmtune.devices import allocator, cuda_checks, memory
 from glmtune.devices.out_of_memory import is_out_of_memory
 from glmtune.ops.precision import tf32_under_torchs_control
-from glmtune.planning.search import MemoryBudget
+from glmtune.planning.budget import MemoryBudget
+from glmtune.planning.disk import room_for_activations
 
 log = logging.getLogger(__name__)
 
@@ -76,9 +78,10 @@ def memory_budget(
         free = MemoryBudget(memory.gpu_room(device), "the GPU's free memory", host)
     else:
         free = MemoryBudget(host // processes, "this machine's free memory" + ", for each process" * (processes > 1))
+    free = replace(free, disk=room_for_activations())
     assert free.limit is not None
     if options.memory_limit and options.memory_limit <= free.limit:
-        return MemoryBudget(options.memory_limit, stated.source, free.host)
+        return replace(free, limit=options.memory_limit, source=stated.source)
     if options.memory_limit:
         log.info("Only %s is free, so the plan is for that, not for --memory-limit.", show_size(free.limit))
     return free

@@ -14,10 +14,13 @@ from glmtune.devices import allocator
 from glmtune.distributed.context import DistributedContext
 from glmtune.distributed.zero3 import deepspeed
 from glmtune.planning.advice import advise
-from glmtune.planning.costs import offload_cost
+from glmtune.planning.budget import MemoryBudget
+from glmtune.planning.costs import activations_cost, offload_cost, streaming_cost
+from glmtune.planning.disk import check_disk
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
-from glmtune.planning.search import MemoryBudget, choose, fastest_plans, leanest_plan
+from glmtune.planning.plans import fastest_plans, smallest_batches
+from glmtune.planning.search import choose
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,8 @@ class PlanSelection:
     room: MemoryBudget
     estimate: MemoryEstimate | None
     """None if the model's dry run fails."""
-    offload_cost: str | None = None
+    costs: tuple[str, ...] = ()
+    """What the user should know before waiting: the cost of streaming and of offloading."""
 
     def fastest_allocator(self) -> AbstractContextManager[None]:
         """The allocator's settings for training, once the weights are loaded."""
@@ -42,6 +46,13 @@ class PlanSelection:
             before_a_chunk = _MOST_WITH_A_CHUNK * peak.total - peak.chunk(self.plan)
             return allocator.reusing(int(min(_MOST_OF_THE_PREDICTION * peak.total, before_a_chunk)))
         if self.estimate and self.plan.device.type == "cpu":
+            return allocator.reusing_near_the_limit(self.estimate.peak_bytes, self.room.limit)
+        return nullcontext()
+
+    def allocator_for_decoding(self) -> AbstractContextManager[None]:
+        """Decoding allocates little, except that each matmul with a packed or streamed matrix takes a tile."""
+        plan = self.plan
+        if self.estimate and plan.device.type == "cpu" and (plan.streaming or plan.narrow_dtype):
             return allocator.reusing_near_the_limit(self.estimate.peak_bytes, self.room.limit)
         return nullcontext()
 
@@ -58,8 +69,8 @@ def fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext | 
     if found.estimate and found.room.limit:
         peak, limit = show_size(found.estimate.peak_bytes), show_size(found.room.limit)
         log.info("Plan: %s. Predicted peak %s, of %s.", found.plan.summary(), peak, limit)
-    if found.offload_cost:
-        log.warning("%s", found.offload_cost)
+    for cost in found.costs:
+        log.log(logging.INFO if options.stream_weights else logging.WARNING, "%s", cost)
     return found
 
 
@@ -83,8 +94,10 @@ def _choose(job: Job, options: PlanOptions, plans: list[Plan], room: MemoryBudge
         raise
     except Exception as error:  # A model's own code may need real values. The probe will judge whether it can run.
         log.warning("This model's memory cannot be predicted (%s), so it gets the smallest plan.", first_line(error))
-        return PlanSelection(leanest_plan(job, options, plans[0]), room, None)
+        return PlanSelection(smallest_batches(job, options, plans[0]), room, None)
     if not room.holds(estimate):
         advice = advise(estimator, estimate, options, room)
         raise InputError(advice.cause, advice.remedy_text())
-    return PlanSelection(estimate.plan, room, estimate, offload_cost(estimate, plans[0]))
+    check_disk(estimate)
+    costs = offload_cost(estimate, plans[0]), streaming_cost(estimator, estimate, plans[0]), activations_cost(estimate)
+    return PlanSelection(estimate.plan, room, estimate, tuple(filter(None, costs)))

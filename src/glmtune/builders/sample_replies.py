@@ -166,10 +166,11 @@ class ReplySampler(Callback):
 
 
 def _is_slow(setup: Setup, model: TunedModel, schedule: Schedule) -> bool:
-    """Whether generating is slow: each token gathers all of a sharded model, or reads a large one on a CPU."""
+    """Whether generating is slow: each token gathers all of a sharded model, or reads a large one slowly."""
     shape, plan = setup.family.architecture, model.plan
     is_large = 12 * shape.layers * shape.hidden_size**2 > _LARGE_ON_A_CPU
-    return plan.layout.shards_weights or (plan.device.type == "cpu" and is_large and schedule.total < _MAX_TOKENS)
+    reads_slowly = plan.device.type == "cpu" or plan.streaming is not None
+    return plan.layout.shards_weights or (reads_slowly and is_large and schedule.total < _MAX_TOKENS)
 
 
 def _abridged(text: str) -> str:

@@ -4,6 +4,8 @@ from typing import Any
 
 from glmtune.core.system.sizes import GIB, show_size
 
+_ON_DISK = {"checkpoints": "checkpoints and the result", "weight_cache": "cached weights", "activations": "activations"}
+
 
 def plan_text(answer: dict[str, Any]) -> str:
     limit = f" of {show_size(answer['limit_bytes'])}" if answer["limit_bytes"] else ""
@@ -11,6 +13,8 @@ def plan_text(answer: dict[str, Any]) -> str:
     plan = answer["plan"]
     if answer["fits"] and plan["layout"]["offload"]:
         verdict = "It fits, with offloading, which is slow."
+    if answer["fits"] and plan["streaming"]:
+        verdict = "It fits, with streamed weights."
     lines = [
         f"{verdict} Peak {show_size(answer['peak_bytes'])}{limit}, on {plan['device']} in {plan['dtype']}.".strip(),
         *([answer["margin"]] if answer["fits"] else []),  # Otherwise the cause has it.
@@ -19,8 +23,11 @@ def plan_text(answer: dict[str, Any]) -> str:
         *_table(answer["phases"]),
         "",
         f"Trainable weights {answer['trainable_parameters']:,}. "
-        f"Host memory {show_size(answer['host_bytes'])}. Disk {show_size(answer['disk_bytes'])}.",
+        f"Host memory {show_size(answer['host_bytes'])}. {_disk(answer)}",
     ]
+    if len(answer["streaming"]) > 1:
+        lines += ["", "`train` streams from host memory if the machine has room, and otherwise from files:"]
+        lines += [f"  {way['summary']}" for way in answer["streaming"]]
     if answer["costs"]:
         lines += ["", "What this plan costs:", *(f"  {cost}" for cost in answer["costs"])]
     if answer["without_offload"]:
@@ -28,6 +35,13 @@ def plan_text(answer: dict[str, Any]) -> str:
     if answer["cause"]:
         lines += ["", answer["cause"], "Each of these would fit, with this peak:", *_listed(answer["remedies"])]
     return "\n".join(lines + answer["notes"])
+
+
+def _disk(answer: dict[str, Any]) -> str:
+    parts = [f"{show_size(size)} of {_ON_DISK[name]}" for name, size in answer["disk"].items() if size]
+    listed = f" ({', '.join(parts)})" if len(parts) > 1 else ""
+    own = f"beside the model's own files of about {show_size(answer['model_bytes'])}"
+    return f"Disk {show_size(answer['disk_bytes'])}{listed}, {own}."
 
 
 def _listed(remedies: list[dict[str, Any]]) -> list[str]:

@@ -39,7 +39,8 @@ class Chat:
                 texts = (options.prompt, setup.system or "", setup.prompt_prefix or "")
                 length = min(len("".join(texts).encode()) + _TEMPLATE_TOKENS, length)
             generation = Generation(prompt_shape(setup, length), options.max_new_tokens, options.num_beams)
-            self._model = setup.load(fit(setup.job(generation=generation), options, options.dtype).plan)
+            self._fitted = fit(setup.job(generation=generation), options, options.dtype)
+            self._model = setup.load(self._fitted.plan)
         self._detokenizer = IncrementalDetokenizer(setup.template)
         self.history: list[Message] = []
 
@@ -54,7 +55,7 @@ class Chat:
         stream = Stream(self._detokenizer, prompt, options, setup.position_limit, len(self.history))
         generator = Generator(self._model)
         generator.add(stream)
-        with managing_memory(options, _LESS_MEMORY), self._model.evaluating():
+        with managing_memory(options, _LESS_MEMORY), self._fitted.allocator_for_decoding(), self._model.evaluating():
             while generator.running:
                 generator.step()
                 if show:

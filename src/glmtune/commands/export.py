@@ -33,6 +33,8 @@ _LESS_MEMORY = "Free some memory, or use --device cpu."
 
 
 def run(options: ExportOptions) -> dict[str, Any]:
+    if options.stream_weights is False:
+        raise InputError("--no-stream-weights: export always reads each weight as it needs it.", "Leave it out.")
     options = _with_training_quantization(options)
     model = ModelSetup(options)
     family, adapter = model.family, model.adapter

@@ -1,7 +1,7 @@
 """`glmtune plan`: predict a training job's memory and disk space."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,19 @@ from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import DecodingOptions, PlanCommandOptions, TrainOptions
 from glmtune.core.errors import GlmtuneError, InputError, first_line
+from glmtune.core.plan import Plan
+from glmtune.core.system.sizes import show_size
 from glmtune.devices import allocator
 from glmtune.planning.advice import advise
-from glmtune.planning.costs import time_costs, without_offload
-from glmtune.planning.disk import disk_bytes, free_disk_bytes
-from glmtune.planning.estimator.estimate import MemoryEstimator
+from glmtune.planning.budget import explain_margin, usable_bytes
+from glmtune.planning.costs import SOURCES, show_slowdown, slowdown, time_costs, without_offload
+from glmtune.planning.disk import check_disk, disk_parts
+from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.estimator.matrices import stored_bytes
 from glmtune.planning.job import Generation, Job
-from glmtune.planning.search import choose, explain_margin, fastest_plans, usable_bytes
+from glmtune.planning.plans import fastest_plans
+from glmtune.planning.search import choose
+from glmtune.planning.timing import step_time
 from glmtune.planning.workload import assumed_steps, longest, steps_of, steps_of_scoring
 from glmtune.training.schedule import Schedule
 
@@ -80,9 +86,12 @@ def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: li
     reply = estimator.generating(plan, Generation(prompt.cut_to(max(prompt.tokens - new_tokens, 2)), new_tokens))
     phases = {name: phase for name, phase in estimate.phases.items() if name != "save"}
     phases |= {"generate": reply, "save": estimate.phases["save"]}
-    disk = disk_bytes(estimate, schedule)
-    if options.output and disk > free_disk_bytes(Path(options.output)):
-        notes.append(f"The disk under {options.output} is too full for the checkpoints, so `train` would refuse.")
+    disk = disk_parts(estimate, schedule)
+    if options.output:
+        try:
+            check_disk(estimate, schedule, Path(options.output))
+        except InputError as error:
+            notes.append(f"On this machine `train` would refuse, because a disk is too full. {first_line(error)}")
     if device.type == "cuda":
         notes.append("GPU figures are estimates: they have never been checked on a GPU.")
     if room.limit is None:
@@ -95,13 +104,40 @@ def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: li
         "margin": explain_margin(room.limit, device) if room.limit else None,
         "phases": {name: phase.as_json() for name, phase in phases.items()},
         "host_bytes": estimate.host_bytes,
-        "disk_bytes": disk,
+        "disk_bytes": sum(disk.values()),
+        "disk": disk,
+        "model_bytes": stored_bytes(estimator.dry_run(plan).model.network, job.family.architecture),
+        "streaming": _streaming_ways(estimator, estimate, fastest[0], schedule) if fits else [],
         "trainable_parameters": estimate.trainable_parameters,
         "plan": plan.as_json() | {"summary": plan.summary()},
         "estimate": device.type == "cuda",
         "cause": advice.cause if advice else None,
         "remedies": [asdict(remedy) for remedy in advice.remedies] if advice else [],
-        "costs": time_costs(job, estimate, fastest[0]) if fits else [],
+        "costs": time_costs(estimator, estimate, fastest[0]) if fits else [],
         "without_offload": [asdict(remedy) for remedy in on_device],
         "notes": notes,
     }
+
+
+def _streaming_ways(
+    estimator: MemoryEstimator, chosen: MemoryEstimate, fastest: Plan, schedule: Schedule
+) -> list[dict[str, Any]]:
+    """What each source of the streamed weights takes. Beside a GPU, `train` chooses by the host's free memory."""
+    if not (streaming := chosen.plan.streaming):
+        return []
+    ways = []
+    for source in SOURCES if chosen.plan.device.type == "cuda" else [streaming.source]:
+        estimate = estimator(replace(chosen.plan, streaming=replace(streaming, source=source)))
+        disk, times = sum(disk_parts(estimate, schedule).values()), slowdown(estimator, estimate, fastest)
+        needs = f"host memory {show_size(estimate.host_bytes)}, disk {show_size(disk)}"
+        ways.append(
+            {
+                "source": source,
+                "host_bytes": estimate.host_bytes,
+                "disk_bytes": disk,
+                "read_bytes": step_time(estimator, estimate).fetched_bytes,
+                "slowdown": [round(each, 2) for each in times],
+                "summary": f"from {SOURCES[source]}: {needs}; a step takes {show_slowdown(*times)}",
+            }
+        )
+    return ways

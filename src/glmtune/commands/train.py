@@ -31,9 +31,9 @@ from glmtune.methods.registry import make_method
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.registry import open_family
 from glmtune.objectives.cross_entropy import CrossEntropy
+from glmtune.planning.budget import MemoryBudget
 from glmtune.planning.disk import check_disk
 from glmtune.planning.estimator.estimate import MemoryEstimate
-from glmtune.planning.search import MemoryBudget
 from glmtune.planning.workload import steps_of, steps_of_scoring
 from glmtune.training.batch_source import DatasetBatches
 from glmtune.training.checkpoint.record import check_ranks_match, check_same_recipe, make_record
@@ -167,7 +167,10 @@ def _train(options: TrainOptions, folder: RunFolder, world: DistributedContext) 
 
 
 def _is_worth_a_trial(estimate: MemoryEstimate, room: MemoryBudget) -> bool:
-    return estimate.plan.device.type == "cuda" or estimate.peak_bytes > _SHARE_WORTH_A_TRIAL * (room.limit or 0)
+    if estimate.plan.device.type == "cuda":
+        return True
+    # With streaming it would read the whole model twice.
+    return not estimate.plan.streaming and estimate.peak_bytes > _SHARE_WORTH_A_TRIAL * (room.limit or 0)
 
 
 def _checkpoint_to_resume(

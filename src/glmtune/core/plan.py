@@ -19,6 +19,7 @@ EVALUATION_PASS_TOKENS = 4096
 
 Tier = Literal["host", "disk"]
 """Where tensors wait outside the device: in host memory beside a GPU, or in files."""
+_PLACES = {"host": "host memory", "disk": "disk"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Streaming:
     source: Tier = "disk"
     whole_layers: bool = True
     """Whether a layer is fetched whole and ahead of its turn. Otherwise each matmul reads its own tiles."""
+
+    def summary(self) -> str:
+        what = f"{self.layers} layer{'s' * (self.layers > 1)}" + " and the embeddings" * self.embeddings
+        return f"{what} streamed from {_PLACES[self.source]}" + " in tiles" * (not self.whole_layers)
 
 
 @dataclass(frozen=True)
@@ -79,4 +84,14 @@ class Plan:
         ]
         if self.narrow_dtype:
             parts.append(f"frozen weights kept in {self.as_json()['narrow_dtype']}")
+        if self.feed_forward_tokens:
+            parts.append(f"feed-forward blocks in tiles of {self.feed_forward_tokens} tokens")
+        if self.offloaded_activations:
+            parts.append(f"activations offloaded to {_PLACES[self.offloaded_activations]}")
+        if self.streaming:
+            parts.append(self.streaming.summary())
+        if self.streaming and self.pass_tokens:
+            parts.append(
+                "fetched for each " + ("micro-batch" if self.pass_tokens == 1 else f"{self.pass_tokens} tokens")
+            )
         return ", ".join(filter(None, [self.layout.summary(), *parts]))

@@ -7,13 +7,15 @@ from importlib.util import find_spec
 
 import torch
 
-from glmtune.core.config.options import PlanOptions
+from glmtune.core.config.options import PlanOptions, flag
 from glmtune.core.errors import InputError
 from glmtune.core.plan import Plan
 from glmtune.core.system.sizes import MIB, show_size
+from glmtune.planning.budget import MemoryBudget, explain_margin, limit_for
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
-from glmtune.planning.search import MemoryBudget, explain_margin, fastest_plans, leanest_plan, limit_for
+from glmtune.planning.plans import fastest_plans, leanest_plan
+from glmtune.planning.search import fits_on_device
 from glmtune.planning.workload import Steps, longest
 
 _SHORTEST_SUGGESTED = 64
@@ -39,18 +41,14 @@ def advise(estimator: MemoryEstimator, leanest: MemoryEstimate, options: PlanOpt
     job, plan = estimator.job, leanest.plan
     remedies: list[Remedy] = []
     shorter = _shorter(estimator, plan, room)
-    fixed = ("micro_batch_tokens", "loss_chunk_tokens", "recompute")
-    free = options.model_copy(update={name: None for name in fixed if hasattr(options, name)})
-    for flags, changed, dtype in _changes(job, plan, options):
+    for flags, changed, dtype, unset in _changes(job, plan, options):
         if " --" in flags and any(remedy.flags in flags for remedy in remedies):
             continue  # One of the two is enough.
-        if changed.training:
-            changed = replace(changed, training=changed.training.model_copy(update={"recompute": None}))
+        other = estimator.on_other_data(changed) if unset else MemoryEstimator(changed)
         with suppress(InputError):  # This model cannot have that change.
-            other = estimator if changed == job and dtype == plan.dtype else MemoryEstimator(changed)
-            plans = (leanest_plan(changed, free, each) for each in fastest_plans(changed, free, plan.device, dtype))
-            if fitting := next(filter(room.holds, map(other, plans)), None):
+            if fitting := _any_fit(other, options.model_copy(update=dict.fromkeys(unset)), plan.device, dtype, room):
                 cost = ", with offloading, which is slow" * fitting.plan.layout.offload
+                cost += ", with streamed weights" * bool(fitting.plan.streaming and not options.stream_weights)
                 remedies.append(Remedy(flags + cost, fitting.peak_bytes))
     if shorter:
         remedies.insert(0, shorter)
@@ -58,6 +56,22 @@ def advise(estimator: MemoryEstimator, leanest: MemoryEstimate, options: PlanOpt
     if room.limit and limit_for(leanest) > room.limit:
         remedies.append(Remedy(f"--memory-limit {needed}MiB, where there is that much", leanest.peak_bytes))
     return Advice(_cause(job, leanest, room, blames_length=shorter is not None), remedies)
+
+
+def _any_fit(
+    estimator: MemoryEstimator, options: PlanOptions, device: torch.device, dtype: torch.dtype, room: MemoryBudget
+) -> MemoryEstimate | None:
+    """The smallest plan of the first layout that fits. It streams only if it has to."""
+
+    def fits(plan: Plan) -> bool:
+        return fits_on_device(estimator, plan, room) and room.holds(estimator(plan))
+
+    job = estimator.job
+    leanest = (leanest_plan(job, options, plan) for plan in fastest_plans(job, options, device, dtype))
+    if not (plan := next(filter(fits, leanest), None)):
+        return None
+    resident = replace(plan, streaming=None, pass_tokens=None)
+    return estimator(resident if not options.stream_weights and fits(resident) else plan)
 
 
 def _cause(job: Job, estimate: MemoryEstimate, room: MemoryBudget, blames_length: bool) -> str:
@@ -81,8 +95,7 @@ def _cause(job: Job, estimate: MemoryEstimate, room: MemoryBudget, blames_length
 def _shorter(estimator: MemoryEstimator, plan: Plan, room: MemoryBudget) -> Remedy | None:
     """Suggest the largest --max-length that fits, among powers of two."""
     job = estimator.job
-    prompts = [[job.generation.prompt]] if job.generation else []
-    length = 2 ** (longest(job.steps + job.scoring + prompts).tokens - 1).bit_length() // 2
+    length = 2 ** (job.longest_tokens - 1).bit_length() // 2
 
     def cut(steps: Steps, tokens: int) -> Steps:
         return [[shape.cut_to(tokens) for shape in step] for step in steps]
@@ -99,14 +112,25 @@ def _shorter(estimator: MemoryEstimator, plan: Plan, room: MemoryBudget) -> Reme
     return Remedy(f"--max-length {length}", estimate.peak_bytes)
 
 
-def _changes(job: Job, plan: Plan, options: PlanOptions) -> Iterator[tuple[str, Job, torch.dtype]]:
+def _changes(job: Job, plan: Plan, options: PlanOptions) -> Iterator[tuple[str, Job, torch.dtype, list[str]]]:
+    """Each change's flags, job and dtype, and the options that it leaves out."""
     training = job.training
-    fixed = [
-        f"--{name}" for name in ("micro-batch-tokens", "loss-chunk-tokens") if getattr(options, name.replace("-", "_"))
-    ]
-    fixed += ["--no-recompute"] if training and training.recompute is False else []
+    fixed = {name: flag(name) for name in ("micro_batch_tokens", "loss_chunk_tokens") if getattr(options, name)}
+    if training and training.recompute is False:
+        fixed["recompute"] = "--no-recompute"
+    if options.stream_weights is False and job.frozen_layers:
+        fixed["stream_weights"] = "--no-stream-weights"
+    if training and training.offload is False and plan.layout.processes == 1:
+        fixed["offload"] = "--no-offload"
     if fixed:
-        yield f"leaving out {', '.join(fixed)}", job, plan.dtype
+        free = _with(job, **dict.fromkeys(fixed)) if training else job
+        yield f"leaving out {', '.join(fixed.values())}", free, plan.dtype, list(fixed)
+    for flags, changed, dtype in _other_changes(job, plan):
+        yield flags, changed, dtype, []
+
+
+def _other_changes(job: Job, plan: Plan) -> Iterator[tuple[str, Job, torch.dtype]]:
+    training = job.training
     if plan.dtype == torch.float32 and (plan.device.type == "cuda" or not job.quantization):
         yield "--dtype bfloat16", job, torch.bfloat16
     prefix = ""

@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 from glmtune.core.config.options import PlanOptions
-from glmtune.core.plan import Plan
+from glmtune.core.plan import Plan, Tier
 from glmtune.core.system.sizes import show_size
+from glmtune.planning import timing
 from glmtune.planning.advice import Remedy, advise
+from glmtune.planning.budget import MemoryBudget
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
-from glmtune.planning.job import Job
-from glmtune.planning.search import MemoryBudget, leanest_plan
+from glmtune.planning.plans import leanest_plan
+
+SOURCES: dict[Tier, str] = {"host": "host memory", "disk": "files"}
 
 
 def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
@@ -25,16 +28,61 @@ def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
     )
 
 
-def time_costs(job: Job, estimate: MemoryEstimate, fastest: Plan) -> list[str]:
+def slowdown(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan) -> tuple[float, float]:
+    """The plan's time over that with memory to spare: if fetching overlaps computing, and if it does not."""
+    unlimited = replace(fastest, layout=estimate.plan.layout, streaming=None)
+    time, free = timing.step_time(estimator, estimate), timing.computing_seconds(estimator, unlimited)
+    return max(time.least / free, 1), max(time.most / free, 1)
+
+
+def show_slowdown(least: float, most: float) -> str:
+    low, high = (f"{each:.1f}" if each < 10 else f"{each:.0f}" for each in (least, most))
+    return f"about {low} times as long" if low == high else f"{low} to {high} times as long"
+
+
+def streaming_cost(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan) -> str | None:
+    """Say what streaming reads, how much longer the job takes, and what that figure rests on."""
+    job, plan = estimator.job, estimate.plan
+    if not plan.streaming:
+        return None
+    source, fetched = SOURCES[plan.streaming.source], timing.step_time(estimator, estimate).fetched_bytes
+    if job.training:
+        reads = f"{show_size(fetched)} from {source} in each step" + " of each process" * (plan.layout.processes > 1)
+    elif job.generation:
+        reads = f"{show_size(timing.token_bytes(estimator, estimate))} from {source} for each token of a reply"
+    else:
+        reads = f"{show_size(fetched)} from {source}"
+    rate = timing.BYTES_A_SECOND[plan.streaming.source] / 1e9
+    return (
+        f"Streaming reads about {reads}. With all of this plan's savings, expect {'a step' if job.training else 'it'} "
+        f"to take {show_slowdown(*slowdown(estimator, estimate, fastest))} as with memory to spare. That is "
+        f"calculated, not measured: it assumes {rate:g} GB/s from {source} and {timing.flops(plan) / 1e12:g} TFLOP/s."
+    )
+
+
+def activations_cost(estimate: MemoryEstimate) -> str | None:
+    if not (tier := estimate.plan.offloaded_activations):
+        return None
+    place = "host memory" if tier == "host" else "a temporary file"
+    return f"Up to {show_size(estimate.offloaded_bytes)} of activations go to {place} and back in each pass."
+
+
+def time_costs(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan) -> list[str]:
     """Describe each memory saving that the limit forces, the slowest first."""
-    plan, layers = estimate.plan, job.family.architecture.layers
-    costs = [cost] if (cost := offload_cost(estimate, fastest)) else []
+    plan, layers = estimate.plan, estimator.job.family.architecture.layers
+    costs = list(filter(None, [offload_cost(estimate, fastest), streaming_cost(estimator, estimate, fastest)]))
     if plan.layout.shards_weights and not fastest.layout.shards_weights and plan.layout.replicas > 1:
         costs.append("The weights are sharded, so every micro-batch waits to gather each layer from the other devices.")
     if plan.checkpointed_layers > fastest.checkpointed_layers:
         costs.append(
             f"Gradient checkpointing runs the forward pass twice in {plan.checkpointed_layers} of the {layers} layers, "
             "which adds a third to a half to their arithmetic."
+        )
+    if cost := activations_cost(estimate):
+        costs.append(cost)
+    if plan.feed_forward_tokens:
+        costs.append(
+            f"Feed-forward blocks run {plan.feed_forward_tokens} tokens at a time, and again in the backward pass."
         )
     if plan.narrow_dtype and not fastest.narrow_dtype:
         costs.append("Frozen weights stay in 16 bits, and are upcast for every matmul.")

@@ -1,13 +1,14 @@
 """The inputs of a memory estimate, apart from the plan."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from glmtune.core.config.options import MethodOptions, TrainOptions
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.registry import make_method
 from glmtune.models.family import Family
-from glmtune.planning.workload import ExampleSize, Steps
+from glmtune.planning.workload import ExampleSize, Steps, longest
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,17 @@ class Job:
     scoring: Steps = field(default_factory=list)
     generation: Generation | None = None
     local_processes: int = 1
+
+    @property
+    def frozen_layers(self) -> int:
+        """How many of the lowest layers keep their own weights, and so can be streamed."""
+        if self.training and self.training.method in ("full", "freeze"):
+            return (self.training.method == "freeze" and self.training.freeze_layers) or 0
+        return self.family.architecture.layers
+
+    @cached_property
+    def longest_tokens(self) -> int:
+        return longest(self.steps + self.scoring + ([[self.generation.prompt]] if self.generation else [])).tokens
 
     def method(self) -> Method:
         if self.training:

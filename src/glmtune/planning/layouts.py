@@ -11,6 +11,7 @@ def layouts_for(options: Options, quantization: str | None, on_gpu: bool) -> lis
     """The allowed layouts, fastest first."""
     if not isinstance(options, EngineOptions):
         return [ParallelLayout()]
+    _check_something_is_frozen(options)
     wanted = list(_wanted(options, on_gpu))
     obstacles = [_obstacle(layout, quantization, options) for layout in wanted]
     if all(obstacles):
@@ -21,6 +22,17 @@ def layouts_for(options: Options, quantization: str | None, on_gpu: bool) -> lis
 def check_engine_options(options: EngineOptions, quantization: str | None) -> None:
     """Refuse an impossible layout before any rank starts."""
     layouts_for(options, quantization, on_gpu=False)
+
+
+def _check_something_is_frozen(options: Options) -> None:
+    if not (isinstance(options, TrainOptions) and options.stream_weights):
+        return
+    if options.method == "full" or (options.method == "freeze" and options.freeze_layers == 0):
+        given = "--method full" if options.method == "full" else "--freeze-layers 0"
+        raise InputError(
+            f"--stream-weights: only frozen layers can be streamed, and {given} trains them all.",
+            "Leave it out, or use --method lora. Beside a GPU, --offload keeps trained weights in host memory.",
+        )
 
 
 def _wanted(options: EngineOptions, on_gpu: bool) -> Iterator[ParallelLayout]:
@@ -47,6 +59,11 @@ def _obstacle(layout: ParallelLayout, quantization: str | None, options: EngineO
         return "the two cannot be combined.\nUse --engine fsdp with --tensor-parallel."
     if layout.offload and layout.engine != "fsdp" and not layout.zero_stage:
         return "it shards nothing, so it cannot offload.\nUse --engine fsdp, or DeepSpeed from stage 1."
+    if getattr(options, "stream_weights", None) and layout.in_lockstep:
+        return (
+            "--stream-weights needs each process to run whole layers at its own pace.\n"
+            "Leave it out, or use --engine ddp without --tensor-parallel and --offload."
+        )
     if quantization and not layout.holds_whole_layers:
         remedy = "Use --engine ddp or ZeRO up to 2, or full precision, which glmtune export writes from a release."
         return f"weights in {quantization} cannot be sharded.\n{remedy}"

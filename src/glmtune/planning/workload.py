@@ -12,7 +12,7 @@ from glmtune.data.dataset import Examples, Samples
 from glmtune.training.schedule import Schedule
 
 _PREFIX_COPY_COST = 0.15
-_MOST_EXAMPLES_WALKED = 50_000
+_MOST_EXAMPLES_WALKED, _STEPS_AVERAGED = 50_000, 200
 _MOST_SAMPLES_WALKED, _MOST_SAMPLE_TOKENS_WALKED = 2048, 2**19
 
 
@@ -89,6 +89,18 @@ class MicroBatch:
 Steps = list[list[ExampleSize]]
 
 
+@dataclass(frozen=True)
+class StepWork:
+    """The means over some steps."""
+
+    tokens: float
+    targets: float
+    attended_pairs: float
+    micro_batches: float
+    passes: float
+    """How often the step goes through the layers. With streaming, several micro-batches go together."""
+
+
 def steps_of(examples: Sequence[Example], schedule: Schedule) -> Steps:
     """The shapes of a short run's steps, or of a long run's first ones and its longest examples."""
     size = schedule.options.batch_size
@@ -123,6 +135,39 @@ def assumed_steps(max_length: int, batch_size: int, bidirectional: bool) -> Step
 
 def heaviest(steps: Steps, budget: int, weight: Callable[[MicroBatch], float]) -> MicroBatch:
     return max(_micro_batches(steps, budget), key=weight)
+
+
+def passes(step: list[ExampleSize], budget: int, most_tokens: int | None) -> Iterator[list[MicroBatch]]:
+    """Group a step's micro-batches as the engine does, for one fetch of streamed weights."""
+    together: list[MicroBatch] = []
+    tokens = 0
+    for batch in _micro_batches([step], budget):
+        if together and most_tokens and tokens + batch.tokens > most_tokens:
+            yield together
+            together, tokens = [], 0
+        together.append(batch)
+        tokens += batch.tokens
+    if together:
+        yield together
+
+
+def fullest_pass(steps: Steps, budget: int, most_tokens: int | None) -> tuple[int, int]:
+    """The most tokens in a pass, and the most targets."""
+    sizes = [
+        (sum(batch.tokens for batch in each), sum(batch.targets for batch in each))
+        for step in steps
+        for each in passes(step, budget, most_tokens)
+    ]
+    return max(tokens for tokens, _ in sizes), max(targets for _, targets in sizes)
+
+
+def mean_work(steps: Steps, budget: int, most_tokens: int | None) -> StepWork:
+    steps = steps[:_STEPS_AVERAGED]
+    grouped = [each for step in steps for each in passes(step, budget, most_tokens)]
+    batches = [batch for each in grouped for batch in each]
+    pairs = sum(shape.tokens**2 / 2 for step in steps for shape in step)
+    totals = sum(b.tokens for b in batches), sum(b.targets for b in batches), pairs, len(batches), len(grouped)
+    return StepWork(*(total / max(len(steps), 1) for total in totals))
 
 
 def longest(steps: Steps) -> ExampleSize:

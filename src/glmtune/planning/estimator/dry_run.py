@@ -1,7 +1,8 @@
 """Run the real step on tensors that have shapes and no memory, so that the prediction cannot drift from the code."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from glmtune.compat.torch import FakeTensorMode, unset_fake_temporarily
+from glmtune.core.batch import Batch
 from glmtune.core.parallel_layout import ParallelLayout
 from glmtune.core.plan import Plan
 from glmtune.distributed.tensor_parallel import key_value_parts, split_layers
@@ -20,7 +22,8 @@ from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.placement import Placement
 from glmtune.models.loading.weight_store import FakeWeights
 from glmtune.models.network import Network
-from glmtune.planning.estimator.layer_stubs import layer_stubs, reusing_outputs, stub_packed_matmuls
+from glmtune.planning.estimator.layer_stubs import layer_stubs, reusing_outputs, stub_packed_matmuls, traced_layers
+from glmtune.planning.estimator.matrices import bytes_if_resident
 from glmtune.planning.estimator.memory_tracker import PARTS, MemoryTracker
 from glmtune.planning.job import Job
 from glmtune.planning.workload import MicroBatch
@@ -32,15 +35,31 @@ Timeline = NDArray[np.int64]
 """[moments, parts]: the bytes of each of `PARTS`."""
 
 
+@dataclass(frozen=True)
+class Trace:
+    """One micro-batch's memory, in bytes."""
+
+    timeline: Timeline
+    kept: int
+    """What its forward pass leaves on the device for the backward pass."""
+    offloaded: int
+
+
 class DryRun:
-    """Traces a job's steps on fake tensors. They are always on the CPU: a CPU build of torch cannot fake CUDA ones."""
+    """Traces a job's steps on fake tensors. They are always on the CPU: a CPU build of torch cannot fake CUDA ones.
+
+    With streaming, every frozen layer is streamed, so that one dry run serves for any number of them.
+    """
 
     def __init__(self, job: Job, plan: Plan) -> None:
         self._job, self._on_gpu = job, plan.device.type == "cuda"
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._trainings: dict[tuple[Plan, MicroBatch, bool], Trace] = {}
         self._scorings: dict[tuple[Plan, MicroBatch], Timeline] = {}
         # Attention dropout makes only the CPU's kernel quadratic.
         dropout = bool(job.training and job.training.model_dropout and not self._on_gpu)
+        self._streaming = plan.streaming and replace(plan.streaming, layers=job.frozen_layers, source="disk")
+        plan = replace(plan, streaming=self._streaming)
         with torch.random.fork_rng(devices=[]):
             self.model = model = TunedModel(job.family, job.method(), plan, job.quantization, dropout, _placement(plan))
         self.unstreamed_bytes = job.family.unstreamed_bytes(model.network.slots.keys())
@@ -50,7 +69,8 @@ class DryRun:
             model.load(FakeWeights())
         self.trainable = model.trainable if job.training else {}
         whole += model.modules.get_submodule("prefix").parameters() if model.prefix_length else []
-        self.whole_weight_bytes = sum(tensor.nbytes for tensor in whole)
+        self.streamed_bytes = bytes_if_resident(model.network, plan)
+        self.whole_weight_bytes = sum(tensor.nbytes for tensor in whole) + self.streamed_bytes.total()
         self.whole_trained = [tensor for tensor in whole if tensor.requires_grad and job.training]
         self.weight_bytes = sum(tensor.nbytes for tensor in model.tensors)
         embeddings |= model.embeddings
@@ -69,6 +89,29 @@ class DryRun:
             return sum(groups * size for groups, size in self.model.network.key_value_shapes())
 
     def training(self, plan: Plan, batch: MicroBatch, every_layer: bool = False) -> Timeline:
+        return self.trace(plan, batch, every_layer).timeline
+
+    def trace(self, plan: Plan, batch: MicroBatch, every_layer: bool = False) -> Trace:
+        plan = replace(self._as_traced(plan, batch), generation_batch_size=1)
+        if (plan, batch, every_layer) not in self._trainings:
+            self._trainings[plan, batch, every_layer] = self._trace_training(plan, batch, every_layer)
+        return self._trainings[plan, batch, every_layer]
+
+    def _as_traced(self, plan: Plan, batch: MicroBatch) -> Plan:
+        """The plan without what makes no difference to one micro-batch, so that equal traces are made once."""
+        tile = plan.feed_forward_tokens
+        return replace(
+            plan,
+            micro_batch_tokens=batch.tokens,
+            loss_chunk_tokens=min(plan.loss_chunk_tokens, max(batch.targets, 1)),
+            layout=ParallelLayout(),
+            streaming=self._streaming,
+            offloaded_activations=plan.offloaded_activations and "disk",
+            pass_tokens=None,
+            feed_forward_tokens=tile if tile and tile < batch.tokens else None,
+        )
+
+    def _trace_training(self, plan: Plan, batch: MicroBatch, every_layer: bool) -> Trace:
         assert self._job.training
         smoothing = self._job.training.label_smoothing
 
@@ -79,40 +122,54 @@ class DryRun:
                 weight.grad = torch.empty_like(weight)
             accumulate_gradients(self.model, short.blank_examples(), smoothing=smoothing)
 
-        timeline = self._traced(work, replace(plan, micro_batch_tokens=batch.tokens), every_layer)
+        trace = self._traced(work, plan, every_layer)
         # Each target has its hidden state, that state's gradient, and a copy where the chunks' gradients are joined.
-        timeline[:, PARTS.index("activations")] += 3 * (batch.targets - short.targets) * self._state_bytes(plan)
-        return timeline
+        trace.timeline[:, PARTS.index("activations")] += 3 * (batch.targets - short.targets) * self.state_bytes
+        return replace(trace, kept=max(trace.kept - short.targets * self.state_bytes, 0))
 
     def scoring(self, plan: Plan, batch: MicroBatch) -> Timeline:
-        plan = replace(plan, micro_batch_tokens=batch.tokens, checkpointed_layers=0, layout=ParallelLayout())
+        plan = replace(self._as_traced(plan, batch), checkpointed_layers=0, offloaded_activations=None)
         if (plan, batch) not in self._scorings:
             short = batch.with_targets(_CHUNKS_TRACED * plan.loss_chunk_tokens)
-            timeline = self._traced(partial(summed_loss, self.model, [short.blank_examples()]), plan, False)
+            timeline = self._traced(partial(summed_loss, self.model, [short.blank_examples()]), plan, False).timeline
             scoring = timeline[:, PARTS.index("loss")] > 0
-            timeline[scoring, PARTS.index("activations")] += (batch.targets - short.targets) * self._state_bytes(plan)
+            timeline[scoring, PARTS.index("activations")] += (batch.targets - short.targets) * self.state_bytes
             self._scorings[plan, batch] = timeline
         return self._scorings[plan, batch]
 
-    def _state_bytes(self, plan: Plan) -> int:
-        return self._job.family.architecture.hidden_size * plan.dtype.itemsize
+    @property
+    def state_bytes(self) -> int:
+        """One token's hidden state."""
+        return self._job.family.architecture.hidden_size * self.model.plan.dtype.itemsize
 
-    def _traced(self, work: Callable[[], object], plan: Plan, every_layer: bool) -> Timeline:
+    def _traced(self, work: Callable[[], object], plan: Plan, every_layer: bool) -> Trace:
         self.model.plan = plan
         tracker = MemoryTracker(self._job.family.architecture.vocab_size, self.model.tensors)
-        with self._mode, tracker:
-            if every_layer:
-                work()
-            else:
-                with layer_stubs(self.model, tracker):
-                    work()
+        kept = 0
+
+        def target_states(batch: Batch) -> torch.Tensor:
+            nonlocal kept
+            before, states = tracker.live, TunedModel.target_states(self.model, batch)
+            kept = tracker.live - before
+            return states
+
+        vars(self.model)["target_states"] = target_states
+        with self._mode, tracker, nullcontext() if every_layer else layer_stubs(self.model, tracker):
+            work()
         for weight in self.trainable.values():
             if weight.grad is not None:
                 tracker.mark_gradient(weight.grad)
         timeline = tracker.timeline()
         for weight in self.trainable.values():
             weight.grad = None
-        return timeline
+        sent = self.model.network.offloaded_bytes if plan.offloaded_activations else {}
+        return Trace(
+            timeline,
+            kept,
+            sum(
+                sent.get(index if every_layer else traced, 0) for index, traced in enumerate(traced_layers(self.model))
+            ),
+        )
 
 
 class _SplitOnly(Placement):

@@ -1,19 +1,22 @@
 """Estimate the peak memory of each phase of a job under a plan."""
 
 from dataclasses import asdict, astuple, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
-from glmtune.core.plan import Plan
+from glmtune.core.plan import Plan, Streaming
 from glmtune.core.system.sizes import MIB
 from glmtune.data.batching.packing import split_concurrent, split_evenly
 from glmtune.devices import allocator, memory
+from glmtune.engines.gradients import EVALUATION_PASS_TOKENS
+from glmtune.models.loading.streamed import StreamingNeeds, streaming_needs
 from glmtune.planning.estimator.dry_run import DryRun, Timeline
+from glmtune.planning.estimator.matrices import MatrixCounts, count_matrices
 from glmtune.planning.estimator.memory_tracker import PARTS
 from glmtune.planning.estimator.sharding import RankMemory, rank_memory
 from glmtune.planning.job import Generation, Job
-from glmtune.planning.workload import ExampleSize, MicroBatch, Steps, heaviest
+from glmtune.planning.workload import ExampleSize, MicroBatch, Steps, StepWork, fullest_pass, heaviest, mean_work
 
 # What a first real pass adds outside any tensor: the kernels' code, their threads and their scratch space.
 # docs/memory.md says how it was measured.
@@ -26,6 +29,8 @@ _LOADING_TILES = 24 * MIB
 _PROBE = 16 * MIB
 """The model probe's logits and temporaries, and a tile of a weight in float32."""
 _CUDA_ON_THE_HOST = 1536 * MIB
+_PINNED_ROUNDING = 1.5
+"""torch rounds a pinned piece up to a power of two, and keeps freed pieces of each size."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,10 @@ class MemoryEstimate:
     trainable_parameters: int
     result_bytes: int
     checkpoint_bytes: int
+    streamed: StreamingNeeds | None = None
+    offloaded_bytes: int = 0
+    """The most activations that wait off the device, over all local ranks."""
+    offloaded_token_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
@@ -77,10 +86,14 @@ class MemoryEstimator:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._dry_runs: dict[tuple[torch.dtype | None, int], DryRun] = {}
+        self._dry_runs: dict[object, DryRun] = {}
         self._own_steps: dict[int, Steps] = {1: job.steps}
         self._trainings: dict[Plan, tuple[MicroBatch, Phase]] = {}
         self._estimates: dict[Plan, MemoryEstimate] = {}
+        self._needs: dict[object, StreamingNeeds] = {}
+        # The search asks for the same walk over the data many times.
+        self._scoring_batch, self._fullest_pass = cache(self._find_scoring_batch), cache(self._find_fullest_pass)
+        self._mean_step = cache(self._find_mean_step)
 
     def __call__(self, plan: Plan) -> MemoryEstimate:
         if plan not in self._estimates:
@@ -93,10 +106,29 @@ class MemoryEstimator:
         return other
 
     def dry_run(self, plan: Plan) -> DryRun:
-        kind = plan.narrow_dtype, plan.layout.tensor_parallel
+        form = plan.streaming and (plan.streaming.embeddings, plan.streaming.whole_layers)
+        kind = plan.narrow_dtype, plan.layout.tensor_parallel, form
         if kind not in self._dry_runs:
             self._dry_runs[kind] = DryRun(self.job, plan)
         return self._dry_runs[kind]
+
+    @cached_property
+    def counts(self) -> MatrixCounts:
+        """They are the same in every dry run, of which there must be one."""
+        return count_matrices(next(iter(self._dry_runs.values())).model.network, self.job.family.architecture)
+
+    def least_bytes(self, plan: Plan) -> int:
+        """A lower bound on the peak, which needs no trace."""
+        return self._at_rest(plan).total
+
+    def fullest_pass(self, plan: Plan) -> tuple[int, int]:
+        """The most tokens, and the most targets, that share a fetch of streamed weights in training."""
+        return self._fullest_pass(plan.layout.replicas, plan.micro_batch_tokens, plan.pass_tokens)
+
+    def mean_step(self, plan: Plan) -> StepWork:
+        """One rank's work in a training step or, in a job that does not train, in all its scoring."""
+        together = plan.pass_tokens or (None if self.job.steps else EVALUATION_PASS_TOKENS)
+        return self._mean_step(plan.layout.replicas, plan.micro_batch_tokens, together if plan.streaming else 1)
 
     def generating(self, plan: Plan, generation: Generation) -> Phase:
         dry_run, vocabulary = self.dry_run(plan), self.job.family.architecture.vocab_size
@@ -115,36 +147,66 @@ class MemoryEstimator:
 
     def _estimate(self, plan: Plan) -> MemoryEstimate:
         job, dry_run, on_gpu = self.job, self.dry_run(plan), plan.device.type == "cuda"
-        phases, worst = {}, None
+        phases, worst, offloaded, token_bytes = {}, None, 0, 0
         if job.steps:
             worst, phases["train"] = self._training(plan)
+        if worst and plan.offloaded_activations:
+            token_bytes = dry_run.trace(plan, worst).offloaded // worst.tokens
+            offloaded = token_bytes * self.fullest_pass(plan if plan.streaming else replace(plan, pass_tokens=1))[0]
         if job.scoring:
-            chunk = plan.loss_chunk_tokens
-            batch = heaviest(job.scoring, plan.micro_batch_tokens, lambda b: b.tokens + min(b.targets, chunk))
-            phases["evaluate"] = self._at_peak(plan, dry_run.scoring(plan, batch))
+            phases["evaluate"] = self._scoring(plan)
         if job.generation:
             phases["generate"] = self.generating(plan, job.generation)
         if job.steps:
             phases["save"] = self._at_rest(plan)
         phases = {"load": self._loading(plan), **phases}
+        streamed = self._streamed(plan) if plan.streaming else None
         host = max(each.total for each in phases.values())
         if on_gpu:
-            reading = min(_LOADING_TILES, dry_run.weight_bytes) + dry_run.unstreamed_bytes
+            reading = min(_LOADING_TILES, _model_bytes(dry_run)) + dry_run.unstreamed_bytes
             host = self._resident + _CUDA_ON_THE_HOST + reading + self._share(plan).on_host
+            host += streamed.host_bytes if streamed else 0
+            host += int(_PINNED_ROUNDING * offloaded) if plan.offloaded_activations == "host" else 0
         trainable = sum(weight.numel() for weight in dry_run.whole_trained)
         result = dry_run.whole_weight_bytes if job.method().trains_base else 4 * trainable
-        state = dry_run.whole_optimizer_bytes
-        return MemoryEstimate(plan, phases, host * job.local_processes, worst, trainable, result, result + state)
+        checkpoint, ranks = result + dry_run.whole_optimizer_bytes, job.local_processes
+        return MemoryEstimate(
+            plan, phases, host * ranks, worst, trainable, result, checkpoint, streamed, offloaded * ranks, token_bytes
+        )
+
+    def _streamed(self, plan: Plan) -> StreamingNeeds:
+        if (key := (plan.streaming, plan.narrow_dtype)) not in self._needs:
+            self._needs[key] = streaming_needs(self.dry_run(plan).model.network, self.job.family, plan)
+        return self._needs[key]
+
+    def _scoring(self, plan: Plan) -> Phase:
+        dry_run, batch = self.dry_run(plan), self._scoring_batch(plan.micro_batch_tokens, plan.loss_chunk_tokens)
+        phase = self._at_peak(plan, dry_run.scoring(plan, batch))
+        if not plan.streaming:
+            return phase
+        tokens, targets = self._fullest_pass(0, plan.micro_batch_tokens, plan.pass_tokens or EVALUATION_PASS_TOKENS)
+        waiting = max(tokens - batch.tokens, 0) + 2 * max(targets - batch.targets, 0)
+        return replace(phase, activations=phase.activations + waiting * dry_run.state_bytes)
+
+    def _find_scoring_batch(self, budget: int, chunk: int) -> MicroBatch:
+        return heaviest(self.job.scoring, budget, lambda batch: batch.tokens + min(batch.targets, chunk))
+
+    def _find_fullest_pass(self, replicas: int, budget: int, most_tokens: int | None) -> tuple[int, int]:
+        """No replicas stands for the scoring."""
+        return fullest_pass(self._own(replicas) if replicas else self.job.scoring, budget, most_tokens)
+
+    def _find_mean_step(self, replicas: int, budget: int, most_tokens: int | None) -> StepWork:
+        return mean_work(self._own(replicas) if self.job.steps else self.job.scoring[:1], budget, most_tokens)
 
     def _loading(self, plan: Plan) -> Phase:
         """The load phase: the larger of reading the files and probing the model."""
         dry_run, rest = self.dry_run(plan), self._at_rest(plan)
-        tiles = min(_LOADING_TILES, dry_run.weight_bytes)
+        tiles = min(_LOADING_TILES, _model_bytes(dry_run))
         reading = Phase(rest.process, rest.weights, activations=tiles)
         if plan.device.type == "cpu":  # No matmul has taken its scratch space yet.
             process = self._resident + _FIRST_USE[plan.dtype]
             reading = Phase(process, rest.weights, activations=tiles + dry_run.unstreamed_bytes)
-        held = min(_PROBE, dry_run.weight_bytes) + dry_run.unpacked_bytes
+        held = min(_PROBE, _model_bytes(dry_run)) + dry_run.unpacked_bytes
         probing = Phase(rest.process, rest.weights + self._share(plan).gathered, activations=held)
         return max(reading, probing, key=lambda phase: phase.total)
 
@@ -161,14 +223,27 @@ class MemoryEstimator:
                 plan
             )
             return worst, replace(phase, process=phase.process + int(holes))
+        if plan.streaming:
+            return self._streamed_training(plan, plan.streaming)
+        return self._one_at_a_time(plan)
+
+    def _one_at_a_time(self, plan: Plan) -> tuple[MicroBatch, Phase]:
         if plan not in self._trainings:
-            self._trainings[plan] = (
-                self._concurrent(plan) if plan.concurrency > 1 else self._at_worst(plan, self._own(plan))
-            )
+            own = self._own(plan.layout.replicas)
+            self._trainings[plan] = self._concurrent(plan) if plan.concurrency > 1 else self._at_worst(plan, own)
         return self._trainings[plan]
 
-    def _own(self, plan: Plan) -> Steps:
-        if (replicas := plan.layout.replicas) not in self._own_steps:
+    def _streamed_training(self, plan: Plan, streaming: Streaming) -> tuple[MicroBatch, Phase]:
+        """The heaviest micro-batch, and what the others of its pass hold meanwhile."""
+        every_layer = replace(streaming, layers=self.job.frozen_layers, source="disk")
+        worst, phase = self._one_at_a_time(replace(plan, streaming=every_layer, pass_tokens=None))
+        dry_run, (tokens, targets) = self.dry_run(plan), self.fullest_pass(plan)
+        a_token = dry_run.trace(plan, worst).kept / worst.tokens + dry_run.state_bytes
+        waiting = max(tokens - worst.tokens, 0) * a_token + 3 * max(targets - worst.targets, 0) * dry_run.state_bytes
+        return worst, replace(phase, weights=self._at_rest(plan).weights, activations=phase.activations + int(waiting))
+
+    def _own(self, replicas: int) -> Steps:
+        if replicas not in self._own_steps:
             self._own_steps[replicas] = [own for step in self.job.steps for own in split_evenly(step, replicas) if own]
         return self._own_steps[replicas]
 
@@ -203,10 +278,14 @@ class MemoryEstimator:
         return rank_memory(self.dry_run(plan), plan.layout, plan.device.type == "cuda")
 
     def _at_rest(self, plan: Plan) -> Phase:
-        share = self._share(plan)
-        first_use = _FIRST_USE[plan.dtype] + min(_MOST_SCRATCH[plan.dtype], self.dry_run(plan).weight_bytes // 4)
+        share, dry_run = self._share(plan), self.dry_run(plan)
+        first_use = _FIRST_USE[plan.dtype] + min(_MOST_SCRATCH[plan.dtype], _model_bytes(dry_run) // 4)
         process = memory.CUDA_CONTEXT if plan.device.type == "cuda" else self._resident + first_use
-        return Phase(process, share.weights, optimizer=share.optimizer)
+        weights = share.weights
+        if plan.streaming:
+            staying = range(plan.streaming.layers, self.job.frozen_layers)
+            weights += sum(dry_run.streamed_bytes[layer] for layer in staying) + self._streamed(plan).device_buffers
+        return Phase(process, weights, optimizer=share.optimizer)
 
     def _at_peak(self, plan: Plan, timeline: Timeline) -> Phase:
         rest, peak = self._at_rest(plan), timeline[timeline.sum(axis=1).argmax()]
@@ -218,6 +297,10 @@ class MemoryEstimator:
         """Resident memory, read once the first dry run has made the job's imports."""
         allocator.give_back_free_memory()
         return memory.resident_bytes()
+
+
+def _model_bytes(dry_run: DryRun) -> int:
+    return dry_run.weight_bytes + dry_run.streamed_bytes.total()
 
 
 def _segments(shapes: tuple[ExampleSize, ...]) -> int:

@@ -21,32 +21,41 @@ from glmtune.weights.quantization.layers import PackedMatrix
 @contextmanager
 def layer_stubs(model: TunedModel, tracker: MemoryTracker) -> Iterator[None]:
     """Compute the first two and the last layer of each kind. The others only hold as much as the second held."""
-    layers = model.network.layers
-    kinds = [(index < model.plan.checkpointed_layers, _kind(layer)) for index, layer in enumerate(layers)]
-    alike: defaultdict[object, list[int]] = defaultdict(list)
-    for index, kind in enumerate(kinds):
-        alike[kind].append(index)
+    layers, traced = model.network.layers, traced_layers(model)
     live_before: dict[int, int] = {}
-    other_outputs: dict[object, tuple[Any, ...] | None] = {}
+    other_outputs: dict[int, tuple[Any, ...] | None] = {}
 
     def forward(index: int, real: Callable[..., Any], hidden: Tensor, *arguments: Any, **named: Any) -> Any:
-        live_before[index], kind = tracker.live, kinds[index]
+        live_before[index], second = tracker.live, traced[index]
         for argument in (*arguments, *named.values()):
             if isinstance(argument, BlockedAttention):
                 _keep_widest_block(argument)
-        if index not in alike[kind][2:-1]:
+        if second == index:
             result = real(hidden, *arguments, **named)
-            other_outputs[kind] = result[1:] if isinstance(result, tuple) else None
+            other_outputs[index] = result[1:] if isinstance(result, tuple) else None
             return result
-        second = alike[kind][1]
         held = max(live_before[second + 1] - live_before[second], 0)
-        result = _LayerStub.apply(hidden, held, *(w for w in layers[index].parameters() if w.requires_grad))
-        return result if (others := other_outputs[kind]) is None else (result, *others)
+        with torch.autograd.graph.saved_tensors_hooks(_unchanged, _unchanged):  # Or it would be offloaded.
+            result = _LayerStub.apply(hidden, held, *(w for w in layers[index].parameters() if w.requires_grad))
+        return result if (others := other_outputs[second]) is None else (result, *others)
 
     with restoring_forwards(layers):
         for index, layer in enumerate(layers):
             wrap_forward(layer, partial(forward, index))
         yield
+
+
+def traced_layers(model: TunedModel) -> list[int]:
+    """For each layer, the one that is traced for it: itself, or the second of its kind."""
+    alike: defaultdict[object, list[int]] = defaultdict(list)
+    for index, layer in enumerate(model.network.layers):
+        alike[index < model.plan.checkpointed_layers, _kind(layer)].append(index)
+    stubbed = {index: each[1] for each in alike.values() for index in each[2:-1]}
+    return [stubbed.get(index, index) for index in range(len(model.network.layers))]
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 @contextmanager
@@ -88,7 +97,7 @@ def stub_packed_matmuls(model: TunedModel) -> None:
     scratch_bytes: dict[object, int] = {}
 
     def matmul(matrix: PackedMatrix, width: int, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-        if (kind := (matrix.shape, type(matrix.codec))) not in scratch_bytes:
+        if (kind := (matrix.shape, type(matrix.codec), matrix.is_streamed, matrix.is_held)) not in scratch_bytes:
             with MemoryTracker(0, matrix.buffers()) as tracker:
                 next(matrix.tiles())
             scratch_bytes[kind] = int(tracker.timeline().sum(axis=1).max())

@@ -1,0 +1,113 @@
+"""Estimate a step's time from counts of arithmetic and bytes, at assumed rates. It ranks plans and states a cost."""
+
+from dataclasses import dataclass
+
+import torch
+
+from glmtune.core.plan import Plan, Tier
+from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+
+BYTES_A_SECOND: dict[Tier, float] = {"disk": 2e9, "host": 12e9}
+"""From an NVMe disk or the page cache, and over PCIe 3.0 x16."""
+_FLOPS_OF_A_THREAD, _FLOPS_OF_A_GPU, _FLOAT32_FLOPS_OF_A_GPU = 50e9, 100e12, 25e12
+# However few its tokens, a matmul reads each weight, and it may have to unpack it first.
+_SECONDS_TO_READ_A_WEIGHT = {"cpu": 0.3e-9, "cuda": 2.5e-12}
+_SECONDS_TO_UNPACK_A_WEIGHT = {"cpu": 0.3e-9, "cuda": 5e-12}
+_FEED_FORWARD_SHARE = 2 / 3
+_ATTENTION_BACKWARD = 1.5
+"""What attention's backward pass costs beyond a frozen matrix's, in forward passes."""
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """A training step's seconds; for a job that does not train, those of its scoring and of one reply."""
+
+    computing: float
+    fetching: float = 0.0
+    fetched_bytes: int = 0
+    overlaps: bool = False
+    """Whether weights are fetched while the device computes."""
+
+    @property
+    def least(self) -> float:
+        return max(self.computing, self.fetching) if self.overlaps else self.most
+
+    @property
+    def most(self) -> float:
+        return self.computing + self.fetching
+
+    @property
+    def seconds(self) -> float:
+        return (self.least + self.most) / 2
+
+
+def flops(plan: Plan) -> float:
+    if plan.device.type == "cpu":
+        return _FLOPS_OF_A_THREAD * torch.get_num_threads()
+    return _FLOAT32_FLOPS_OF_A_GPU if plan.dtype == torch.float32 else _FLOPS_OF_A_GPU
+
+
+def step_time(estimator: MemoryEstimator, estimate: MemoryEstimate) -> StepTime:
+    plan, job = estimate.plan, estimator.job
+    counts, work = estimator.counts, estimator.mean_step(plan)
+    computing = computing_seconds(estimator, plan)
+    if tier := plan.offloaded_activations:  # Out and back, and the pass waits for both.
+        computing += 2 * estimate.offloaded_token_bytes * work.tokens / BYTES_A_SECOND[tier]
+    if not (plan.streaming and estimate.streamed):
+        return StepTime(computing)
+    reads = work.passes * (2 if job.training else 1)
+    if not plan.streaming.whole_layers:
+        reads = work.micro_batches * _matmuls(estimator, plan)
+    layers = sum(estimate.streamed.layer_bytes)
+    fetched = reads * layers * counts.share_used(work.tokens / max(work.passes, 1))
+    fetched += work.passes * _head_bytes(estimator, estimate)
+    if job.generation:
+        together = plan.generation_batch_size
+        fetched += job.generation.new_tokens * token_bytes(estimator, estimate, together) / together
+    fetching = fetched / BYTES_A_SECOND[plan.streaming.source]
+    return StepTime(computing, fetching, int(fetched), plan.streaming.whole_layers)
+
+
+def token_bytes(estimator: MemoryEstimator, estimate: MemoryEstimate, replies: int = 1) -> int:
+    """The streamed bytes that are read for the next token of that many replies."""
+    assert estimate.streamed
+    layers = sum(estimate.streamed.layer_bytes) * estimator.counts.share_used(replies)
+    return int(layers) + _head_bytes(estimator, estimate)
+
+
+def _head_bytes(estimator: MemoryEstimator, estimate: MemoryEstimate) -> int:
+    """Of a streamed embedding, only a few rows are read."""
+    plan, streamed = estimate.plan, estimate.streamed.embedding_bytes if estimate.streamed else 0
+    return min(streamed, estimator.counts.head * (plan.narrow_dtype or plan.dtype).itemsize)
+
+
+def computing_seconds(estimator: MemoryEstimator, plan: Plan) -> float:
+    """The time without transfers. It needs no dry run of `plan`."""
+    job, counts, work, device = estimator.job, estimator.counts, estimator.mean_step(plan), plan.device.type
+    shape, matmuls, head_matmuls = job.family.architecture, _matmuls(estimator, plan), 2 if job.training else 1
+    unpacks = bool(plan.narrow_dtype or job.quantization)
+    a_weight = _SECONDS_TO_READ_A_WEIGHT[device] + unpacks * _SECONDS_TO_UNPACK_A_WEIGHT[device]
+    attention = 2 * shape.layers * shape.hidden_size * work.attended_pairs
+    attention *= matmuls + _ATTENTION_BACKWARD * bool(job.training)
+    arithmetic = 2 * (matmuls * counts.active * work.tokens + attention + head_matmuls * counts.head * work.targets)
+    runs = max(work.micro_batches, work.tokens / (plan.feed_forward_tokens or work.tokens or 1))
+    chunks = work.passes if plan.streaming and plan.streaming.embeddings else work.targets / plan.loss_chunk_tokens
+    read = runs * matmuls * counts.layers * counts.share_used(work.tokens / max(runs, 1))
+    read += max(chunks, work.passes) * head_matmuls * counts.head
+    if job.generation:
+        together = plan.generation_batch_size
+        read += job.generation.new_tokens * (counts.layers * counts.share_used(together) + counts.head) / together
+    return arithmetic / flops(plan) + read * a_weight
+
+
+def _matmuls(estimator: MemoryEstimator, plan: Plan) -> float:
+    """How many matmuls a layer's matrix takes part in, on average, for each token."""
+    job = estimator.job
+    if not job.training:
+        return 1
+    layers = job.family.architecture.layers
+    recomputed = plan.checkpointed_layers / layers
+    recomputed += (1 - recomputed) * _FEED_FORWARD_SHARE * bool(plan.feed_forward_tokens)
+    if trained := 1 - job.frozen_layers / layers:  # The backward pass ends at the lowest trained layer.
+        return 1 + (2 + recomputed) * trained
+    return 2 + recomputed
