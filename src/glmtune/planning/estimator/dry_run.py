@@ -22,6 +22,7 @@ from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.placement import Placement
 from glmtune.models.loading.weight_store import FakeWeights
 from glmtune.models.network import Network
+from glmtune.ops.tiled_head import TiledHead
 from glmtune.planning.estimator.layer_stubs import layer_stubs, reusing_outputs, stub_packed_matmuls, traced_layers
 from glmtune.planning.estimator.matrices import bytes_if_resident
 from glmtune.planning.estimator.memory_tracker import PARTS, MemoryTracker
@@ -115,7 +116,7 @@ class DryRun:
         assert self._job.training
         smoothing = self._job.training.label_smoothing
 
-        short = batch if every_layer else batch.with_targets(_CHUNKS_TRACED * plan.loss_chunk_tokens)
+        short = batch if every_layer else self._with_few_chunks(plan, batch)
 
         def work() -> None:
             for weight in self.trainable.values() if batch.follows_another or plan.concurrency > 1 else ():
@@ -130,12 +131,17 @@ class DryRun:
     def scoring(self, plan: Plan, batch: MicroBatch) -> Timeline:
         plan = replace(self._as_traced(plan, batch), checkpointed_layers=0, offloaded_activations=None)
         if (plan, batch) not in self._scorings:
-            short = batch.with_targets(_CHUNKS_TRACED * plan.loss_chunk_tokens)
+            short = self._with_few_chunks(plan, batch)
             timeline = self._traced(partial(summed_loss, self.model, [short.blank_examples()]), plan, False).timeline
             scoring = timeline[:, PARTS.index("loss")] > 0
             timeline[scoring, PARTS.index("activations")] += (batch.targets - short.targets) * self.state_bytes
             self._scorings[plan, batch] = timeline
         return self._scorings[plan, batch]
+
+    def _with_few_chunks(self, plan: Plan, batch: MicroBatch) -> MicroBatch:
+        """A streamed head takes all the targets at once, and shortens its own trace."""
+        is_tiled = plan.streaming and isinstance(self.model.head(1), TiledHead)
+        return batch if is_tiled else batch.with_targets(_CHUNKS_TRACED * plan.loss_chunk_tokens)
 
     @property
     def state_bytes(self) -> int:

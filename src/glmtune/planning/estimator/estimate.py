@@ -181,10 +181,10 @@ class MemoryEstimator:
 
     def _scoring(self, plan: Plan) -> Phase:
         dry_run, batch = self.dry_run(plan), self._scoring_batch(plan.micro_batch_tokens, plan.loss_chunk_tokens)
-        phase = self._at_peak(plan, dry_run.scoring(plan, batch))
         if not plan.streaming:
-            return phase
+            return self._at_peak(plan, dry_run.scoring(plan, batch))
         tokens, targets = self._fullest_pass(0, plan.micro_batch_tokens, plan.pass_tokens or EVALUATION_PASS_TOKENS)
+        phase = self._at_peak(plan, _with_fuller_chunks(dry_run.scoring(plan, batch), plan, batch, targets))
         waiting = max(tokens - batch.tokens, 0) + 2 * max(targets - batch.targets, 0)
         return replace(phase, activations=phase.activations + waiting * dry_run.state_bytes)
 
@@ -236,11 +236,13 @@ class MemoryEstimator:
     def _streamed_training(self, plan: Plan, streaming: Streaming) -> tuple[MicroBatch, Phase]:
         """The heaviest micro-batch, and what the others of its pass hold meanwhile."""
         every_layer = replace(streaming, layers=self.job.frozen_layers, source="disk")
-        worst, phase = self._one_at_a_time(replace(plan, streaming=every_layer, pass_tokens=None))
+        worst, _ = self._one_at_a_time(replace(plan, streaming=every_layer, pass_tokens=None))
         dry_run, (tokens, targets) = self.dry_run(plan), self.fullest_pass(plan)
-        a_token = dry_run.trace(plan, worst).kept / worst.tokens + dry_run.state_bytes
+        trace = dry_run.trace(plan, worst)
+        phase = self._at_peak(plan, _with_fuller_chunks(trace.timeline, plan, worst, targets))
+        a_token = trace.kept / worst.tokens + dry_run.state_bytes
         waiting = max(tokens - worst.tokens, 0) * a_token + 3 * max(targets - worst.targets, 0) * dry_run.state_bytes
-        return worst, replace(phase, weights=self._at_rest(plan).weights, activations=phase.activations + int(waiting))
+        return worst, replace(phase, activations=phase.activations + int(waiting))
 
     def _own(self, replicas: int) -> Steps:
         if replicas not in self._own_steps:
@@ -297,6 +299,13 @@ class MemoryEstimator:
         """Resident memory, read once the first dry run has made the job's imports."""
         allocator.give_back_free_memory()
         return memory.resident_bytes()
+
+
+def _with_fuller_chunks(timeline: Timeline, plan: Plan, traced: MicroBatch, targets: int) -> Timeline:
+    """The targets of a whole pass go through the head together, so they may fill a chunk that `traced` does not."""
+    scaled, chunk, column = timeline.copy(), plan.loss_chunk_tokens, PARTS.index("loss")
+    scaled[:, column] = timeline[:, column] * max(min(targets, chunk) / max(min(traced.targets, chunk), 1), 1)
+    return scaled
 
 
 def _model_bytes(dry_run: DryRun) -> int:
