@@ -290,9 +290,10 @@ class MemoryEstimator:
         return Phase(process, weights, optimizer=share.optimizer)
 
     def _at_peak(self, plan: Plan, timeline: Timeline) -> Phase:
-        rest, peak = self._at_rest(plan), timeline[timeline.sum(axis=1).argmax()]
-        parts = dict(zip(PARTS, peak.tolist(), strict=True))
-        return replace(rest, weights=rest.weights + self._share(plan).gathered, **parts)
+        rest, gathered = self._at_rest(plan), self._share(plan).gathered_in_a_pass.along(timeline)
+        peak = (timeline.sum(axis=1) + gathered).argmax()
+        parts = dict(zip(PARTS, timeline[peak].tolist(), strict=True))
+        return replace(rest, weights=rest.weights + int(gathered[peak]), **parts)
 
     @cached_property
     def _resident(self) -> int:
