@@ -99,7 +99,7 @@ def test_decoding_unpacks_only_the_chosen_experts():
         def expect(self, experts):
             pass
 
-        def matrices(self, experts, needed):
+        def matrices(self, experts, needed, spent):
             unpacked.extend(range(64)[experts])
             return torch.ones(experts.stop - experts.start, HIDDEN, HIDDEN)
 

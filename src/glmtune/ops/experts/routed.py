@@ -25,8 +25,11 @@ Activation = Callable[[Tensor], Tensor]
 
 
 class PackedWeights(Protocol):
-    def matrices(self, experts: slice, needed: Sequence[int]) -> Tensor:
-        """Dequantize some experts' weights, as [experts, out, in]. Only the `needed` ones must have their values."""
+    def matrices(self, experts: slice, needed: Sequence[int], spent: Tensor | None) -> Tensor:
+        """Dequantize some experts' weights, as [experts, out, in]. Only the `needed` ones must have their values.
+
+        `spent` is an earlier result, whose memory may be used again.
+        """
 
     def expect(self, experts: Sequence[int]) -> None:
         """Say which experts will be needed, so that streamed ones are fetched meanwhile."""
@@ -126,6 +129,7 @@ class _Pass:
     def __init__(self, projection: Projection, count: int, dtype: torch.dtype, needs: Sequence[bool] = ()) -> None:
         self._projection, self._dtype, self.is_trained = projection, dtype, any(needs)
         self._a = self._b = None
+        self._spent: Tensor | None = None
         if projection.lora_a is not None and projection.lora_b is not None:
             self._a = projection.lora_a.unflatten(0, (count, -1))  # [experts, rank, in]
             self._b = projection.lora_b.unflatten(1, (-1, count)).permute(2, 1, 0)  # [experts, rank, out]
@@ -184,7 +188,9 @@ class _Pass:
     def _matrices(self, block: Block) -> Tensor:
         weight = self._projection.weight
         if not isinstance(weight, Tensor):
-            return weight.matrices(block.experts, block.busy).to(self._dtype)
+            matrices = weight.matrices(block.experts, block.busy, self._spent)
+            self._spent = matrices if matrices.is_cpu and len(matrices) == 1 else None  # New pages are slow there.
+            return matrices.to(self._dtype)
         own = weight[block.experts].to(self._dtype)
         return own.mT if self._projection.transposed else own
 

@@ -126,8 +126,10 @@ class PackedMatrix(nn.Module):
     def _needs_no_unpacking(self) -> bool:
         return isinstance(self.codec, HalfPrecisionCodec) and self.codec.dtype == self.dtype
 
-    def _unpack(self, values: Tensor, scales: Tensor) -> Tensor:
-        return values if self._needs_no_unpacking else self.codec.unpack(values, scales, self._new_buffer(values))
+    def _unpack(self, values: Tensor, scales: Tensor, out: Tensor | None = None) -> Tensor:
+        if self._needs_no_unpacking:
+            return values
+        return self.codec.unpack(values, scales, self._new_buffer(values) if out is None else out)
 
     def _new_buffer(self, values: Tensor) -> Tensor:
         return values.new_empty(len(values), self.shape[1], dtype=self.dtype)
@@ -152,12 +154,16 @@ class PackedExperts(PackedMatrix):
         if self.source:
             self.source.expect(experts)
 
-    def matrices(self, experts: slice, needed: Sequence[int] = ()) -> Tensor:
-        """[experts, outputs, inputs]. If only some are `needed`, the others may have any values."""
+    def matrices(self, experts: slice, needed: Sequence[int] = (), spent: Tensor | None = None) -> Tensor:
+        """[experts, outputs, inputs]. If only some are `needed`, the others may have any values.
+
+        `spent` is an earlier result, whose memory may be used again.
+        """
         needed = needed or range(experts.start, experts.stop)
         rows = slice(experts.start * self.outputs, experts.stop * self.outputs)
         packed = self.source.experts(experts, needed) if self.source else (self.values[rows], self.scales[rows])
-        return self._unpack(*packed).unflatten(0, (-1, self.outputs))
+        out = spent.flatten(0, 1) if spent is not None and len(spent) == experts.stop - experts.start else None
+        return self._unpack(*packed, out).unflatten(0, (-1, self.outputs))
 
     def __getitem__(self, expert: int | Tensor) -> Tensor:
         """One expert's weight, as transformers' own forward pass reads it."""

@@ -39,8 +39,8 @@ class WeightCache:
         """`settings` is whatever else decides how the files are read, as JSON."""
         self._sources = [WatchedFile(path) for path in sources]
         states = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, sources)]
-        model = cache_root() / _digest([str(path.resolve()) for path in sources])
-        self.folder = model / f"v{FORMAT_VERSION}-{_digest([states, settings])}"
+        model = cache_root() / _digest([[str(path.resolve()) for path in sources], settings])
+        self.folder = model / f"v{FORMAT_VERSION}-{_digest(states)}"
         self._has_written = False
 
     def has(self, key: str) -> bool:
