@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 from glmtune.compat.torch import FakeTensorMode, TorchDispatchMode
 from glmtune.core.config.options import MethodOptions
@@ -157,6 +158,21 @@ def test_a_layer_is_held_once_forward_and_once_backward(llama, checkpointed, dev
     assert weights.holds == [(0, 1), (1, 2), (2, 2), (2, 1), (1, 0), (0, None)]
     assert not weights.outside and weights.held is None
     assert calls == [index for index in (0, 1, 2, *reversed(range(checkpointed))) for _ in packs]
+
+
+def test_layers_that_share_keys_and_have_embeddings_of_their_own(tmp_path):
+    config = transformers.Gemma4TextConfig(
+        **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], tiny.VOCAB),
+        **dict.fromkeys(["head_dim", "global_head_dim", "hidden_size_per_layer_input"], 8),
+        **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_kv_shared_layers": 2},
+        layer_types=["sliding_attention", "full_attention"] * 2,
+    )
+    transformers.Gemma4ForCausalLM(config).save_pretrained(tmp_path)
+    model = build.tuned(tmp_path, "full")
+    weights = CountingWeights(model.network)
+    step(model, micro_batches_for(), **SAVINGS[0])
+    assert len(weights.holds) == 8 and not weights.outside
+    check_savings(model, micro_batches_for(), SAVINGS[1:])
 
 
 def test_frozen_layers_below_the_trained_ones_are_not_held_again(llama):

@@ -41,6 +41,13 @@ class _Output:
 
     layer: int
     place: int
+    shape: torch.Size | None
+
+    def __getitem__(self, key: Any) -> "_Output":
+        """A slice of everything, such as Gemma 4 takes before the layers that share keys."""
+        if not self.shape or torch.empty(self.shape, device="meta")[key].shape != self.shape:
+            raise TypeError("Only the whole of an output can be passed on.")
+        return self
 
 
 class _Recorded(Exception):
@@ -163,7 +170,7 @@ class LayerwisePass:
             follower.calls.append(call)
             if index == self._last:
                 raise _Recorded
-            return self._placeholders(index, len(self._lead_outputs))
+            return self._placeholders(index, len(self._lead_outputs), call)
 
         with self._stubbed(stub), suppress(_Recorded, TypeError, AttributeError):
             self._model.hidden_states(follower.batch)
@@ -175,7 +182,7 @@ class LayerwisePass:
             calls = self._followers[0].calls
             passed = [(key, each.place) for key, each in calls[0].items() if isinstance(each, _Output)] if calls else []
             is_next = len(calls) == self._last + 1 - index
-            if not is_next or any(call.get(key) is not self._lead_outputs[place] for key, place in passed):
+            if not is_next or not all(_is_same(call.get(key), self._lead_outputs[place]) for key, place in passed):
                 raise RunError(
                     f"Layer {index} of this model gets inputs that depend on the data, so it cannot be streamed.",
                     "Use --no-stream-weights.",
@@ -185,14 +192,17 @@ class LayerwisePass:
         """Run what comes after the last layer, such as the final norm."""
 
         def stub(index: int, call: _Call) -> Any:
-            is_last = index == self._last
-            return self._as_returned(follower.outputs) if is_last else self._placeholders(index, len(follower.outputs))
+            if index == self._last:
+                return self._as_returned(follower.outputs)
+            return self._placeholders(index, len(follower.outputs), call)
 
         with self._stubbed(stub):
             return self._model.target_states(follower.batch)
 
-    def _placeholders(self, index: int, count: int) -> Any:
-        return self._as_returned(tuple(_Output(index, place) for place in range(count)))
+    def _placeholders(self, index: int, count: int, call: _Call) -> Any:
+        """The first output is the hidden state, which has the shape of the first argument."""
+        shapes = [getattr(call.get(0), "shape", None), *[None] * (count - 1)]
+        return self._as_returned(tuple(_Output(index, *each) for each in enumerate(shapes)))
 
     def _as_returned(self, outputs: tuple[Any, ...]) -> Any:
         return outputs if self._returns_tuples else outputs[0]
@@ -218,6 +228,10 @@ class _Boundary(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         ctx.callback()
         return None, *gradients
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (isinstance(one, Tensor) and isinstance(other, Tensor) and one.is_set_to(other))
 
 
 @cache
