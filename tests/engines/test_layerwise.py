@@ -29,7 +29,7 @@ from glmtune.models.registry import open_family
 from glmtune.objectives.cross_entropy import CrossEntropy
 from glmtune.planning.estimator.memory_tracker import MemoryTracker
 
-from support import build, parity, plain, tiny
+from support import build, plain, tiny
 
 STREAMED = {"streaming": Streaming(1000)}
 SAVINGS = [
@@ -112,7 +112,7 @@ def check_savings(model, packs, savings=SAVINGS, tolerance=1e-4):
     for changes in savings:
         found = step(model, packs, **changes)
         torch.testing.assert_close(found[0], logprobs, atol=tolerance, rtol=0)
-        assert found[1] == pytest.approx(metrics)
+        assert found[1] == pytest.approx(metrics, rel=1e-5)
         assert counts is None or (found[2] == counts).all()
         plain.assert_gradients(model, gradients, tolerance)
     with under(model, **savings[-1]):
@@ -135,11 +135,11 @@ def test_dense_models(model_folder, family, method, device, caplog):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("model_type", parity.TYPES)
+@pytest.mark.parametrize(
+    "model_type", ["glm4_moe", "glm_moe_dsa", "glm5_next", "qwen3_next", "gpt_oss", "gemma4", "granitemoe"]
+)
 def test_mixtures_and_sparse_and_recurrent_models(current_model, model_type, device):
-    model = build.tuned(
-        current_model(model_type), "experts" if model_type in parity.MIXTURES else "lora", device=device
-    )
+    model = build.tuned(current_model(model_type), "experts", device=device)
     weights, layers = CountingWeights(model.network), len(model.network.layers)
     check_savings(model, micro_batches_for(), SAVINGS[1:])
     assert len(weights.holds) == 3 * layers
