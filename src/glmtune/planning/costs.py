@@ -76,7 +76,7 @@ def time_costs(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Pl
     if plan.checkpointed_layers > fastest.checkpointed_layers:
         costs.append(
             f"Gradient checkpointing runs the forward pass twice in {plan.checkpointed_layers} of the {layers} layers, "
-            "which adds a third to a half to their arithmetic."
+            "which adds about a third to their arithmetic."
         )
     if cost := activations_cost(estimate):
         costs.append(cost)

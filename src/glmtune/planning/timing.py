@@ -13,7 +13,8 @@ _FLOPS_OF_A_THREAD, _FLOPS_OF_A_GPU, _FLOAT32_FLOPS_OF_A_GPU = 50e9, 100e12, 25e
 # However few its tokens, a matmul reads each weight, and it may have to unpack it first.
 _SECONDS_TO_READ_A_WEIGHT = {"cpu": 0.3e-9, "cuda": 2.5e-12}
 _SECONDS_TO_UNPACK_A_WEIGHT = {"cpu": 0.3e-9, "cuda": 5e-12}
-_FEED_FORWARD_SHARE = 2 / 3
+_RECOMPUTED_SHARE, _FEED_FORWARD_SHARE = 3 / 4, 2 / 3
+"""Of a layer's matmuls: those that checkpointing repeats, which leaves out the last, and those that tiles repeat."""
 _ATTENTION_BACKWARD = 1.5
 """What attention's backward pass costs beyond a frozen matrix's, in forward passes."""
 
@@ -106,8 +107,8 @@ def _matmuls(estimator: MemoryEstimator, plan: Plan) -> float:
     if not job.training:
         return 1
     layers = job.family.architecture.layers
-    recomputed = plan.checkpointed_layers / layers
-    recomputed += (1 - recomputed) * _FEED_FORWARD_SHARE * bool(plan.feed_forward_tokens)
+    share = plan.checkpointed_layers / layers
+    recomputed = share * _RECOMPUTED_SHARE + (1 - share) * _FEED_FORWARD_SHARE * bool(plan.feed_forward_tokens)
     if trained := 1 - job.frozen_layers / layers:  # The backward pass ends at the lowest trained layer.
         return 1 + (2 + recomputed) * trained
     return 2 + recomputed

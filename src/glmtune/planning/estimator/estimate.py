@@ -5,11 +5,10 @@ from functools import cache, cached_property
 
 import torch
 
-from glmtune.core.plan import Plan, Streaming
+from glmtune.core.plan import EVALUATION_PASS_TOKENS, Plan, Streaming
 from glmtune.core.system.sizes import MIB
 from glmtune.data.batching.packing import split_concurrent, split_evenly
 from glmtune.devices import allocator, memory
-from glmtune.engines.gradients import EVALUATION_PASS_TOKENS
 from glmtune.models.loading.streamed import StreamingNeeds, streaming_needs
 from glmtune.planning.estimator.dry_run import DryRun, Timeline
 from glmtune.planning.estimator.matrices import MatrixCounts, count_matrices
@@ -25,6 +24,8 @@ _MOST_SCRATCH = {torch.float32: 24 * MIB, torch.bfloat16: 40 * MIB, torch.float1
 # Fragmentation when freed memory is reused. A chunk of logits is too large for most holes, so it makes more.
 _HOLES_IN_ACTIVATIONS, _HOLES_FOR_A_CHUNK = 0.11, 0.6
 _LARGEST_CHUNK = 64 * MIB
+_KEPT_FOR_REUSE = 64 * MIB
+"""A streamed pass is near its peak in every layer, so without this the allocator would trim all the time."""
 _LOADING_TILES = 24 * MIB
 _PROBE = 16 * MIB
 """The model probe's logits and temporaries, and a tile of a weight in float32."""
@@ -242,7 +243,10 @@ class MemoryEstimator:
         phase = self._at_peak(plan, _with_fuller_chunks(trace.timeline, plan, worst, targets))
         a_token = trace.kept / worst.tokens + dry_run.state_bytes
         waiting = max(tokens - worst.tokens, 0) * a_token + 3 * max(targets - worst.targets, 0) * dry_run.state_bytes
-        return worst, replace(phase, activations=phase.activations + int(waiting))
+        phase = replace(phase, activations=phase.activations + int(waiting))
+        if plan.device.type == "cpu" and streaming.whole_layers:
+            phase = replace(phase, process=phase.process + min(phase.activations, _KEPT_FOR_REUSE))
+        return worst, phase
 
     def _own(self, replicas: int) -> Steps:
         if replicas not in self._own_steps:
