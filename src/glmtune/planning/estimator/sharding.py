@@ -147,12 +147,13 @@ def _fsdp(dry_run: DryRun, layout: ParallelLayout) -> RankMemory:
 def _zero_1_or_2(dry_run: DryRun, layout: ParallelLayout) -> RankMemory:
     sizes, n = [weight.nbytes for weight in dry_run.trainable.values()], layout.replicas
     buffers = 2 * max(sizes, default=0) + 2 * min(ZERO_BUCKET_BYTES, sum(sizes))
+    last = 0 if layout.offload else sum(sizes) // n
     return RankMemory(
         weights=dry_run.weight_bytes,
         # DeepSpeed keeps a second copy of its part of the trained weights, and of their gradients.
         optimizer=(dry_run.optimizer_bytes + 2 * sum(sizes)) // n,
         gradient_share=1 if layout.zero_stage == 1 else 0,
-        gradient_buffers=ByStage(*[buffers] * 4, end=buffers + (0 if layout.offload else sum(sizes) // n)),
+        gradient_buffers=ByStage(buffers, buffers, buffers, buffers, end=buffers + last),
     )
 
 
