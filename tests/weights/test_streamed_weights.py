@@ -369,6 +369,14 @@ def test_copies_and_kernels_wait_for_each_other(large, model_type, streaming, mo
     plain.assert_gradients(ours, {name: weight.grad for name, weight in resident.trainable.items()}, 1e-3)
 
 
+@pytest.mark.gpu
+def test_the_grouped_matmul_takes_experts_straight_from_their_buffer(large, monkeypatch):
+    """In bfloat16 nothing is unpacked. Both plans call the same kernels, so they choose the same experts."""
+    monkeypatch.undo()
+    held, tiled = (tuned(large("qwen3_moe"), each, device="cuda", dtype=torch.bfloat16) for each in (ALL, BY_TILES))
+    assert_same_step(held, tiled, tolerance=5e-2)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_half_precision_is_as_near_to_float32_as_the_resident_model(deep, device):
     def error(model):
