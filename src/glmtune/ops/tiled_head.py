@@ -108,8 +108,8 @@ class TiledHead(ChunkedHead):
 
     def _combined(self, hidden: Tensor, targets: Tensor, sums: "_Sums") -> Tensor:
         """The log-probabilities, differentiable by the sums, the trained rows, and `hidden` where that is read here."""
-        picked, terms, total = sums.target, [sums.others[:, None], sums.target[:, None]], 0
-        frozen_bias = self.bias
+        picked, terms = sums.target, [sums.others[:, None], sums.target[:, None]]
+        total, frozen_bias = torch.zeros_like(picked), self.bias
         if self.trained_rows:
             ids, weight = self.trained_rows
             dtype, bias = self.matrix.dtype, None if self.bias is None else self.bias[ids]
