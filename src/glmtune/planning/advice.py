@@ -120,7 +120,7 @@ def _changes(job: Job, plan: Plan, options: PlanOptions) -> Iterator[tuple[str, 
         fixed["recompute"] = "--no-recompute"
     if options.stream_weights is False and job.frozen_layers:
         fixed["stream_weights"] = "--no-stream-weights"
-    if training and training.offload is False and plan.layout.processes == 1:
+    if training and getattr(options, "offload", None) is False and plan.layout.processes == 1:
         fixed["offload"] = "--no-offload"
     if fixed:
         free = _with(job, **dict.fromkeys(fixed)) if training else job

@@ -12,6 +12,8 @@ from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.plans import leanest_plan
 
 SOURCES: dict[Tier, str] = {"host": "host memory", "disk": "files"}
+_NEAR_THE_LIMIT = 1.1
+"""What a CPU loses to page faults when its allocator has to give memory back."""
 
 
 def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
@@ -32,6 +34,8 @@ def slowdown(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan
     """The plan's time over that with memory to spare: if fetching overlaps computing, and if it does not."""
     unlimited = replace(fastest, layout=estimate.plan.layout, streaming=None)
     time, free = timing.step_time(estimator, estimate), timing.computing_seconds(estimator, unlimited)
+    if estimate.plan.device.type == "cpu" and not estimate.plan.reuses_memory:
+        free /= _NEAR_THE_LIMIT
     return max(time.least / free, 1), max(time.most / free, 1)
 
 

@@ -9,10 +9,11 @@ from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 
 BYTES_A_SECOND: dict[Tier, float] = {"disk": 2e9, "host": 12e9}
 """From an NVMe disk or the page cache, and over PCIe 3.0 x16."""
-_FLOPS_OF_A_THREAD, _FLOPS_OF_A_GPU, _FLOAT32_FLOPS_OF_A_GPU = 50e9, 100e12, 25e12
+_OFFLOADED_BYTES_A_SECOND: dict[Tier, float] = {"disk": 1.2e9, "host": 12e9}
+_FLOPS_OF_A_THREAD, _FLOPS_OF_A_GPU, _FLOAT32_FLOPS_OF_A_GPU = 80e9, 100e12, 25e12
 # However few its tokens, a matmul reads each weight, and it may have to unpack it first.
 _SECONDS_TO_READ_A_WEIGHT = {"cpu": 0.3e-9, "cuda": 2.5e-12}
-_SECONDS_TO_UNPACK_A_WEIGHT = {"cpu": 0.3e-9, "cuda": 5e-12}
+_SECONDS_TO_UNPACK_A_WEIGHT = {"cpu": 0.4e-9, "cuda": 5e-12}
 _RECOMPUTED_SHARE, _FEED_FORWARD_SHARE = 3 / 4, 2 / 3
 """Of a layer's matmuls: those that checkpointing repeats, which leaves out the last, and those that tiles repeat."""
 _ATTENTION_BACKWARD = 1.5
@@ -53,7 +54,7 @@ def step_time(estimator: MemoryEstimator, estimate: MemoryEstimate) -> StepTime:
     counts, work = estimator.counts, estimator.mean_step(plan)
     computing = computing_seconds(estimator, plan)
     if tier := plan.offloaded_activations:  # Out and back, and the pass waits for both.
-        computing += 2 * estimate.offloaded_token_bytes * work.tokens / BYTES_A_SECOND[tier]
+        computing += 2 * estimate.offloaded_token_bytes * work.tokens / _OFFLOADED_BYTES_A_SECOND[tier]
     if not (plan.streaming and estimate.streamed):
         return StepTime(computing)
     reads = work.passes * (2 if job.training else 1)

@@ -75,7 +75,7 @@ class TrainingFile:
         # These mean something else in training.
         values: dict[str, Any] = dict.fromkeys(["batch_size", "output", "overwrite"])
         if kind is ExportOptions:
-            values["dtype"] = None
+            values["dtype"] = values["stream_weights"] = None
             if not given.get("output"):
                 raise InputError(
                     f"--output is missing: {self._path} is a training file, so its `output` is the run folder.",

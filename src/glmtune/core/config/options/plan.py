@@ -25,7 +25,7 @@ class EngineOptions(Options):
     engine: Literal["auto", "ddp", "fsdp", "deepspeed"] = option(PLAN, "auto", "auto is ddp, or fsdp if needed")
     tensor_parallel: Count = option(PLAN, 1, "split each layer over this many processes")
     offload: bool | None = option(
-        PLAN, None, "offload sharded weights and optimizer state to CPU; if off, nor activations (default: planned)"
+        PLAN, None, "offload sharded weights and optimizer state to CPU; off also keeps activations (default: planned)"
     )
     zero_stage: Index | None = option(PLAN, None, "DeepSpeed's ZeRO stage (default: the file's, or 2)", le=3)
     deepspeed: PathText | None = option(PLAN, None, "DeepSpeed JSON file; explicit options override it")
