@@ -7,6 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from glmtune.weights.located import read_copy
 from glmtune.weights.mapped import release_pages
 from glmtune.weights.writing import DeferredTensor
 
@@ -41,10 +42,7 @@ class JoinedTensor:
 
     def matrix(self, expert: int) -> Tensor:
         each = len(self.parts) // self.shape[0]
-        parts = self.parts[expert * each : (expert + 1) * each]
-        matrix = torch.cat(list(parts))
-        release_pages(parts[-1])
-        return matrix
+        return torch.cat([read_copy(part) for part in self.parts[expert * each : (expert + 1) * each]])
 
     def deferred(self) -> DeferredTensor:
         if self.is_stack:

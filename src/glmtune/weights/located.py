@@ -129,7 +129,7 @@ def locate(matrix: Tensor) -> FileMatrix | None:
 
 def read_copy(tensor: Tensor) -> Tensor:
     """A mapped matrix in memory of its own. It is read plainly if its place is known."""
-    if not tensor.numel() or (place := locate(tensor)) is None:
+    if tensor.ndim != 2 or not tensor.numel() or (place := locate(tensor)) is None:
         copy = tensor.clone()
         release_pages(tensor)
         return copy

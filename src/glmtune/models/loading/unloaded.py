@@ -41,7 +41,7 @@ class _OnDisk(Placement):
         if self._scratch:
             self.stored[weight] = _moved_to_disk(whole.deferred(), self._scratch)
         else:
-            self.joined[weight] = _read_joined(whole)
+            self.joined[weight] = whole.deferred()
 
 
 def unloaded_weights(family: Family, quantization: str | None, scratch: Path) -> dict[str, DeferredTensor]:
@@ -78,17 +78,6 @@ def _read_plainly(tensor: Tensor) -> DeferredTensor:
     if tensor.ndim == 3:
         return DeferredTensor.of_matrices(tensor.shape, tensor.dtype, lambda index: read_copy(tensor[index]))
     return DeferredTensor(tensor.shape, tensor.dtype, lambda: (read_copy(tensor[rows]) for rows in row_tiles(tensor)))
-
-
-def _read_joined(tensor: JoinedTensor) -> DeferredTensor:
-    if not tensor.is_stack or any(isinstance(part, QuantizedTensor) for part in tensor.parts):
-        return tensor.deferred()
-    each = len(tensor.parts) // tensor.shape[0]
-
-    def matrix(index: int) -> Tensor:
-        return torch.cat([read_copy(part) for part in tensor.parts[index * each : (index + 1) * each]])
-
-    return DeferredTensor.of_matrices(tensor.shape, tensor.dtype, matrix)
 
 
 def _moved_to_disk(tensor: DeferredTensor, scratch: Path) -> Tensor:
