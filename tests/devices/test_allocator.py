@@ -1,5 +1,6 @@
 import platform
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -43,3 +44,12 @@ def test_past_the_peak_or_near_the_limit_holes_are_given_back(peak, limit):
             kept.append(torch.ones(8 * MIB, dtype=torch.uint8))  # Too large for a hole, so the process grows.
             assert falls_to(start + 48 * MIB)
             assert all(block.all() for block in kept)
+
+
+def test_another_threads_large_block_can_be_returned_at_once():
+    with allocator.strict(), allocator.reusing_near_the_limit(2**50, None, large_blocks=False):
+        with ThreadPoolExecutor(1) as other:
+            block = other.submit(torch.ones, 48 * MIB, dtype=torch.uint8).result()
+        held = memory.resident_bytes()
+        del block
+        assert memory.resident_bytes() < held - 40 * MIB

@@ -41,6 +41,8 @@ class PlanSelection:
 
     def fastest_allocator(self) -> AbstractContextManager[None]:
         """The allocator's settings for training, once the weights are loaded."""
+        if self.estimate and self.plan.device.type == "cpu" and self.plan.layout.in_lockstep:
+            return allocator.reusing_near_the_limit(self.estimate.peak_bytes, self.room.limit, large_blocks=False)
         if self.estimate and self.plan.reuses_memory:
             peak = self.estimate.phases[self.estimate.peak_phase]
             before_a_chunk = _MOST_WITH_A_CHUNK * peak.total - peak.chunk(self.plan)

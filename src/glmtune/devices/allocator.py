@@ -18,7 +18,7 @@ _DEFAULT_TOP_PAD, _DEFAULT_MMAP_MAX = 128 * 1024, 65536
 _THREAD_HEAP = 64 * MIB
 """The size of the heaps of any thread but the main one."""
 _HEAPS_OF_HUGE_PAGES = 48
-_STRICT, _SMALL_BLOCK, _LARGEST_THRESHOLD = 64 * 1024, MIB, 32 * MIB
+_STRICT, _SMALL_BLOCK, _LARGE_BLOCK, _LARGEST_THRESHOLD = 64 * 1024, MIB, 4 * MIB, 32 * MIB
 # For one thread. More threads touch new pages faster, so the pause is divided by their number.
 _ROOMY_POLL_SECONDS, _TIGHT_POLL_SECONDS, _SHORTEST_POLL_SECONDS = 0.02, 0.004, 0.0005
 _TOUCHED_BEFORE_A_TRIM = 48 * MIB
@@ -66,17 +66,22 @@ def reusing(budget: int) -> Iterator[None]:
                 _libc.free(last)
 
 
-def reusing_near_the_limit(peak: int, limit: int | None) -> AbstractContextManager[None]:
+def reusing_near_the_limit(peak: int, limit: int | None, large_blocks: bool = True) -> AbstractContextManager[None]:
     """Within `strict`, reuse freed memory while the process is below its predicted `peak`, and trim it at once there.
 
     The peak stays that of `strict`, with a fraction of the page faults: most of a pass is far below its peak.
+    Without `large_blocks`, those are still returned at once. That is for when other threads allocate them, as gloo's
+    do: trimming cannot shorten another thread's heap.
     """
     # Huge pages would fill the trimmed holes again, and be touched faster than the process can be watched.
-    return _trimming_past(min(peak, limit - _TOUCHED_BEFORE_A_TRIM) if limit else peak, _TIGHT_POLL_SECONDS)
+    budget = min(peak, limit - _TOUCHED_BEFORE_A_TRIM) if limit else peak
+    return _trimming_past(budget, _TIGHT_POLL_SECONDS, large_blocks=large_blocks)
 
 
 @contextmanager
-def _trimming_past(budget: int, poll_seconds: float, top_pad: int = _DEFAULT_TOP_PAD) -> Iterator[None]:
+def _trimming_past(
+    budget: int, poll_seconds: float, top_pad: int = _DEFAULT_TOP_PAD, large_blocks: bool = True
+) -> Iterator[None]:
     if not _libc:
         yield
         return
@@ -97,7 +102,7 @@ def _trimming_past(budget: int, poll_seconds: float, top_pad: int = _DEFAULT_TOP
 
     with Path("/proc/self/statm").open("rb") as file:
         thread = threading.Thread(target=watch, args=[file.fileno()], daemon=True)
-        _set_thresholds(_LARGEST_THRESHOLD, 2**31 - 1, top_pad, mappings=0)
+        _set_thresholds(_LARGE_BLOCK, 2**31 - 1, top_pad, mappings=0 if large_blocks else _DEFAULT_MMAP_MAX)
         thread.start()
         try:
             yield
