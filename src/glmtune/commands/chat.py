@@ -53,7 +53,7 @@ class Chat:
         if shortened:
             log.warning("The chat is too long, so the model sees %d tokens of it. See --max-length.", len(prompt))
         stream = Stream(setup.template, prompt, options, setup.position_limit, len(self.history))
-        with managing_memory(options, _LESS_MEMORY), self._fitted.fastest_allocator(), self._model.evaluating():
+        with managing_memory(options, _LESS_MEMORY), self._fitted.allocator_for_decoding(), self._model.evaluating():
             self._run(stream, show)
         if not stream.stopped:
             log.info("The reply was cut off after %d tokens. See --max-new-tokens.", stream.tokens)

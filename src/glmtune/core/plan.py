@@ -14,8 +14,12 @@ _RESULT_KEYS = {
 }
 """The released names of fields in results and in run.yaml."""
 
+EVALUATION_PASS_TOKENS = 4096
+"""How many tokens are evaluated for one fetch of streamed weights, unless the plan says."""
+
 Tier = Literal["host", "disk"]
 """Where tensors wait outside the device: in host memory beside a GPU, or in files."""
+_PLACES = {"host": "host memory", "disk": "disk"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,10 @@ class Streaming:
     source: Tier = "disk"
     whole_layers: bool = True
     """Whether a layer is fetched whole and ahead of its turn. Otherwise each matmul reads its own tiles."""
+
+    def summary(self) -> str:
+        what = f"{self.layers} layer{'s' * (self.layers > 1)}" + " and the embeddings" * self.embeddings
+        return f"{what} streamed from {_PLACES[self.source]}" + " in tiles" * (not self.whole_layers)
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,9 @@ class Plan:
     """Whether the CPU allocator keeps freed memory for the next tensor. That is faster, but fragments it."""
     streaming: Streaming | None = None
     offloaded_activations: Tier | None = None
-    """Where the layers' inputs wait for the backward pass, if not on the device."""
+    """Where all that the layers save waits for the backward pass, if not on the device."""
+    pass_tokens: int | None = None
+    """With streaming, the most tokens that go through a layer for one fetch of it. By default, a whole step's."""
     feed_forward_tokens: int | None = None
     """The most tokens in a tile of a feed-forward block, if that is tiled along the sequence."""
 
@@ -74,4 +84,14 @@ class Plan:
         ]
         if self.narrow_dtype:
             parts.append(f"frozen weights kept in {self.as_json()['narrow_dtype']}")
+        if self.feed_forward_tokens:
+            parts.append(f"feed-forward blocks in tiles of {self.feed_forward_tokens} tokens")
+        if self.offloaded_activations:
+            parts.append(f"activations offloaded to {_PLACES[self.offloaded_activations]}")
+        if self.streaming:
+            parts.append(self.streaming.summary())
+        if self.streaming and self.pass_tokens:
+            parts.append(
+                "fetched for each " + ("micro-batch" if self.pass_tokens == 1 else f"{self.pass_tokens} tokens")
+            )
         return ", ".join(filter(None, [self.layout.summary(), *parts]))

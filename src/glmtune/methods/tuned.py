@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from glmtune.compat.peft import has_adapter_switch, set_adapter_disabled
+from glmtune.compat.peft import has_adapter_switch, is_adapter_disabled, set_adapter_disabled
 from glmtune.core.batch import Batch
 from glmtune.core.chat.template import Template
 from glmtune.core.plan import Plan
@@ -17,13 +17,16 @@ from glmtune.methods.converters import model_converters
 from glmtune.methods.lora.token_rows import EmbeddingRows
 from glmtune.models.family import Family
 from glmtune.models.loading.placement import Placement
-from glmtune.models.loading.weight_store import ResidentWeights, WeightStore
+from glmtune.models.loading.streamed import deferred_weight, streamed_matrices
+from glmtune.models.loading.weight_store import ResidentWeights, StreamedWeights, WeightStore
 from glmtune.ops.attention.cached import CachedAttention
 from glmtune.ops.attention.kv_cache import CachePath
 from glmtune.ops.attention.registry import ATTENTION
 from glmtune.ops.attention.segments import KeysValues, SegmentAttention
 from glmtune.ops.chunked_head import ChunkedHead
 from glmtune.ops.kernels import Sizes
+from glmtune.ops.tiled_head import TiledHead
+from glmtune.weights.quantization.layers import PackedLinear
 from glmtune.weights.writing import DeferredTensor
 
 
@@ -46,7 +49,7 @@ class TunedModel:
         self.network = network = family.build(plan.dtype)
         self.plan = plan
         self._kept_in_eval_mode = set() if model_dropout else set(network.module.modules())
-        for convert in model_converters(method, plan, quantization, compiled):
+        for convert in model_converters(family, method, plan, quantization, compiled):
             convert(network)
         network.module.eval()
         self._modules = nn.ModuleDict({"model": network.module})
@@ -56,7 +59,9 @@ class TunedModel:
 
     def load(self, store: WeightStore | None = None, seed: int = 0) -> Self:
         """Load the base weights from `store` (default: the checkpoint), then initialize the adapter's weights."""
-        store = store or ResidentWeights(self._family)
+        store = store or (
+            StreamedWeights(self._family, self.plan) if self.plan.streaming else ResidentWeights(self._family)
+        )
         store.load_into(self.network, self.placement, self.plan.device)
         if store.has_values:
             torch.manual_seed(seed)
@@ -127,6 +132,7 @@ class TunedModel:
         """In generation, `paths` has each segment's place in the cache."""
         attention = self._attention(batch, paths)
         self.network.checkpointed_layers = self.plan.checkpointed_layers
+        self.network.feed_forward_tokens = self.plan.feed_forward_tokens
         with self._autocast():
             return self.placement.run(lambda: self.network.hidden_states(batch, attention))
 
@@ -138,23 +144,46 @@ class TunedModel:
         with self._autocast():
             return self.network.logits(hidden)
 
-    def head(self, batch: Batch, label_smoothing: float = 0.0) -> ChunkedHead:
-        """The head, chunked for this micro-batch's targets. Under ZeRO 3, all ranks must call it together."""
-        chunks = self.placement.chunks(len(batch.target_ids), self.plan.loss_chunk_tokens)
-        return ChunkedHead(self.logits, chunks, label_smoothing)
+    def head(self, targets: int, label_smoothing: float = 0.0) -> ChunkedHead:
+        """The head, chunked for this many targets. Under ZeRO 3, all ranks must call it together."""
+        chunks = self.placement.chunks(targets, self.plan.loss_chunk_tokens)
+        network, layer = self.network, self.network.head
+        if not isinstance(layer, PackedLinear) or not layer.matrix.is_streamed:
+            return ChunkedHead(self.logits, chunks, label_smoothing)
+        if (label_smoothing and network.logit_cap) or (layer.bias is not None and layer.bias.requires_grad):
+            return ChunkedHead(self.logits, chunks, label_smoothing)
+        rows = getattr(layer, "token_rows", None)
+        return TiledHead(
+            self.logits,
+            chunks,
+            label_smoothing,
+            matrix=layer.matrix,
+            bias=layer.bias,
+            scale=network.logit_scale,
+            cap=network.logit_cap,
+            trained_rows=(rows.ids, rows.weight) if rows and not is_adapter_disabled(rows) else None,
+        )
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Switch off dropout and gradients, and compute the P-tuning prefix only once."""
         self._set_training(False)
         try:
-            with torch.no_grad():
-                self._fixed_prefix = self._prefix()
+            with torch.no_grad(), self.sharing_prefix():
                 yield
         finally:
-            self._fixed_prefix = None
             self.placement.release()
             self._set_training(True)
+
+    @contextmanager
+    def sharing_prefix(self) -> Iterator[None]:
+        """Compute the P-tuning prefix once for all the forward passes inside, which must share a backward pass."""
+        before = self._fixed_prefix
+        self._fixed_prefix = self._prefix() if before is None else before
+        try:
+            yield
+        finally:
+            self._fixed_prefix = before
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
@@ -175,9 +204,9 @@ class TunedModel:
         deferred = self.placement.deferred
         if not self._method.trains_base:
             return {name: deferred(weight) for name, weight in self._method.adapter_tensors(self.network).items()}
-        return self._family.state_dict_adapter.to_files(
-            self.network, {name: deferred(slot.tensor) for name, slot in self.network.slots.items()}
-        )
+        streamed, slots = streamed_matrices(self.network), self.network.slots.items()
+        tensors = {name: deferred_weight(slot) if name in streamed else deferred(slot.tensor) for name, slot in slots}
+        return self._family.state_dict_adapter.to_files(self.network, tensors)
 
     def save(self, template: Template, folder: Path) -> None:
         self.placement.write(self.result(), folder, self._method.file_stem, read_back=True)
