@@ -17,7 +17,7 @@ _CONSTANTS = ("boolean", "null")
 _DEFINITIONS = ("$defs", "definitions")
 _OF_STRINGS = {"pattern", "format", "minLength", "maxLength"}
 _OF_OTHERS = {"allOf", "prefixItems", "patternProperties", "minProperties", "maxProperties"}
-_MAX_DEPTH = 32
+_MAX_DEPTH, _MAX_VISITS = 32, 5000
 _PYTHON_STRING = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt]|\\x[0-9a-f]{2})*'/"""
 _BARE_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
 _PYTHON = Literals("python")
@@ -47,6 +47,7 @@ class Arguments:
     def __init__(self, function: Mapping[str, Any], rules: lark.Rules, vocabulary: Vocabulary) -> None:
         self._function, self._root = function, parameters_of(function)
         self._rules, self._vocabulary = rules, vocabulary
+        self._visits = 0
 
     def written_as(self, notation: Literals | Tags) -> str:
         if isinstance(notation, Tags):
@@ -66,17 +67,16 @@ class Arguments:
         is_strict = self._function.get("strict")
 
         def value(schema: Any) -> str:
-            ways = []
-            for each in self._alternatives(schema):
-                if isinstance(each.get("const"), str):
-                    ways.append(f"{before_string} {lark.plain(each['const'])} {after}")
-                elif each.get("type") == "string" and "const" not in each:
+            words, others = self._words_and_others(schema)
+            ways = [f"{before_string} {self._rules.one_of(words)} {after}"] if words else []
+            for each in others:
+                if each.get("type") == "string" and "const" not in each:
                     self._check(each, _OF_STRINGS | _OF_OTHERS)
                     return f"{before_string} {raw_text}"  # It can spell the other alternatives too.
-                else:  # Some templates print a value as Python does.
-                    is_python = each.get("type") in (_CONSTANTS if is_strict else (*_CONSTANTS, "array", "object"))
-                    spellings = [self._json(each), *([self._one_kind(each, _PYTHON)] if is_python else [])]
-                    ways.append(f"{before_value} {lark.either(spellings)} {after}")
+                # Some templates print a value as Python does.
+                is_python = each.get("type") in (_CONSTANTS if is_strict else (*_CONSTANTS, "array", "object"))
+                spellings = [self._json(each), *([self._one_kind(each, _PYTHON)] if is_python else [])]
+                ways.append(f"{before_value} {lark.either(spellings)} {after}")
             return lark.either(ways)
 
         if "properties" not in self._root:
@@ -89,7 +89,7 @@ class Arguments:
         )
 
     def _pairs(self, schema: Schema, notation: Literals, is_nested: bool) -> str:
-        """Match an object's members, in the schema's order."""
+        """Match an object's members, in a fixed order."""
         self._check(schema, _OF_OTHERS | {"anyOf", "oneOf", "$ref"})
         is_quoted = is_nested and notation.dialect == "python"
         assign = f'":" {_MAYBE_SPACE}' if is_quoted else self._literal(":" if is_nested else notation.assign)
@@ -101,7 +101,10 @@ class Arguments:
             return f"({pair} ({comma} {pair})*)?" if pair else '""'
         # What is left to write from each member on, if no member came before it and if one did.
         first = later = '""'
-        for key, inner in reversed(schema["properties"].items()):
+        members = list(schema["properties"].items())
+        if notation.dialect == "bare":  # Gemma's template sorts them.
+            members.sort(key=lambda member: member[0].lower())
+        for key, inner in reversed(members):
             if inner is False:
                 continue
             pair = self._rules.add(
@@ -116,7 +119,15 @@ class Arguments:
         """Match a value in Python's notation or in Gemma's."""
 
         def ways() -> str:
-            return lark.either(self._one_kind(each, notation) for each in self._alternatives(schema))
+            words, others = self._words_and_others(schema)
+            kinds = [self._one_kind(each, notation) for each in others]
+            if words and notation.dialect == "python":
+                kinds.append(self._rules.one_of(map(repr, words)))
+            elif words:
+                kinds.append(
+                    f"{self._literal(notation.quote)} {self._rules.one_of(words)} {self._literal(notation.quote)}"
+                )
+            return lark.either(kinds)
 
         return self._rules.recursive(json.dumps([self._function["name"], schema]), ways)
 
@@ -154,8 +165,17 @@ class Arguments:
             return '"{" ' + ' "," '.join(pairs) + ' "}"'
         return lark.plain(json.dumps(value))
 
+    def _words_and_others(self, schema: Any) -> tuple[list[str], list[Schema]]:
+        """Split a schema's alternatives into its fixed strings and the rest."""
+        alternatives = self._alternatives(schema)
+        words = [each["const"] for each in alternatives if isinstance(each.get("const"), str)]
+        return words, [each for each in alternatives if not isinstance(each.get("const"), str)]
+
     def _alternatives(self, schema: Any, depth: int = 0) -> list[Schema]:
         """Split a schema into some that each have one `const` or one `type`."""
+        self._visits += 1
+        if self._visits > _MAX_VISITS:  # References can double the alternatives at each level.
+            raise lark.too_large()
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             schema = {}
         for key in ("$ref", "anyOf", "oneOf"):

@@ -44,6 +44,7 @@ class _CallGrammar:
         self._between = notation.between if parallel and self._can_write(notation.between or "") else None
         # SentencePiece starts each stretch of text with a space, which decoding may or may not show.
         self._space = '" "?' if vocabulary.spell_ids(template.encode_texts(["a"])[0]).startswith(" ") else '""'
+        self._newline = template.round_trip("a\nb")[1:-1]  # GLM-10B's tokenizer has none.
         self._opening = notation.opening.lstrip()
         tag = re.match(TAG, self._opening)
         self._tag = tag[0] if tag else ""
@@ -89,7 +90,7 @@ class _CallGrammar:
         return f"{call} {more} {self._frame(notation.closing)} {lark.GAP}"
 
     def _frame(self, text: str) -> str:
-        parts = re.split(r"(?<=[\n\u0100-\U0010ffff])(?=.)", self._vocabulary.spell(text))
+        parts = re.split(r"(?<=[\n\u0100-\U0010ffff])(?=.)", self._vocabulary.spell(text.replace("\n", self._newline)))
         return f" {self._space} ".join(map(_with_any_id, parts))
 
     def _can_write(self, text: str) -> bool:

@@ -43,10 +43,9 @@ class Constraint:
             raise InputError("There is no label to choose, or one is empty.", "Give labels that have text.")
         if lost := [label for label in dict.fromkeys(labels) if label not in written.values()]:
             raise InputError(f"The tokenizer cannot tell {first_few(lost)} from another label.", "Rename the labels.")
-        answer = lark.either(map(lark.string, written))
 
         def body(rules: lark.Rules, lead: Lead) -> str:
-            return f"{lark.literal(lead.header)} {rules.terminal(answer)}"
+            return f"{lark.literal(lead.header)} {rules.one_of(written)}"
 
         # Closing an answer early could turn it into another label.
         constraint = cls(template, body, closes="reasoning")
@@ -68,7 +67,8 @@ class Constraint:
             tokens, symbols = compile_grammar(rules.grammar(start), self._vocabulary)
             tokens.compute_bitmask()
             check(tokens)
-            closing = None if self._closes == "nothing" else find_closing(symbols, rules.exits)
+            closing = find_closing(trial := symbols.deep_copy(), rules.exits)
+            check(trial)  # Some limits are met only on the way through the grammar.
             if closing is not None and self._vocabulary.tokenize(closing) is None:
                 raise InputError("The model's tokenizer cannot write the format that is asked for.", "Leave it free.")
             self._grammars[frame] = Grammar(tokens, symbols, rules.exits, frame.end_of_reasoning, closing, self._closes)

@@ -109,7 +109,7 @@ class Guide:
             trial = symbols.deep_copy()
             if trial.try_consume_tokens([*map(ord, self._closing)]) == len(self._closing) and trial.is_accepting():
                 return self._closing
-        return find_closing(symbols, self._grammar.exits)
+        return find_closing(symbols.deep_copy(), self._grammar.exits)
 
     def _advance(self, token: int, symbols: Matcher, closing: str | None) -> int:
         if not self._tokens.consume_token(token):

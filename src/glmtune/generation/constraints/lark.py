@@ -9,6 +9,7 @@ from glmtune.core.errors import InputError
 from glmtune.generation.vocabulary import BYTES
 
 MAX_SCHEMA_CHARACTERS = 100_000
+_MAX_GRAMMAR_CHARACTERS = 4_000_000
 ANY_TEXT = "/(?s:.*)/"
 GAP = '(" " | "\\n"){0,4}'
 # One space, or one indented line: without a bound, a model can fill its whole reply with white space.
@@ -16,7 +17,7 @@ _JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}", "json_allow_gener
 
 
 def string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def control(symbol: int) -> str:
@@ -56,6 +57,10 @@ def json_value(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}"
 
 
+def too_large() -> InputError:
+    return InputError("The schema is not supported: its grammar is too large.", "Simplify it.")
+
+
 class Rules:
     """A grammar's named rules, and the markers that end its stretches of free text."""
 
@@ -63,10 +68,14 @@ class Rules:
         self._names: dict[tuple[str, str], str] = {}
         self._recursive: dict[str, str] = {}
         self._definitions: list[str] = []
+        self._size = 0
         self.exits: list[str] = []
 
     def add(self, expression: str, attributes: str = "") -> str:
         """Add a rule, and return its name."""
+        self._size += len(expression)
+        if self._size > _MAX_GRAMMAR_CHARACTERS:
+            raise too_large()
         return self._names.setdefault((expression, attributes), f"r{len(self._names)}")
 
     def recursive(self, key: str, write: Callable[[], str]) -> str:
@@ -80,9 +89,15 @@ class Rules:
         """Match any text that does not hold `marker`, a `Vocabulary` spelling."""
         if max(map(ord, marker)) >= BYTES:
             return ANY_TEXT
-        return self.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {string(text_of(marker))} {ANY_TEXT})")
+        return self._terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {string(text_of(marker))} {ANY_TEXT})")
 
-    def terminal(self, expression: str) -> str:
+    def one_of(self, texts: Iterable[str]) -> str:
+        """Match one of many texts. The lexer handles thousands, where the parser would not."""
+        texts = list(texts)
+        ways = [self._terminal(either(map(string, filter(None, texts))))] if any(texts) else []
+        return either(ways + ['""'] * ("" in texts))
+
+    def _terminal(self, expression: str) -> str:
         """Add an expression that the lexer matches as a whole, and return its name."""
         return self._names.setdefault((expression, " "), f"T{len(self._names)}")
 

@@ -49,6 +49,10 @@ def cause(error: str) -> str:
     """Shorten an error of llguidance, which quotes the grammar."""
     text = re.split(r"\n +\d+ \| |\n<state>", error)[0]
     text = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", text)
+    if re.search(r"Current row has|grammar\.symbols", text):
+        return "it offers too many choices in one place"
+    if text.startswith("NoExtension"):
+        return "nothing satisfies it"
     if outside := re.match(r"Resource (.{1,200}?) is not present", text):
         return f"it refers to {outside[1]}, and nothing outside a schema is read"
     return " ".join(text.partition(". Enable ")[0].split())[:300]

@@ -42,8 +42,8 @@ def _name(scanner: Scanner, notation: CallNotation, tools: Mapping[str, Tool], o
     def continues(symbol: str) -> bool:
         return len(symbol) == 1 and symbol != following and (symbol.isalnum() or symbol in _IN_NAMES)
 
-    if notation.opening:
-        yield from scanner.take_space()
+    # Without an opening, a line break here is a plain answer's header.
+    yield from scanner.take_while(str.isspace if notation.opening else " ".__eq__)
     start = scanner.at
     # Offered names go first, because they may hold any character.
     for name in sorted(tools, key=len, reverse=True):
