@@ -144,7 +144,7 @@ class SegmentAttention:
         return self._attend_at_once(query, key, value, causal, settings, self._masks)
 
     def _attend_in_blocks(
-        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: _Settings, size: int
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: Settings, size: int
     ) -> Tensor:
         """Take `size` queries at a time. The backward pass recomputes each block, so no mask or score is kept."""
 
@@ -162,7 +162,7 @@ class SegmentAttention:
         return torch.cat(outputs, dim=1)
 
     def _attend_at_once(
-        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: _Settings, masks: _Masks
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, settings: Settings, masks: _Masks
     ) -> Tensor:
         own, total, spared = query.shape[1], key.shape[1], self._prefix_length
         window = self._window(total, causal, settings)
@@ -217,7 +217,7 @@ class SegmentAttention:
     def _is_for_cpu(self, query: Tensor) -> bool:
         return (self._target_device or query.device).type == "cpu"
 
-    def _window(self, keys: int, causal: bool, settings: _Settings) -> int | None:
+    def _window(self, keys: int, causal: bool, settings: Settings) -> int | None:
         """The sliding window, if it hides any of this many keys."""
         return settings.window if causal and settings.window and keys - self._prefix_length > settings.window else None
 
