@@ -61,7 +61,7 @@ def open_server(options: ServeOptions) -> Iterator["Server"]:
             )
             for (name, each), model in zip(setups.items(), models, strict=True)
         }
-        with fitted.fastest_allocator():
+        with fitted.allocator_for_decoding():
             yield Server(listener, served, cache_tokens, options)
 
 
