@@ -134,11 +134,12 @@ def test_a_streamed_step_is_the_resident_one(model_folder, family, method, quant
         torch.testing.assert_close(*saved, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("family", "settings", "smoothing"),
     [("granite", {"logits_scaling": 3.0}, 0.1), ("phi", {}, 0.1), ("gemma2", {}, 0)],
 )
-def test_the_tiled_head_has_the_plain_gradient_with_trained_rows(family, settings, smoothing, tmp_path):
+def test_the_tiled_head_has_the_plain_gradient_with_trained_rows(family, settings, smoothing, device, tmp_path):
     settings = settings | {"final_logit_softcapping": 2.0} if family == "gemma2" else settings
 
     def with_bias(tensors):
@@ -146,7 +147,7 @@ def test_the_tiled_head_has_the_plain_gradient_with_trained_rows(family, setting
 
     source = tiny.write_causal(tmp_path / "source", family, num_hidden_layers=1, **settings)
     folder, options = checkpoints.rewritten(source, tmp_path / "model", with_bias), {"trainable_tokens": ROWS[0][2:5]}
-    ours, resident = (tuned(folder, each, options=options, chunk=1) for each in (ALL, None))
+    ours, resident = (tuned(folder, each, options=options, device=device, chunk=1) for each in (ALL, None))
     assert isinstance(ours.head(1, smoothing), TiledHead)
     assert_same_step(ours, resident, smoothing=smoothing)
 
@@ -283,6 +284,41 @@ def test_a_faulty_file_is_named(deep, fault, tmp_path, monkeypatch):
     FAULTS[fault](path, monkeypatch)
     with pytest.raises(RunError, match=f"{path.name} {fault}"):
         accumulate_gradients(model, EXAMPLES)
+
+
+def test_a_failed_read_is_tried_again_by_the_next_pass(deep, monkeypatch):
+    """A server goes on after a failed reply."""
+    model = tuned(deep, Streaming(6))
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="Input/output"):
+        for path in deep.glob("*.safetensors"):
+            fail_to_read(path, patch)
+        plain_pass(model)
+    plain_pass(model)
+    assert_same_step(model, tuned(deep, None))
+
+
+def test_a_stop_drops_the_reads_that_have_not_begun(deep, reads, monkeypatch):
+    """Python would wait for them before it exits."""
+    model, real, has_stopped = tuned(deep, Streaming(6)), located.WatchedFile._read, threading.Event()
+    weights = model.network.layer_weights
+    weights.fetcher._reader.submit(reads.counts.clear).result()
+    monkeypatch.setattr(located.WatchedFile, "_read", lambda *given: has_stopped.wait(30) and real(*given))
+    with pytest.raises(KeyboardInterrupt), weights.holding(2, 3):
+        raise KeyboardInterrupt
+    has_stopped.set()
+    weights.fetcher._reader.submit(int).result()
+    assert reads.counts.total() <= 1
+    assert_same_step(model, tuned(deep, None))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no ctime, so the number must tell")
+def test_a_new_inode_number_alone_is_no_change(tmp_path):
+    (path := tmp_path / "weights").write_bytes(b"")
+    watched, fields = located.WatchedFile(path), [name for name in dir(os.stat_result) if name.startswith("st_")]
+    now = {name: getattr(path.stat(), name) for name in fields}
+    watched._compare(SimpleNamespace(**now | {"st_ino": 1}))
+    with pytest.raises(RunError, match="has changed"):
+        watched._compare(SimpleNamespace(**now | {"st_ino": 2, "st_ctime_ns": 0, "st_mode": 0}))
 
 
 @pytest.fixture

@@ -68,7 +68,9 @@ class WatchedFile:
 
         # Only ctime shows a write that restored mtime, but a new hard link, mode or owner moves it too.
         is_disguised = differs("st_ctime_ns") and not differs("st_nlink", "st_mode", "st_uid", "st_gid")
-        if differs("st_ino", "st_size", "st_mtime_ns") or is_disguised:
+        # FAT and many network mounts renumber a file that nobody has open. Windows's ctime does not show a new file.
+        is_another = differs("st_ino") and (differs("st_ctime_ns") or sys.platform == "win32")
+        if differs("st_size", "st_mtime_ns") or is_disguised or is_another:
             raise self._error("has changed")
         self._status = now
 

@@ -47,6 +47,11 @@ class _Buffer:
     jobs: dict[tuple["_Stream", int], Job] = field(default_factory=dict)
     """The fetches of that layer that have begun, by matrix and expert."""
 
+    def give_to(self, layer: int | None) -> None:
+        dropped, self.jobs, self.layer = self.jobs, {}, layer
+        for job in dropped.values():
+            job.cancel()  # One that has started ends before the next starts, since there is one reader.
+
 
 class Fetcher:
     """Serves a network's streamed matrices. Every pass is right without `holding`, which only saves reads and waits."""
@@ -62,7 +67,7 @@ class Fetcher:
         self._latest, self._starts_over = -1, False
         self._dense: defaultdict[int, list[_Stream]] = defaultdict(list)
         sizes, places = buffer_layout(matrix for matrix in stored if matrix.is_held)
-        buffers = [_Buffer(torch.empty(size, dtype=torch.uint8, device=device)) for size in sizes]
+        self._buffers = buffers = [_Buffer(torch.empty(size, dtype=torch.uint8, device=device)) for size in sizes]
         for buffer in buffers:
             if self._side_stream is not None and len(buffer.memory):
                 buffer.memory.record_stream(self._side_stream)  # It may be freed with a prefetch under way.
@@ -79,9 +84,10 @@ class Fetcher:
         with self._lock:
             self._holds[layer] += 1
         try:
-            with self._lock:
-                self._turn_to(layer, following)
-            yield
+            with self._dropping_fetches_on_failure():
+                with self._lock:
+                    self._turn_to(layer, following)
+                yield
         finally:
             with self._lock:
                 self._holds -= Counter([layer])
@@ -100,9 +106,22 @@ class Fetcher:
 
     def wait(self, jobs: Iterable[Job]) -> None:
         """Return when the jobs' rows can be used, or raise what the reader's thread met."""
-        for job in jobs:
-            if (arrived := job.result()) is not None:
-                torch.cuda.current_stream(self.device).wait_event(arrived)
+        with self._dropping_fetches_on_failure():
+            for job in jobs:
+                if (arrived := job.result()) is not None:
+                    torch.cuda.current_stream(self.device).wait_event(arrived)
+
+    @contextmanager
+    def _dropping_fetches_on_failure(self) -> Iterator[None]:
+        """So the next pass repeats a failed read, and a process that is stopped does not wait for whole layers."""
+        try:
+            yield
+        except BaseException:
+            with self._lock:
+                self._latest = -1
+                for buffer in self._buffers:
+                    buffer.give_to(None)
+            raise
 
     def _guess_following(self, layer: int) -> int:
         """After the top layer, a backward pass goes down, and decoding starts over. Expect what came last time."""
@@ -113,10 +132,10 @@ class Fetcher:
         return layer + 1 if layer > self._latest or layer == 0 else layer - 1
 
     def _turn_to(self, layer: int, following: int | None) -> None:
-        self._latest = layer
         streams = self._dense.get(layer, [])
         for file in {file for stream in streams for file in stream.files}:
             file.check()  # A small model may stay in the buffers, and never be read again.
+        self._latest = layer
         if following is not None and (following % 2 != layer % 2 or not streams):
             streams = streams + self._dense.get(following, [])
         for stream in streams:
@@ -128,9 +147,7 @@ class Fetcher:
         if buffer.layer != stream.layer:
             if buffer.layer in self._holds:
                 return None
-            for job in buffer.jobs.values():
-                job.cancel()  # One that has started ends before the next starts, since there is one reader.
-            buffer.layer, buffer.jobs = stream.layer, {}
+            buffer.give_to(stream.layer)
         jobs, vacated = [], None
         for unit in units:
             if (stream, unit) not in buffer.jobs:
