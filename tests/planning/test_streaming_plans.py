@@ -1,7 +1,7 @@
 """When the planner streams weights, tiles or offloads, what it says that costs, and what it refuses."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -172,3 +172,15 @@ def test_a_disk_too_full_for_the_cache_is_refused_before_any_work(llama, data, t
 def test_what_cannot_stream_is_refused(llama, data, tmp_path, given, cause):
     with pytest.raises(glmtune.InputError, match=cause):
         glmtune.train(model=llama, data=data, stream_weights=True, output=tmp_path / "run", **given)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("host_room", "source"), [(16 * GIB, "host"), (1850 * MIB, "disk")])
+def test_a_gpu_trains_from_the_source_that_the_host_has_room_for(wide, data, tmp_path, monkeypatch, host_room, source):
+    monkeypatch.setattr(memory, "host_room", lambda: host_room)
+    job = {"model": wide, "data": data, "device": "cuda", "dtype": "float32", "max_steps": 2, "nproc": 1}
+    glmtune.train(**job, stream_weights=True, output=tmp_path / "streamed")
+    recorded = yaml.safe_load((tmp_path / "streamed" / "run.yaml").read_text(encoding="utf-8"))
+    assert recorded["plan"]["streaming"] == asdict(Streaming(LAYERS, source=source))
+    glmtune.train(**job, output=tmp_path / "resident")
+    assert runs.losses(tmp_path / "streamed") == pytest.approx(runs.losses(tmp_path / "resident"), abs=1e-4)
