@@ -111,6 +111,7 @@ def test_what_a_call_cannot_honour_is_refused(model):
         ("why", {"num_beams": 3}, "planned for 2 at most"),
         ("why", {"max_new_tokens": 10**6}, "planned with room for"),
         (" ", {}, "an empty prompt"),
+        ([{"prompt": "why"}], {}, "with a role and a content"),
         (PROMPTS, {}, "predict answers many prompts"),
         ([{"role": "assistant", "content": "a"}], {}, "ends with the assistant's"),
     ]:

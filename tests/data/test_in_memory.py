@@ -105,6 +105,7 @@ def containing_itself():
         (pd.DataFrame([["a", "b"]], columns=["prompt", "prompt"]), "several columns named 'prompt'"),
         (pd.DataFrame(RECORDS)[:0], "<data> has no records"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(RECORDS)), r"as in dataset\['train'\]"),
+        (pd.Series(["Why?", "How?"]), "A string is always a path"),
         (RECORDS[0], "Put one record in a list"),
     ],
 )

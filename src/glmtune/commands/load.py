@@ -230,11 +230,15 @@ def _predictor(setup: Setup, prompts: Prompts, options: PredictOptions) -> Predi
 
 def _messages(prompt: Any, system: str | None) -> list[Any]:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not (isinstance(messages, Sequence) and messages and all(isinstance(each, Mapping) for each in messages)):
+    if not (isinstance(messages, Sequence) and messages and all(map(_has_role, messages))):
         raise InputError(
             "chat takes a text, or a list of messages with a role and a content each.", "predict answers many prompts."
         )
     return [{"role": "system", "content": system}, *messages] if system else list(messages)
+
+
+def _has_role(message: Any) -> bool:
+    return isinstance(message, Mapping) and "role" in message
 
 
 def _free_memory() -> None:

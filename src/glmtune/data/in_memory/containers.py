@@ -20,9 +20,13 @@ def is_table(value: Any) -> bool:
     return is_arrow or _is_a(value, "pandas", "DataFrame") or _is_a(value, "datasets", "Dataset")
 
 
+def has_splits(value: Any) -> bool:
+    return _is_a(value, "datasets", "DatasetDict") or _is_a(value, "datasets", "IterableDatasetDict")
+
+
 def check_container(value: Any, place: str) -> None:
     """Refuse what looks like data, and is not a finite series of records."""
-    if _is_a(value, "datasets", "DatasetDict") or _is_a(value, "datasets", "IterableDatasetDict"):
+    if has_splits(value):
         raise InputError(
             f"{place} has the splits {first_few(map(str, value), 8)}.",
             f"Pass one of them, as in dataset[{str(next(iter(value), 'train'))!r}].",
