@@ -181,6 +181,11 @@ def nan(predictions): return float("nan")
 def short(predictions): return [1]
 def nothing(prediction): pass
 def needs_more(completions, answer): pass
+def short_names(ref, pred): return (ref, pred) == ("b", "a")
+def half_named(prediction, target): return (prediction, target) == ("a", "b")
+def scikit(y_true, y_pred): return (y_true == ["a", "b"] and y_pred == ["a", "a"]) / 2
+def plurals(guesses, answers): return (guesses == ["a", "a"] and answers == ["a", "b"]) / 2
+def annotated(got: list[str], wanted: list[str]): return plurals(got, wanted)
 """
 
 
@@ -192,6 +197,7 @@ def own(tmp_path):
 
 def test_a_metric_of_one_s_own_takes_records_or_lists(own):
     halves = ["each", "unnamed", "swapped", "lists", "corpus", "reward"]
+    halves += ["short_names", "half_named", "scikit", "plurals", "annotated"]
     found = {}
     for metric in load_metrics([own(name) for name in [*halves, "several", "accuracy"]]):
         found |= metric(cases("ab"), ["a", "a"])

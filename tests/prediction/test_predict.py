@@ -20,6 +20,7 @@ import glmtune
 from glmtune.builders.setup import Setup
 from glmtune.core.storage.manifest import read_manifest
 from glmtune.core.storage.table_formats import JsonLines
+from glmtune.generation import generator
 from glmtune.generation.continuation import Reply
 from glmtune.prediction import predictor
 from glmtune.prediction.answers import Answer
@@ -99,6 +100,26 @@ def test_a_workbook_keeps_its_numbers_dates_and_text(predict, echo):
     assert cells[1].number_format == "000"
     [written] = tiny.read_jsonl(predict("in.xlsx", content, "out.jsonl"))
     assert list(written.values()) == ["007", "007", row[2], "2024/01/31", True, None, "a", "a"]
+
+
+def test_a_formula_that_was_never_calculated_is_copied_as_text(predict, echo):
+    content = workbook(data=[["prompt", "sum"], ["a", "=1+1"]])
+    [_, cells] = openpyxl.load_workbook(predict("in.xlsx", content, "out.xlsx")).active.iter_rows()
+    assert (cells[1].value, cells[1].data_type) == ("=1+1", "s")
+
+
+def test_a_bias_for_no_token_is_refused_before_any_work(predict, monkeypatch):
+    monkeypatch.delattr(Setup, "load")
+    with pytest.raises(glmtune.InputError, match="last token is 383"):
+        predict("in.csv", "prompt\na\n", "out.csv", logit_bias={384: 1})
+
+
+def test_a_job_in_which_the_model_fails_on_every_record_is_a_failure(predict, monkeypatch, tmp_path):
+    next_logits = generator.next_logits
+    monkeypatch.setattr(generator, "next_logits", lambda *given: next_logits(*given) * float("nan"))
+    with pytest.raises(glmtune.RunError, match="failed on every record"):
+        predict("in.csv", "prompt\na\nb\n", "out.csv")
+    assert ["not finite" in row[-1] for row in read_csv(tmp_path / "out.csv")] == [False, True, True]
 
 
 def test_json_keeps_its_numbers_as_written(predict, echo):

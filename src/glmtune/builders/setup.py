@@ -11,7 +11,7 @@ from glmtune.core.chat.columns import TrainedColumns
 from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.core.chat.reasoning import ThinkingMode
 from glmtune.core.chat.usage import PromptSettings
-from glmtune.core.config.options import MethodName, ModelOptions, PrepareOptions, TrainOptions, flag
+from glmtune.core.config.options import DecodingOptions, MethodName, ModelOptions, PrepareOptions, TrainOptions, flag
 from glmtune.core.config.options.data import FileOptions
 from glmtune.core.errors import BadRecord, InputError, nearest
 from glmtune.core.example import Example
@@ -69,6 +69,7 @@ class Setup(ModelSetup):
         if options.allow_special_tokens:
             self.template.allow_special_tokens()
         self._resolve_thinking(options, trained)
+        self._check_biased_tokens(options)
         self._recall_data(options, None if isinstance(options, TrainOptions | PrepareOptions) else trained)
         if options.mask_token and not self.template.mask_token:
             log.warning("--mask-token is for GLM-10B, so it has no effect here.")
@@ -167,6 +168,12 @@ class Setup(ModelSetup):
                     f"and {model} has only {architecture.vocab_size} ids.",
                     "Use the tokenizer that belongs to these weights.",
                 )
+
+    def _check_biased_tokens(self, options: ModelOptions) -> None:
+        size = self.family.architecture.vocab_size
+        for pair in options.logit_bias if isinstance(options, DecodingOptions) else ():
+            if int(pair.partition("=")[0]) >= size:
+                raise InputError(f"--logit-bias {pair}: the model's last token is {size - 1}.", "Correct the id.")
 
     def _recall_data(self, options: ModelOptions, trained: Manifest | None) -> None:
         """Take what a result remembers of its training data, so that data like it needs no options."""

@@ -17,7 +17,7 @@ from glmtune.builders.hardware import managing_memory
 from glmtune.builders.planner import fit
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import RECIPE, PredictOptions
-from glmtune.core.errors import InputError, Stopped
+from glmtune.core.errors import InputError, RunError, Stopped
 from glmtune.core.storage.checksums import json_checksum
 from glmtune.core.storage.spool import Spool
 from glmtune.core.storage.table_formats import Columns
@@ -103,7 +103,17 @@ def _predict(
     with fitted.fastest_allocator(), Progress("predicting", prompts.usable, resumed) as progress, closing(answers):
         added = output.fill(spool, columns, counted(answers))
     seconds = time.perf_counter() - began
-    return result(output.finish(header, spool, columns, added), resumed, tokens, seconds)
+    return _unless_all_failed(result(output.finish(header, spool, columns, added), resumed, tokens, seconds))
+
+
+def _unless_all_failed(result: dict[str, Any]) -> dict[str, Any]:
+    """A script must not take a file of errors for a success."""
+    if result["failed"] == result["examples"] and not result["generated_tokens"] and not result["resumed"]:
+        raise RunError(
+            f"The model failed on every record, and {result['output']} has the reasons.",
+            "Mend their cause, and run again with --overwrite.",
+        )
+    return result
 
 
 def data_files(options: PredictOptions, output: OutputFile | None) -> list[DataFile]:

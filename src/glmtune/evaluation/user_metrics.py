@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,13 @@ from glmtune.evaluation.summary import BUILT_IN
 
 _FOR_EACH = ("prediction", "reference", "prompt")
 _FOR_ALL = ("predictions", "references", "prompts", "completions")  # The last is TRL's name for the first.
+_SYNONYMS = {
+    **dict.fromkeys(["pred", "output", "completion"], "prediction"),
+    **dict.fromkeys(["ref", "target", "label", "gold", "expected"], "reference"),
+    **dict.fromkeys(["preds", "outputs", "y_pred"], "predictions"),
+    **dict.fromkeys(["refs", "targets", "labels", "golds", "y_true"], "references"),
+}
+_LIST_TYPE = re.compile(r"\b(list|sequence|iterable)\b", re.IGNORECASE)
 _REMEDY = "Define it as NAME(prediction, reference) for one record, or as NAME(predictions, references) for them all."
 
 
@@ -27,15 +35,21 @@ class UserMetric:
         self._function = load_function(reference, "--metric")
         try:
             signature = inspect.signature(self._function.function)
-            named = signature.parameters.keys()
+            required = [each for each in signature.parameters.values() if _is_required(each)]
+            knows_all = all(each.name in (*_FOR_EACH, *_FOR_ALL, *_SYNONYMS) for each in required)
+            synonyms = {_SYNONYMS[each.name]: each.name for each in required if knows_all and each.name in _SYNONYMS}
+            named = {*signature.parameters, *synonyms}
             takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
             takes_only_any = takes_any and all(name.startswith("*") for name in map(str, signature.parameters.values()))
             self._takes_lists = takes_only_any or not named.isdisjoint(_FOR_ALL)
-            offered = _FOR_ALL if self._takes_lists else _FOR_EACH
-            # With other names, as in `f(output, expected)`, the prediction and the reference go by position.
+            # With other names, as in `f(got, wanted)`, the prediction and the reference go by position.
             self._positional = 0 if self._takes_lists or not named.isdisjoint(_FOR_EACH[:2]) else 2
-            self._keywords = [name for name in offered[self._positional :] if takes_any or name in named]
-            signature.bind(*offered[: self._positional], **dict.fromkeys(self._keywords))
+            if self._positional and required:  # A text in a list's place would be scored letter by letter, unnoticed.
+                self._takes_lists = all(map(_asks_for_a_list, required[:2]))
+            offered = _FOR_ALL if self._takes_lists else _FOR_EACH
+            wanted = [name for name in offered[self._positional :] if takes_any or name in named]
+            self._keywords = {synonyms.get(name, name): name for name in wanted}
+            signature.bind(*offered[: self._positional], **self._keywords)
         except (TypeError, ValueError) as error:
             raise InputError(f"--metric {reference} cannot be called: {error}.", _REMEDY) from error
 
@@ -56,7 +70,7 @@ class UserMetric:
     def _call(self, values: Mapping[str, Any], place: str) -> Any:
         leading = list(values.values())[: self._positional]
         try:
-            return self._function(*leading, **{name: values[name] for name in self._keywords})
+            return self._function(*leading, **{own: values[name] for own, name in self._keywords.items()})
         except UserCodeError as error:
             raise MetricError(f"{error}{place}") from error
 
@@ -71,6 +85,16 @@ def load_metrics(references: Sequence[str]) -> list[UserMetric]:
     names = {reference: split_reference(reference)[1] for reference in references}
     taken = [*BUILT_IN, "loss", *names.values()]
     return [UserMetric(reference, name if taken.count(name) == 1 else reference) for reference, name in names.items()]
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and not str(parameter).startswith("*")
+
+
+def _asks_for_a_list(parameter: inspect.Parameter) -> bool:
+    if parameter.annotation is not parameter.empty:
+        return bool(_LIST_TYPE.search(str(parameter.annotation)))
+    return parameter.name.endswith(("s", "_list")) and not parameter.name.endswith("ss")
 
 
 def _mean(value: Any, count: int) -> float:

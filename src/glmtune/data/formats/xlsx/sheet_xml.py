@@ -27,7 +27,8 @@ class StoredCell(NamedTuple):
     kind: str
     style: int
     value: str
-    is_formula: bool
+    formula: str | None
+    """Without its `=`. It is empty where the cell shares another's."""
 
 
 class Package:
@@ -67,20 +68,20 @@ class Package:
         """Yield each row's number and its non-empty cells."""
         cells: list[StoredCell] = []
         runs: list[str] = []
-        line, column, is_formula = 0, -1, False
+        line, column, formula = 0, -1, None
         for parent, tag, attributes, text in self.elements(part):
             if (tag == "v" and parent == "c") or (tag == "t" and parent in ("is", "r")):
                 runs.append(text)
             elif tag == "f" and parent == "c":
-                is_formula = True
+                formula = text
             elif tag == "c":
                 column = _column(attributes["r"].rstrip("0123456789")) if "r" in attributes else column + 1
                 if column >= _LAST_COLUMN or len(cells) >= _LAST_COLUMN:
                     raise ValueError(f"a row has over {_LAST_COLUMN:,} cells")
-                if (value := "".join(runs)) or is_formula:
+                if (value := "".join(runs)) or formula is not None:
                     kind, style = attributes.get("t", "n"), int(attributes.get("s") or 0)
-                    cells.append(StoredCell(column, kind, style, _unescaped(value), is_formula))
-                runs, is_formula = [], False
+                    cells.append(StoredCell(column, kind, style, _unescaped(value), formula))
+                runs, formula = [], None
             elif tag == "row" and parent == "sheetData":
                 line = int(float(attributes.get("r", line + 1)))
                 yield line, cells
@@ -96,7 +97,7 @@ class Package:
         return ends
 
     def elements(self, part: str) -> Iterator[Element]:
-        """Yield each element as it ends, with text only for cell values."""
+        """Yield each element as it ends, with text only for cell values and formulas."""
         parser = expat.ParserCreate()
         opened: list[tuple[str, dict[str, str]]] = [("", {})]
         ended: list[Element] = []
@@ -118,7 +119,7 @@ class Package:
 
         def text(piece: str) -> None:
             nonlocal size
-            if opened[-1][0] in ("t", "v"):
+            if opened[-1][0] in ("t", "v", "f"):
                 texts.append(piece)
                 if (size := size + len(piece)) > MAX_CHARACTERS:
                     raise InputError(f"{self._name}: a cell or a row {TOO_LARGE}.", "Shorten or remove it.")

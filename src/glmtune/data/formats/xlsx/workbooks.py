@@ -27,7 +27,7 @@ _PADDED = re.compile(r"[^.#]*00")
 _LOCAL_DATES = {14, 22, *range(27, 37), *range(50, 59), *range(71, 82)}
 # openpyxl's table has these two wrong.
 _BUILT_IN = {44: r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)', 47: "mm:ss.0"}
-_NO_RESULT = Unusable("a formula with no saved value (open the workbook in Excel, and save it)")
+_NO_RESULT = "a formula with no saved value (open the workbook in Excel, and save it)"
 _AS_TEXT = "To train on something else, give those cells another format, or store them as text."
 
 
@@ -128,8 +128,8 @@ class _Workbook:
     def _shown(self, cell: StoredCell) -> Cell:
         # Libraries that write formulas do not calculate them. They save no value, or 0 and a request to Excel.
         has_no_value = cell.value == "0" and self._is_uncalculated if cell.value else cell.kind != "str"
-        if cell.is_formula and has_no_value:
-            return _NO_RESULT
+        if cell.formula is not None and has_no_value:
+            return Unusable(_NO_RESULT, f"={cell.formula}")
         if cell.kind == "e":
             return Unusable(f"the error {cell.value[:40]}", cell.value)
         if cell.kind == "b":
