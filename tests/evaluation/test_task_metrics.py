@@ -19,7 +19,7 @@ from glmtune.evaluation.user_metrics import MetricError, load_metrics
 from glmtune.generation.continuation import Reply
 
 from support import build, tiny
-from support.data.real_templates import FERRY, OVEN, TOOLS, reply, user
+from support.data.real_templates import FERRY, OVEN, TOOLS, reply, result, user
 
 UNCHANGED = SimpleNamespace(round_trip=lambda text: text, markers=None)
 PROSE = "The ferry leaves the eastern pier at noon, unless the tide is too low for it."
@@ -144,6 +144,13 @@ def test_eval_scores_calls_in_the_model_s_own_notation(shared, template_model, s
     assert [found["metrics"][key] for key in ("call_match", "call_name_match", "unwanted_calls")] == [0.5, 0.5, 1]
     assert tiny.read_jsonl(tmp_path / "p.jsonl")[2]["prediction"] == 'set_oven\n{"degrees": 187}'
     assert [each["record"][-1] for each in found["worst"]] == ["2", "3"]
+
+    loop = {"messages": [user("When?"), reply("", FERRY), result(0, "12:00"), reply("At noon.")], "tools": TOOLS}
+    says(folder, [written("At noon."), written("At noon."), written("", FERRY), written("", OVEN)])
+    data = tiny.write_jsonl(tmp_path / "loops.jsonl", [loop, loop])
+    found = glmtune.evaluate(model=folder, data=data, predictions=tmp_path / "p.jsonl", max_length=2048)
+    assert [found["metrics"][key] for key in ("call_match", "exact_match")] == [0.5, 1]
+    assert [row["reference"] for row in tiny.read_jsonl(tmp_path / "p.jsonl")] == ["At noon."] * 2
 
 
 def test_the_terminal_shows_what_fits_and_no_control_characters(cli, llama, says, tmp_path):

@@ -221,6 +221,18 @@ def test_answers_are_bound_to_labels_or_a_schema(predict):
         predict("in.csv", content, "out.jsonl", trained_labels=True)
 
 
+def test_a_whole_label_needs_no_room_for_the_stop_token(predict):
+    for labels, wanted in ((["7", "8"], {"7", "8"}), (["7", "78"], {None})):
+        [row] = tiny.read_jsonl(predict("in.csv", "prompt\na\n", "out.jsonl", label=labels, max_new_tokens=1))
+        assert row["prediction"] in wanted
+
+
+def test_a_marker_within_a_bound_answer_is_text(predict):
+    schema = {"const": {"a": "b</think>c"}}
+    [row] = tiny.read_jsonl(predict("in.csv", "prompt\na\n", "out.jsonl", json_schema=schema, max_new_tokens=40))
+    assert json.loads(row["prediction"]) == schema["const"]
+
+
 @pytest.mark.planned
 def test_a_job_that_cannot_fit_is_refused_and_leaves_nothing(predict, tmp_path):
     with pytest.raises(glmtune.InputError, match="--memory-limit"):

@@ -171,7 +171,7 @@ class Setup(ModelSetup):
 
     def _check_biased_tokens(self, options: ModelOptions) -> None:
         size = self.family.architecture.vocab_size
-        for pair in options.logit_bias if isinstance(options, DecodingOptions) else ():
+        for pair in options.logit_bias if isinstance(options, DecodingOptions) else list[str]():
             if int(pair.partition("=")[0]) >= size:
                 raise InputError(f"--logit-bias {pair}: the model's last token is {size - 1}.", "Correct the id.")
 

@@ -24,7 +24,7 @@ def eval_lines(result: Mapping[str, Any]) -> Iterator[str]:
         {name: "failed" if value is None else value for name, value in others.items()}, base.get("metrics", {})
     )
     for kind, scores in kinds.items():
-        yield from ("", f"Scored as {_KINDS[kind]} ({scores['examples']} of {result['examples']} records):")
+        yield from ("", f"Scored as {_KINDS[kind]} ({scores['examples']} record{'s' * (scores['examples'] > 1)}):")
         yield from _figures(scores["metrics"], base["kinds"][kind]["metrics"] if base else {})
     if confusion := result.get("confusion"):
         yield ""

@@ -29,6 +29,8 @@ class Case:
     tools: str
     """What to parse the reply with."""
     kind: Kind
+    is_last: bool = True
+    """Whether the reply ends its record. An earlier one is scored only as a call."""
 
     @property
     def question(self) -> str:
@@ -36,13 +38,26 @@ class Case:
 
 
 def cases_of(conversations: Sequence[Conversation], template: Template, trained_labels: Collection[str]) -> list[Case]:
-    """Split each record's last reply off, and tell its kind."""
+    """Split each record's last reply off, and tell its kind. After these cases come those of earlier calls."""
     cases = [_case(each, template) for each in conversations]
+    loops = [each for each, case in zip(conversations, cases, strict=True) if case.tools and case.kind != "calls"]
+    cases += [call for each in loops if (call := _last_call(each, template))]
     labels = _labels([case.reference.text.strip() for case in cases if case.kind == "prose"], set(trained_labels))
     return [
         replace(case, kind="labels") if case.kind == "prose" and case.reference.text.strip() in labels else case
         for case in cases
     ]
+
+
+def _last_call(conversation: Conversation, template: Template) -> Case | None:
+    """A record of a whole tool loop ends with the answer in words, which shows nothing of how the model calls."""
+    messages = conversation.messages
+    for end in range(len(messages), 1, -1):
+        if messages[end - 1].trained:
+            case = _case(replace(conversation, messages=messages[:end]), template)
+            if case.kind == "calls":
+                return replace(case, is_last=False)
+    return None
 
 
 def _case(conversation: Conversation, template: Template) -> Case:

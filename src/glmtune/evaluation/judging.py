@@ -37,7 +37,8 @@ def judge(
     ]
     stopped = [[reply.stopped for reply in replies] for replies in generated]
     _warn_of_missing_answers(parsed[0], stopped[0])
-    rows = prediction_rows(cases, *parsed)
+    records = sum(case.is_last for case in cases)
+    rows = prediction_rows(cases[:records], *(replies[:records] for replies in parsed))
     if table:  # Before any of the user's code runs.
         table.write(rows)
 
@@ -47,7 +48,7 @@ def judge(
     for result, replies, whose in zip(results, parsed, ("", " for the base model"), strict=False):
         for metric in own_metrics:
             try:
-                result["metrics"] |= metric(cases, [reply.shown for reply in replies])
+                result["metrics"] |= metric(cases[:records], [reply.shown for reply in replies[:records]])
             except MetricError as error:
                 log.warning("--metric %s failed%s, so it has no score: %s.", metric.reference, whose, error)
                 result["metrics"][metric.name] = None

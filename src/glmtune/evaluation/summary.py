@@ -90,7 +90,7 @@ class Summary:
 
 
 def _scores(case: Case, reply: ParsedReply, stopped: bool, template: Template) -> dict[str, float]:
-    scores = text_scores(reply.shown, case.reference.shown, stopped, template)
+    scores = text_scores(reply.shown, case.reference.shown, stopped, template) if case.is_last else {}
     if case.kind == "calls":
         return scores | call_scores(reply.calls, case.reference.calls)
     if case.tools:

@@ -64,12 +64,13 @@ class Predictor:
         if request.error or not reply:
             return Answer(error=f"{origin}: {first_line(request.error or RuntimeError()).removesuffix('.')}")
         tools = "" if self.constraint else tools_of(conversation)
-        parsed = parse_reply(self.template, request.prompt, reply.ids, reply.stopped, tools)
+        parsed = parse_reply(self.template, request.prompt, reply.ids, reply.stopped, tools, bool(self.constraint))
         text = (self.constraint and self.constraint.label(parsed.text)) or parsed.text
         calls = list(map(call_as_json, parsed.calls)) or None
-        is_cut_off = not reply.stopped or bool(request.sampler and request.sampler.closed_early)
+        is_whole = reply.stopped or bool(self.constraint and self.constraint.is_final_label(parsed.text))
+        is_cut_off = not is_whole or bool(request.sampler and request.sampler.closed_early)
         answer = Answer(text, parsed.reasoning, calls, "", len(reply.ids) + reply.stopped, is_cut_off)
-        if not reply.stopped and (self.constraint or (parsed.reasoning and not (text or calls))):
+        if not is_whole and (self.constraint or (parsed.reasoning and not (text or calls))):
             return answer._replace(prediction=None, error=f"{origin}: --max-new-tokens leaves no room for the answer")
         return answer
 

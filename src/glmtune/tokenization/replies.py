@@ -60,8 +60,13 @@ class ReplyStream:
         return text
 
 
-def parse_reply(template: Template, prompt: Example, ids: Sequence[int], stopped: bool, tools: str = "") -> ParsedReply:
-    """Parse a finished reply. Unlike a stream, this can correct itself in the light of the reply's end."""
+def parse_reply(
+    template: Template, prompt: Example, ids: Sequence[int], stopped: bool, tools: str = "", is_bound: bool = False
+) -> ParsedReply:
+    """Parse a finished reply. Unlike a stream, this can correct itself in the light of the reply's end.
+
+    A reply that `is_bound` to a grammar needs no correction: a marker within its answer is text.
+    """
 
     def parsed(after: Example | bool) -> tuple[ParsedReply, bool]:
         stream = ReplyStream(template, after, tools)
@@ -70,6 +75,8 @@ def parse_reply(template: Template, prompt: Example, ids: Sequence[int], stopped
         return stream.reply, stream.parser.is_reasoning
 
     reply, never_closed = parsed(prompt)
+    if is_bound:
+        return reply
     if never_closed and stopped and not reply.shown:
         # A model that stops inside the reasoning block has answered there. Release 1 trained some to.
         unopened, _ = parsed(False)

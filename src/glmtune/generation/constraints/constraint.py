@@ -56,6 +56,11 @@ class Constraint:
         """Return the label of `choice` that an answer's text stands for."""
         return self._labels.get(answer.strip())
 
+    def is_final_label(self, answer: str) -> bool:
+        """Whether an answer is a label that no other begins with, so that only the stop token can follow."""
+        text = answer.strip()
+        return [label for label in self._labels if label.startswith(text)] == [text]
+
     def guide(self, prompt: Example, limit: int) -> Guide:
         """Start a reply to `prompt`, of at most `limit` tokens."""
         return Guide(self._vocabulary, self._grammar(frame_for(prompt, self._frames)), limit)
