@@ -34,7 +34,7 @@ def requests(monkeypatch):
     return added
 
 
-def test_it_answers_as_the_commands_do(model, llama, tmp_path):
+def test_it_answers_as_the_commands_do(model, llama, tmp_path, caplog):
     job, frame = {"model": llama, "max_new_tokens": 4}, pd.DataFrame({"prompt": [*PROMPTS, None]})
     file = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": each} for each in [*PROMPTS, None]])
     for options in ({}, {"temperature": 2.0, "seed": 1}, {"num_beams": 2}):
@@ -45,6 +45,7 @@ def test_it_answers_as_the_commands_do(model, llama, tmp_path):
     result = glmtune.predict(**job, num_beams=2, data=frame)
     assert (result["predictions"], result["examples"], result["failed"]) == (expected, 4, 1)
     assert result["errors"][:3] == [None] * 3 and result["errors"][3].startswith("data[3]: ")
+    assert "under 'errors'" in caplog.text and "The data has a column" not in caplog.text
     assert model.predict(file, num_beams=2, output=tmp_path / "loaded.jsonl") == expected
     assert (tmp_path / "loaded.jsonl").read_bytes() == (tmp_path / "file.jsonl").read_bytes()
     with pytest.raises(glmtune.InputError, match="overwrite=True"):

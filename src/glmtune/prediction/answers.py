@@ -36,6 +36,7 @@ class AnswerColumns:
 
     def __init__(self, taken: Collection[str]) -> None:
         self.names = {field: _free_name(field, taken) for field in Answer._fields[:4]}
+        self._taken = taken
 
     def cells(self, answer: Answer) -> dict[str, Any]:
         """The prediction, and whatever else the answer has."""
@@ -44,7 +45,7 @@ class AnswerColumns:
 
     def warn_of_new_names(self, used: Collection[str]) -> None:
         for field, name in self.names.items():
-            if name != field and name in used:
+            if field in self._taken and name in used:
                 log.warning("The data has a column %r, which is kept. The new one is %r.", field, name)
 
 
