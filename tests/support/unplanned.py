@@ -2,7 +2,7 @@
 
 import os
 
-from glmtune.builders import planner, sample_replies
+from glmtune.builders import hardware, planner, sample_replies
 
 
 def take_the_fastest_plan(patch):
@@ -11,8 +11,9 @@ def take_the_fastest_plan(patch):
 
 
 def take_all_shortcuts(patch):
-    """Also skip fsync, and the sample replies of a job that sets neither `sample_replies` nor `sample_tokens`."""
+    """Also skip fsync, garbage collection, and sample replies unless `sample_replies` or `sample_tokens` is set."""
     take_the_fastest_plan(patch)
     patch.setattr(os, "fsync", lambda _: None)
+    patch.setattr(hardware, "loaded_modules", ())
     is_slow = sample_replies._is_slow
     patch.setattr(sample_replies, "_is_slow", lambda *given: not given[-1].options.sample_tokens or is_slow(*given))

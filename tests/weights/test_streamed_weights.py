@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import threading
+import weakref
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from glmtune.core.config.options import MethodOptions
 from glmtune.core.errors import InputError, RunError
 from glmtune.core.example import blank_filling_example, causal_example
 from glmtune.core.plan import Streaming
+from glmtune.devices import memory
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.engines.native import NativeEngine
 from glmtune.methods.registry import make_method
@@ -31,8 +33,9 @@ from glmtune.weights import located
 from glmtune.weights.files import read_tensors
 from glmtune.weights.quantization import layers
 from glmtune.weights.streaming import rows as stored_rows
+from glmtune.weights.streaming.fetcher import Fetcher
 
-from support import build, many, plain, runs, tiny
+from support import build, many, plain, runs, tiny, unplanned
 from support.data import checkpoints
 
 ALL, BY_TILES, FROM_HOST = Streaming(99, True), Streaming(99, True, whole_layers=False), Streaming(2, True, "host")
@@ -355,6 +358,17 @@ def test_a_run_that_lost_its_file_resumes(deep, data, method, streaming, tmp_pat
     streaming.value = None
     glmtune.train(**job, output=tmp_path / "resident")
     many.assert_close_run(run, tmp_path / "resident")
+
+
+@pytest.mark.planned
+def test_a_job_is_planned_without_the_model_of_the_one_before(deep, streaming, monkeypatch):
+    unplanned.take_the_fastest_plan(monkeypatch)
+    fetchers, real, alive = weakref.WeakSet(), Fetcher.__init__, []
+    monkeypatch.setattr(Fetcher, "__init__", lambda self, *a, **k: fetchers.add(self) or real(self, *a, **k))
+    monkeypatch.setattr(memory, "host_room", lambda: alive.append(len(fetchers)) or 2**34)
+    for _ in range(2):
+        glmtune.chat(model=str(deep), prompt="a cat", max_new_tokens=1)
+    assert alive == [0, 0]
 
 
 def test_adapters_share_a_streamed_base(deep):

@@ -1,5 +1,6 @@
 """Choose a job's device and dtype, and find its memory budget."""
 
+import gc
 import logging
 import os
 import platform
@@ -11,12 +12,14 @@ from dataclasses import replace
 
 import torch
 
+from glmtune.compat.torch import empty_pinned_cache
 from glmtune.core.config.options import PlanOptions
 from glmtune.core.errors import InputError, RunError, first_line
 from glmtune.core.system.cores import usable_cores
 from glmtune.core.system.sizes import show_size
 from glmtune.devices import allocator, cuda_checks, memory
 from glmtune.devices.out_of_memory import is_out_of_memory
+from glmtune.methods.tuned import loaded_modules
 from glmtune.ops.precision import tf32_under_torchs_control
 from glmtune.planning.budget import MemoryBudget
 from glmtune.planning.disk import room_for_activations
@@ -66,10 +69,22 @@ def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None) 
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
 
 
+def release_earlier_models() -> None:
+    """Free the models of a program's earlier jobs. Their layers have reference cycles, so they outlive the job."""
+    if loaded_modules:
+        loaded_modules.clear()
+        gc.collect()
+        allocator.give_back_free_memory()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            empty_pinned_cache()
+
+
 def memory_budget(
     options: PlanOptions, device: torch.device, processes: int = 1, runs_here: bool = True
 ) -> MemoryBudget:
     """The memory budget of one of `processes`. Unless the job `runs_here`, --memory-limit holds as given."""
+    release_earlier_models()
     stated = MemoryBudget(options.memory_limit, "--memory-limit")
     if (options.memory_limit and not runs_here) or (device.type == "cuda" and not torch.cuda.is_available()):
         return stated

@@ -12,7 +12,7 @@ from typing import Any
 from glmtune.builders.callbacks import check_callbacks, make_callback
 from glmtune.builders.data.datasets import load_training_data
 from glmtune.builders.engine_settings import zero_tuning
-from glmtune.builders.hardware import managing_memory
+from glmtune.builders.hardware import managing_memory, release_earlier_models
 from glmtune.builders.launch import launch_job
 from glmtune.builders.pinned_settings import hub_versions, keep_release_1_settings, pinned_commits
 from glmtune.builders.planner import fit
@@ -62,6 +62,7 @@ def run(options: TrainOptions) -> dict[str, Any]:
 
 def _run_rank(options: TrainOptions, world: DistributedContext) -> dict[str, Any]:
     assert options.output
+    release_earlier_models()
     memory.forget_earlier_peaks()
     with rank_folder(RunFolder(Path(options.output)), world) as folder, managing_memory(options, _LESS_MEMORY):
         return _train(options, folder, world)

@@ -35,6 +35,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def empty_pinned_cache() -> None:
+    """Return freed pinned memory to the system. Only builds for a GPU can."""
+    getattr(torch._C, "_host_emptyCache", lambda: None)()
+
+
 def local_shard(dtensor: Any) -> Tensor:
     """This rank's part of a DTensor, in the same memory and without the autograd node that `to_local` adds."""
     return dtensor._local_tensor

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,9 @@ from glmtune.ops.kernels import Sizes
 from glmtune.ops.tiled_head import TiledHead
 from glmtune.weights.quantization.layers import PackedLinear
 from glmtune.weights.writing import DeferredTensor
+
+loaded_modules: WeakSet[nn.Module] = WeakSet()
+"""A layer of each model that was given weights, for as long as it is in memory."""
 
 
 class TunedModel:
@@ -61,6 +65,8 @@ class TunedModel:
         store = store or (
             StreamedWeights(self._family, self.plan) if self.plan.streaming else ResidentWeights(self._family)
         )
+        if store.has_values:
+            loaded_modules.add(self.network.layers[0])
         store.load_into(self.network, self.placement, self.plan.device)
         if store.has_values:
             torch.manual_seed(seed)
