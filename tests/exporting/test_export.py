@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import peft
 import pytest
@@ -10,6 +11,8 @@ import transformers
 from safetensors.torch import load_file
 
 import glmtune
+from glmtune.exporting.checks import logits
+from glmtune.exporting.formats import model as model_formats
 from glmtune.methods.lora.merging import Update
 
 from support import tiny
@@ -104,6 +107,27 @@ def test_half_precision_reports_its_drift_and_can_fail(lora, tmp_path, cli):
     strict = cli("export", "--adapter", lora, "--output", tmp_path / "no", "--dtype", "bfloat16", "--tolerance", 1e-3)
     assert strict.status == 1 and "--dtype float32" in strict.err
     assert not (tmp_path / "no").exists()
+
+
+@pytest.mark.parametrize(("family", "method"), [("qwen3", "dora"), ("qwen3_moe", "experts")])
+def test_drift_that_is_all_rounding_is_a_warning(model_folder, family, method, tmp_path, monkeypatch):
+    monkeypatch.setitem(logits._RELATIVE_TOLERANCE, "bfloat16", 1e-4)  # As a deep model exceeds the real one.
+    job = {"adapter": write_adapter(model_folder(family), method, tmp_path / "lora"), "dtype": "bfloat16"}
+    result = glmtune.export(**job, output=tmp_path / "right")
+    assert result["logit_drift"] > result["tolerance"] and "Rounding to bfloat16" in result["differences"][-1]
+    added_to, write = Update.added_to, model_formats.write_tensors
+
+    def write_badly(tensors, *where):
+        name = "model.layers.0.self_attn.o_proj.weight"
+        write(tensors | {name: replace(tensors[name], pieces=lambda: [tensors[name].whole() * 1.01])}, *where)
+
+    for fault in (
+        (Update, "added_to", lambda update, weight: added_to(replace(update, scale=update.scale * 1.01), weight)),
+        (model_formats, "write_tensors", write_badly),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(glmtune.RunError, match="logits differ"):
+            patch.setattr(*fault)
+            glmtune.export(**job, output=tmp_path / "wrong")
 
 
 @pytest.mark.gpu

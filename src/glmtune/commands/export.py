@@ -65,8 +65,9 @@ def run(options: ExportOptions) -> dict[str, Any]:
 
         def write(folder: Path) -> None:
             result.update(_write(export, setup, folder))
-            drift = check.measure(folder, is_merged, setup.quantization, scratch)
+            drift = check.measure(folder, export.unrounded, setup.quantization, scratch)
             result.update(logit_drift=drift, tolerance=check.tolerance)
+            result["differences"] += differences.rounding(options.dtype, drift, check.tolerance)
             write_model_card(export, destination.path.name, result, folder)
             write_json(folder / RESULT_FILE, result)
 

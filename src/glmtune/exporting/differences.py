@@ -47,6 +47,14 @@ def base_requirements(export: ExportFormat, quantization: str | None) -> list[st
     return ([quantized] if quantization and export.content != "model" else []) + export.caveats()
 
 
+def rounding(dtype: str, drift: float, tolerance: float) -> list[str]:
+    found = (
+        f"Rounding to {dtype} changes its logits by up to {drift:.2g}, where at most {tolerance:.2g} is usual. "
+        "Much of a small update can be lost that way. --dtype float32 keeps all of it."
+    )
+    return [found] if drift > tolerance else []
+
+
 def decoding_defaults(folder: Path) -> list[str]:
     path = folder / GENERATION_FILE
     stored = read_json_object(path) if path.is_file() else {}

@@ -1,6 +1,6 @@
 """Read an export back, and compare its logits with the trained model's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from glmtune.exporting.checks.choices import HeldChoices
 from glmtune.exporting.checks.streamed import StreamedModel
 from glmtune.methods.adapter import read_adapter
 from glmtune.models.registry import open_family
+from glmtune.weights.writing import DeferredTensor
 
 # Relative to the largest logit, since rounding errors grow with it. benchmarks/export.py measures them.
 _RELATIVE_TOLERANCE = {"auto": 2e-5, "float32": 2e-5, "float16": 1e-2, "bfloat16": 5e-2}
@@ -26,13 +27,18 @@ class LogitCheck:
         self._logits = self._logits_of(trained)
         if not self._logits.isfinite().all():
             raise InputError("The trained model's logits are not finite.", "Export an earlier checkpoint.")
-        self.tolerance = tolerance or max(_RELATIVE_TOLERANCE[dtype] * float(self._logits.abs().max()), _MIN_TOLERANCE)
+        self.tolerance, self._allows_rounding = tolerance or self._default(dtype), "16" in dtype and not tolerance
 
-    def measure(self, folder: Path, is_merged: bool, quantization: str | None, scratch: Path) -> float:
-        """Return the largest difference in a logit, or raise an error if it is past the tolerance."""
+    def measure(
+        self, folder: Path, unrounded: Mapping[str, DeferredTensor], quantization: str | None, scratch: Path
+    ) -> float:
+        """Return the largest difference in a logit. Past the tolerance it is an error, unless it is all rounding.
+
+        `unrounded` has a merged export's weights as they were before rounding. For an adapter it is empty.
+        """
         family, device = self._trained.family, self._trained.model.plan.device
         try:
-            if is_merged:
+            if unrounded:
                 exported = StreamedModel(open_family(str(folder)), None, None, device, scratch)
             else:
                 exported = StreamedModel(family, read_adapter(folder).for_family(family), quantization, device, scratch)
@@ -41,22 +47,44 @@ class LogitCheck:
             raise RunError(
                 f"The export cannot be read back: {cause}", "Nothing was kept. Use glmtune serve."
             ) from error
-        drift = float(self._logits_of(exported).sub_(self._logits).abs_().nan_to_num_(torch.inf, torch.inf).max())
-        if drift > self.tolerance:
+        drift, changed = self._drift(exported, self._logits), self._choices.changed
+        if drift > self.tolerance and not (self._allows_rounding and self._is_only_rounded(exported, unrounded)):
             wider = "Use --dtype float32, or accept" if "16" in self._dtype else "Use glmtune serve, or accept"
             raise RunError(
                 f"The export's logits differ from the trained model's by up to {drift:.2g}, "
                 f"and the tolerance is {self.tolerance:.2g}. Nothing was kept.",
                 f"{wider} the difference with a higher --tolerance.",
             )
-        if self._choices.changed > _CHANGED_CHOICES[self._dtype]:
+        if changed > _CHANGED_CHOICES[self._dtype]:
             raise RunError(
-                f"In one layer, {self._choices.changed:.0%} of the experts or keys that the export chooses are not "
+                f"In one layer, {changed:.0%} of the experts or keys that the export chooses are not "
                 "the trained model's. Nothing was kept.",
                 "Use --dtype float32." if "16" in self._dtype else "Use glmtune serve.",
             )
         return drift
 
+    def _is_only_rounded(self, exported: StreamedModel, unrounded: Mapping[str, DeferredTensor]) -> bool:
+        """Whether, to float32's tolerance, the merge is the trained model and the files are that merge, rounded."""
+        stored, tolerance = exported.base_weights, self._default("float32")
+        if any(name not in unrounded or tuple(unrounded[name].shape) != tuple(stored[name].shape) for name in stored):
+            return False
+        if self._drift(exported.with_weights(unrounded), self._logits) > tolerance:
+            return False
+        rounded = {name: _rounded(unrounded[name], weight.dtype) for name, weight in stored.items()}
+        return self._drift(exported.with_weights(rounded), self._logits_of(exported)) <= tolerance
+
+    def _default(self, dtype: str) -> float:
+        return max(_RELATIVE_TOLERANCE[dtype] * float(self._logits.abs().max()), _MIN_TOLERANCE)
+
+    def _drift(self, streamed: StreamedModel, expected: torch.Tensor) -> float:
+        return float(self._logits_of(streamed).sub_(expected).abs_().nan_to_num_(torch.inf, torch.inf).max())
+
     def _logits_of(self, streamed: StreamedModel) -> torch.Tensor:
         with self._choices.holding(streamed.model.network):
             return streamed.logits(self._prompts)
+
+
+def _rounded(weight: DeferredTensor, dtype: torch.dtype) -> DeferredTensor:
+    if matrix := weight.matrix:
+        return DeferredTensor.of_matrices(weight.shape, dtype, lambda index: matrix(index).to(dtype))
+    return DeferredTensor(weight.shape, dtype, lambda: (piece.to(dtype) for piece in weight.pieces()))

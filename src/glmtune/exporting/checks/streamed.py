@@ -1,6 +1,7 @@
 """A model that runs straight from its files, so that checking an export takes little more memory than writing it."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -37,6 +38,12 @@ class StreamedModel:
         self.base_weights = weights = unloaded_weights(family, quantization, scratch)
         method = make_method(MethodOptions.model_construct(**adapter.options), family, adapter) if adapter else Method()
         self.model = TunedModel(family, method, Plan(device, torch.float32, 1, 1)).load(LazyWeights(weights))
+
+    def with_weights(self, weights: Mapping[str, DeferredTensor]) -> "StreamedModel":
+        """This model's network, without an adapter, over other weights."""
+        other = copy.copy(self)
+        other.model = TunedModel(self.family, Method(), self.model.plan).load(LazyWeights(weights))
+        return other
 
     def working_bytes(self, prompts: int) -> int:
         """The most that writing and checking hold at once: a whole weight, or tiles and both models' logits."""

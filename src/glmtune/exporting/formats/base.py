@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -29,6 +29,8 @@ class ExportFormat(ABC):
     dtype: torch.dtype
     save_result: Callable[[TunedModel, Path], None]
     """Saves a model as training does."""
+    unrounded: StateDict = field(init=False, default_factory=dict)
+    """A merged model's weights before they are rounded to `dtype`, by their names in the network."""
 
     def __post_init__(self) -> None:
         self.family = self.trained.family

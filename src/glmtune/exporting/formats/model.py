@@ -34,7 +34,7 @@ class _MergedModel(ExportFormat):
         self._network = network = self.family.build(torch.float32)
         own = self.trained.base_weights
         aliases = [name for name, _ in network.module.named_parameters(remove_duplicate=False) if name not in own]
-        merged = merged_weights(self.trained.model.network.module, [*own, *aliases])
+        self.unrounded = merged = merged_weights(self.trained.model.network.module, [*own, *aliases])
         stays_tied = all(any(merged[alias] is merged[name] for name in own) for alias in aliases)
         if not stays_tied and self.layout == "original":
             raise InputError(
