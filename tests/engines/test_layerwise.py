@@ -346,3 +346,15 @@ def test_large_activations_come_back_whole_and_free_the_gpu(tmp_path, tier):
         step(model, packs, **changes)
         peaks.append(torch.cuda.max_memory_allocated() - before)
     assert peaks[1] < peaks[0] / 3
+
+
+def test_offloading_is_not_compiled_with_its_layer(monkeypatch):
+    traced, real = [], offload._is_plain
+    monkeypatch.setattr(offload, "_is_plain", lambda each: traced.append(torch.compiler.is_compiling()) or real(each))
+
+    class Uncompiled(torch.autograd.Function):
+        forward = staticmethod(torch.compiler.disable(lambda ctx, each: ctx.save_for_backward(each) or each.sin()))
+
+    with offload.ActivationStore("host", torch.device("cpu"), [], compiled=True).saving():
+        torch.compile(lambda each: Uncompiled.apply(each), backend="eager")(torch.ones(512, requires_grad=True))
+    assert traced == [False]

@@ -42,16 +42,18 @@ def offload_folder() -> Path | None:
 class ActivationStore:
     """The saved tensors of one pass. Close it after the backward pass."""
 
-    def __init__(self, tier: Tier, device: torch.device, weights: Iterable[Tensor]) -> None:
+    def __init__(self, tier: Tier, device: torch.device, weights: Iterable[Tensor], compiled: bool = False) -> None:
         """`weights` stay where they are, and so do views of them."""
-        self.bytes_sent = 0
+        self.bytes_sent, self._compiled = 0, compiled
         self._device, self._file = device, _File() if tier == "disk" else None
         self._weights = {weight.untyped_storage() for weight in weights if _is_plain(weight)}
         self._copies: weakref.WeakKeyDictionary[UntypedStorage, _Copy] = weakref.WeakKeyDictionary()
 
     def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
         """A context in which what autograd saves is offloaded."""
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
+        # Inside a compiled layer, torch would compile the hook too. Preventing that imports the compiler.
+        pack = torch.compiler.disable(self._pack) if self._compiled else self._pack
+        return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
 
     def close(self) -> None:
         self._copies.clear()

@@ -50,7 +50,7 @@ class TunedModel:
         self._family = family
         self._method = method
         self.network = network = family.build(plan.dtype)
-        self.plan = plan
+        self.plan, self.is_compiled = plan, compiled
         self._kept_in_eval_mode = set() if model_dropout else set(network.module.modules())
         for convert in model_converters(family, method, plan, quantization, compiled):
             convert(network)
