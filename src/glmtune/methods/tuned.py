@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,9 @@ from glmtune.ops.tiled_head import TiledHead
 from glmtune.weights.quantization.layers import PackedLinear
 from glmtune.weights.writing import DeferredTensor
 
+loaded_modules: WeakSet[nn.Module] = WeakSet()
+"""A layer of each model that was given weights, for as long as it is in memory."""
+
 
 class TunedModel:
     """A model that is ready to train or to run. It is built on the meta device; `load` gives it its weights."""
@@ -47,7 +51,7 @@ class TunedModel:
         self._family = family
         self._method = method
         self.network = network = family.build(plan.dtype)
-        self.plan = plan
+        self.plan, self.is_compiled = plan, compiled
         self._kept_in_eval_mode = set() if model_dropout else set(network.module.modules())
         for convert in model_converters(family, method, plan, quantization, compiled):
             convert(network)
@@ -62,6 +66,8 @@ class TunedModel:
         store = store or (
             StreamedWeights(self._family, self.plan) if self.plan.streaming else ResidentWeights(self._family)
         )
+        if store.has_values:
+            loaded_modules.add(self.network.layers[0])
         store.load_into(self.network, self.placement, self.plan.device)
         if store.has_values:
             torch.manual_seed(seed)
