@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 HERE = Path(__file__).resolve().parent
 WORK = Path(os.environ.get("GLMTUNE_BENCHMARKS", HERE.parent / "build" / "benchmarks"))
 PUBLISHED = {
@@ -76,6 +78,10 @@ def logged(metric):
     """Each step's value in the last run."""
     rows = map(json.loads, (WORK / "run" / "metrics.jsonl").read_text().splitlines())
     return [row[metric] for row in rows if metric in row]
+
+
+def last_plan():
+    return yaml.safe_load((WORK / "run" / "run.yaml").read_text(encoding="utf-8"))["plan"]
 
 
 def model(name):

@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from unittest import mock
 
-from harness import GIB, MIB, WORK, glmtune, logged, model, records, train, train_on_ranks
+from harness import GIB, MIB, WORK, glmtune, last_plan, logged, model, records, train, train_on_ranks
 
 # Model, tokens in an example, batch size, and the other options.
 JOBS = [
@@ -174,7 +174,7 @@ def _beside_unlimited(what, folder, data, flags, limit, most_time):
 
 def _within(what, run, limit):
     _say(what, run)
-    print(f"  plan: {json.dumps({key: value for key, value in run.result['plan'].items() if value})}")
+    print(f"  plan: {json.dumps({key: value for key, value in last_plan().items() if value})}")
     error = run.result["predicted_peak_bytes"] / run.peak_bytes - 1
     yield _met(f"the peak is under {limit} GiB", run.peak_bytes <= limit * GIB)
     yield _met(f"the prediction is off by {error:+.1%}", abs(error) <= 0.05)
