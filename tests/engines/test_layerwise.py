@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import gc
 import tempfile
 import weakref
 from contextlib import contextmanager
@@ -271,6 +272,19 @@ def test_a_full_disk_is_a_short_error(llama, monkeypatch):
         step(tuned(llama, "lora"), micro_batches_for(), offloaded_activations="disk")
 
 
+def test_passes_overwrite_one_file_which_goes_with_the_model(llama, monkeypatch):
+    files, sizes, real = [], [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **named: files.append(real(**named)) or files[-1])
+    model, packs = build.tuned(llama, "lora"), micro_batches_for()
+    for own in (packs, packs[:1], packs):
+        step(model, own, offloaded_activations="disk")
+        sizes.append(files[0].seek(0, 2))
+    assert len(files) == 1 and sizes[0] == sizes[2] > 0
+    del model
+    gc.collect()
+    assert files[0].closed
+
+
 def test_a_folder_in_ram_is_not_used(tmp_path, monkeypatch):
     mounts = [SimpleNamespace(mountpoint=str(tmp_path / "ram"), fstype="tmpfs")]
     monkeypatch.setattr(offload.psutil, "disk_partitions", lambda all: mounts)
@@ -355,6 +369,6 @@ def test_offloading_is_not_compiled_with_its_layer(monkeypatch):
     class Uncompiled(torch.autograd.Function):
         forward = staticmethod(torch.compiler.disable(lambda ctx, each: ctx.save_for_backward(each) or each.sin()))
 
-    with offload.ActivationStore("host", torch.device("cpu"), [], compiled=True).saving():
+    with offload.ActivationStore("host", torch.device("cpu"), [], owner=None, compiled=True).saving():
         torch.compile(lambda each: Uncompiled.apply(each), backend="eager")(torch.ones(512, requires_grad=True))
     assert traced == [False]

@@ -35,6 +35,17 @@ def test_onednn_gives_the_plain_gradients(model_folder, family, method, recomput
     assert {head.shape, head.T.shape} < shapes
 
 
+def test_on_intel_only_a_forward_matmul_of_few_rows_goes_to_onednn(monkeypatch):
+    heights = []
+    use_kernel(monkeypatch, lambda *each: heights.append(len(each[0])) or matmul.ONEDNN.run(*each))
+    monkeypatch.setattr(matmul, "_is_amd", lambda: False)
+    weight = torch.randn(9, 9)
+    for rows in (torch.randn(32, 9), torch.randn(129, 9)):
+        torch.testing.assert_close(matmul.linear(rows, weight, None), rows @ weight.T)
+        torch.testing.assert_close(matmul.input_gradient(rows, weight), rows @ weight)
+    assert heights.count(32) == 1 and 129 not in heights
+
+
 def _missing(*_):
     raise AttributeError("no such operation")
 

@@ -70,7 +70,7 @@ class LayerwisePass:
         self._model, self._poll, self._last = model, poll, len(model.network.layers) - 1
         self._hold, self._store = ExitStack(), None
         if (tier := model.plan.offloaded_activations) and torch.is_grad_enabled():
-            self._store = ActivationStore(tier, model.device, model.tensors, model.is_compiled)
+            self._store = ActivationStore(tier, model.device, model.tensors, model, model.is_compiled)
             model.network.offloaded_bytes = {}
         self._followers: list[_Follower] = []
         self._stub: Callable[[int, _Call], Any] | None = None

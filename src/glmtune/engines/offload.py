@@ -42,10 +42,12 @@ def offload_folder() -> Path | None:
 class ActivationStore:
     """The saved tensors of one pass. Close it after the backward pass."""
 
-    def __init__(self, tier: Tier, device: torch.device, weights: Iterable[Tensor], compiled: bool = False) -> None:
-        """`weights` stay where they are, and so do views of them."""
-        self.bytes_sent, self._compiled = 0, compiled
-        self._device, self._file = device, _File() if tier == "disk" else None
+    def __init__(
+        self, tier: Tier, device: torch.device, weights: Iterable[Tensor], owner: object, compiled: bool = False
+    ) -> None:
+        """`weights` stay where they are, and so do views of them. The file serves `owner`'s next pass too."""
+        self.bytes_sent, self._compiled, self._owner = 0, compiled, owner
+        self._device, self._file = device, (_idle_files.pop(owner, None) or _File()) if tier == "disk" else None
         self._weights = {weight.untyped_storage() for weight in weights if _is_plain(weight)}
         self._copies: weakref.WeakKeyDictionary[UntypedStorage, _Copy] = weakref.WeakKeyDictionary()
 
@@ -58,7 +60,8 @@ class ActivationStore:
     def close(self) -> None:
         self._copies.clear()
         if self._file:
-            self._file.close()
+            self._file.rewind()
+            _idle_files[self._owner], self._file = self._file, None
 
     def _pack(self, tensor: Tensor) -> "Tensor | _View":
         if _is_plain(tensor) and tensor.device.type == self._device.type:
@@ -134,11 +137,13 @@ class _File:
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._folder: Path | None = None
+        self._end = 0
 
     def append(self, piece: Tensor) -> _Fill:
         with self._reporting("written to"):
             file = self._file = self._file or self._open()
-            start = file.seek(0, os.SEEK_END)
+            start = file.seek(self._end)
+            self._end += len(piece)
             file.write(piece.cpu().numpy().data)
             file.flush()
 
@@ -153,17 +158,18 @@ class _File:
 
         return fill
 
-    def close(self) -> None:
-        if self._file:
-            with suppress(OSError):  # A failed write is tried again here.
-                self._file.close()
+    def rewind(self) -> None:
+        """Let later pieces overwrite the earlier ones."""
+        self._end = 0
 
     def _open(self) -> IO[bytes]:
         if (folder := offload_folder()) is None:
             raise RunError("Activations cannot be offloaded: no cache or temporary folder is on a disk.", _REMEDY)
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryFile(prefix="activations-", dir=folder)
+        file = tempfile.TemporaryFile(prefix="activations-", dir=folder)  # noqa: SIM115
+        weakref.finalize(self, _close, file)
+        return file
 
     @contextmanager
     def _reporting(self, action: str) -> Iterator[None]:
@@ -172,3 +178,12 @@ class _File:
         except OSError as error:
             cause = f"{self._folder}: activations could not be {action} a temporary file ({error.strerror or error})."
             raise RunError(cause, _REMEDY) from error
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # A failed write is tried again here.
+        file.close()
+
+
+_idle_files: weakref.WeakKeyDictionary[object, _File] = weakref.WeakKeyDictionary()
+"""Overwriting a file's cached pages is many times faster than having the system find new ones."""

@@ -1,6 +1,7 @@
 """Matmuls with a weight matrix, by oneDNN where that is faster than torch's own choice.
 
-torch gives float32 matmuls to MKL, which leaves the AVX-512 units of AMD's processors unused.
+torch gives float32 matmuls to MKL, which leaves the AVX-512 units of AMD's processors unused. On Intel's, it
+takes up to twice oneDNN's time for the few rows of a decoding batch.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from glmtune.ops.kernels import Draw, Kernel, Operation, Sizes
 
 # oneDNN compiles a kernel for each shape, which small matmuls would not repay.
 _FEWEST_ROWS, _SMALLEST_WEIGHT = 4, 2**16
+_MOST_ROWS_ON_INTEL = 128
 _SPARE_VALUES, _ROWS_ROUNDED_TO = 128, 8
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -42,7 +44,8 @@ def linear_of_any_height(input: Tensor, weight: Tensor) -> Tensor:
 
 def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
     """The gradient of `linear`'s input, from that of its output."""
-    return kernel(gradient, weight.T, None) if (kernel := _kernel_for(gradient, weight)) else gradient @ weight
+    kernel = _kernel_for(gradient, weight, backward=True)
+    return kernel(gradient, weight.T, None) if kernel else gradient @ weight
 
 
 def linear_into(output: Tensor, input: Tensor, weight: Tensor) -> None:
@@ -55,7 +58,7 @@ def linear_into(output: Tensor, input: Tensor, weight: Tensor) -> None:
 
 def add_input_gradient(total: Tensor, gradient: Tensor, weight: Tensor, first: bool) -> None:
     """Add the `input_gradient` of a tile of a weight's rows to `total`. The `first` tile overwrites it."""
-    if kernel := _kernel_for(gradient, weight):
+    if kernel := _kernel_for(gradient, weight, backward=True):
         (total.copy_ if first else total.add_)(kernel(gradient.contiguous(), weight.T, None))
     else:
         total.addmm_(gradient, weight, beta=int(not first))
@@ -63,7 +66,7 @@ def add_input_gradient(total: Tensor, gradient: Tensor, weight: Tensor, first: b
 
 def may_be_faster(weight: Tensor) -> bool:
     """Whether `linear_forward` can beat `nn.Linear` with this weight, on this processor."""
-    return weight.numel() >= _SMALLEST_WEIGHT and _onednn_is_faster()
+    return weight.numel() >= _SMALLEST_WEIGHT and _has_onednn_for_avx512()
 
 
 def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
@@ -91,14 +94,15 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _kernel_for(input: Tensor, weight: Tensor) -> Linear | None:
+def _kernel_for(input: Tensor, weight: Tensor, backward: bool = False) -> Linear | None:
     if (
         torch.compiler.is_compiling()
         or type(weight) not in (Tensor, nn.Parameter)  # A fake, sharded or lazy one.
         or input.dtype != weight.dtype
         or torch.is_autocast_enabled("cpu")
         or weight.numel() < _SMALLEST_WEIGHT
-        or input.shape[:-1].numel() < _FEWEST_ROWS
+        or (rows := input.shape[:-1].numel()) < _FEWEST_ROWS
+        or ((backward or rows > _MOST_ROWS_ON_INTEL) and not _is_amd())
     ):
         return None
     kernel = LINEAR.choose(input.device, input.dtype)
@@ -106,11 +110,19 @@ def _kernel_for(input: Tensor, weight: Tensor) -> Linear | None:
 
 
 @cache
-def _onednn_is_faster() -> bool:
-    """Decided by the processor's name and not by timing, so that a run rounds the same way each time."""
+def _has_onednn_for_avx512() -> bool:
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    features: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return has_both and bool(features.get("avx512_f")) and "AMD" in features.get("cpu_name", "")
+    return has_both and bool(_cpu_features().get("avx512_f"))
+
+
+@cache
+def _is_amd() -> bool:
+    """Kernels are chosen by the processor's name and not by timing, so that a run rounds the same way each time."""
+    return "AMD" in _cpu_features().get("cpu_name", "")
+
+
+def _cpu_features() -> Mapping[str, Any]:
+    return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def _trial(kernel: Linear, draw: Draw, sizes: Sizes) -> list[Tensor]:
@@ -119,6 +131,6 @@ def _trial(kernel: Linear, draw: Draw, sizes: Sizes) -> list[Tensor]:
 
 
 ONEDNN: Kernel[Linear] = Kernel(
-    "oneDNN's matmul", onednn_linear, "cpu", {torch.float32: 1e-5}, lambda *_: _onednn_is_faster()
+    "oneDNN's matmul", onednn_linear, "cpu", {torch.float32: 1e-5}, lambda *_: _has_onednn_for_avx512()
 )
 LINEAR: Operation[Linear] = Operation(functional.linear, _trial, [ONEDNN])
