@@ -71,9 +71,9 @@ def may_be_faster(weight: Tensor) -> bool:
 
 def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     """`nn.Linear.forward`, through the fastest kernel."""
-    if not _kernel_for(input, layer.weight):
+    if not (kernel := _kernel_for(input, weight := layer.weight)):
         return nn.Linear.forward(layer, input)
-    return _Linear.apply(input, layer.weight, layer.bias)
+    return (_Linear.apply if torch.is_grad_enabled() else kernel)(input, weight, layer.bias)
 
 
 class _Linear(torch.autograd.Function):
