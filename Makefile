@@ -28,6 +28,7 @@ test-gpu: install
 
 gpu: test-gpu
 	$(BIN)/python benchmarks/speed.py --gpu
+	$(BIN)/python benchmarks/gpu_memory.py
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py --alpaca $(DATA)/alpaca_en_demo.json --spider $(DATA)/spider_sql_en.jsonl
