@@ -123,7 +123,7 @@ def test_a_corpus_tokenizes_a_huge_document_in_parts(llama, longest_tokenized, t
 )
 def test_the_server_refuses_a_huge_prompt_without_tokenizing_it(llama, kind, body, longest_tokenized):
     setup = Setup(ModelOptions(model=llama))
-    served = ServedModel(None, setup.template, setup.frame, setup.check_examples, LIMIT, None)
+    served = ServedModel(None, setup.template, setup.frame, "unknown", setup.check_examples, LIMIT, None, 384)
     with pytest.raises(ApiError, match=rf"has over \d+ tokens, and the limit is {LIMIT}"):
         served.start(kind.parse(json.dumps(body).encode()), DecodingOptions())
     assert longest_tokenized() < 10_000
