@@ -76,7 +76,7 @@ def limited(alpaca):
 
 def streamed():
     """A Llama of 3 GiB in 1.25 GiB, and then the other commands on its adapter."""
-    data, flags = records(4, 128), "--batch-size 4 --max-length 128 --max-steps 2"
+    data, flags = records(4, 128), "--batch-size 4 --max-length 128 --max-steps 4"
     yield from _beside_unlimited("A Llama of 3 GiB", model("llama-3gib"), data, flags, 1.25, most_time=1.7)
     yield from _other_commands("A Llama of 3 GiB", records(1, 128), 1.25 * GIB)
 
@@ -162,9 +162,11 @@ def full_size():
 def _beside_unlimited(what, folder, data, flags, limit, most_time):
     free = train(folder, data, flags)
     _say(f"{what}, no limit", free)
+    _say_steps()
     expected = {metric: logged(metric) for metric in ("loss", "grad_norm")}
     held = train(folder, data, f"{flags} --memory-limit {limit}GiB")
     yield from _within(f"{what}, under {limit} GiB", held, limit)
+    _say_steps()
     for metric, values in expected.items():
         difference = max(abs(one - other) for one, other in zip(values, logged(metric), strict=True))
         yield _met(f"{metric} differs by at most {difference:.1e}", difference <= 1e-4)
@@ -202,6 +204,10 @@ def _first(count, alpaca):
 def _met(target, is_met):
     print(f"  {'met' if is_met else 'MISSED'}: {target}", flush=True)
     return bool(is_met)
+
+
+def _say_steps():
+    print(f"  steps: {', '.join(f'{seconds:.1f}' for seconds in logged('seconds'))} s")
 
 
 def _say(what, run):
