@@ -56,3 +56,11 @@ def test_zero_3_holds_a_trained_head_twice_beside_both_of_its_gradients(dry_run,
     later_chunk = timeline[:, 2].argmax()
     beside = held(rank, timeline)[later_chunk] - rank.weights - rank.optimizer - timeline[later_chunk, 1]
     assert 4 * head <= beside < 5 * head
+
+
+def test_zero_3_keeps_the_loss_stage_of_a_frozen_head_that_outweighs_its_chunks(dry_run, monkeypatch):
+    monkeypatch.setattr(dry_run, "trainable", {})
+    timeline = np.array([[0, 1, 0], [0, 100, 0], [0, 100, 8], [0, 50, 0], [0, 0, 0]])
+    rank, head = rank_memory(dry_run, ZERO_3, False), 4 * tiny.VOCAB * 32
+    shared = rank.gradients(timeline)
+    assert shared[2, 2] == 8 and rank.gathered_in_a_pass.along(shared)[2] == 2 * head

@@ -174,7 +174,7 @@ def _zero_3(dry_run: DryRun, layout: ParallelLayout) -> RankMemory:
 
     def checkpointed_loss(traced: Series) -> Series:
         """Three chunks take turns with the head's second copy: the log-probabilities, their gradient, the logits'."""
-        chunks = max(3 * int(traced[0]) - head, 0)
+        chunks = max(3 * int(traced[0]) - head, int(traced[0]))
         return traced.clip(min=chunks) if trained_head == head else np.full_like(traced, chunks)
 
     return RankMemory(
