@@ -1,4 +1,7 @@
-"""RoPE, RMSNorm and SwiGLU, each with a backward pass that keeps less and copies less than autograd's would."""
+"""RoPE, RMSNorm and SwiGLU, each with a backward pass that keeps less and copies less than autograd's would.
+
+Without gradients they bypass `Function.apply`, whose overhead shows in decoding.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +26,8 @@ class Rotation:
     pairs: Pairs
 
     def __call__(self, heads: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return _rotated(heads, self.cos, self.sin, self.pairs, 1)
         return _Rotate.apply(heads, self.cos, self.sin, self.pairs)
 
 
@@ -30,11 +35,11 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if hidden.is_cuda and hidden.dtype == weight.dtype:  # Only here does torch have a kernel for it.
         with torch.autocast("cuda", enabled=False):
             return functional.rms_norm(hidden, weight.shape, weight, epsilon)
-    return _RmsNorm.apply(hidden, weight, epsilon)
+    return _RmsNorm.apply(hidden, weight, epsilon) if torch.is_grad_enabled() else _normed(hidden, weight, epsilon)[0]
 
 
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
-    return _GatedSilu.apply(gate, up)
+    return _GatedSilu.apply(gate, up) if torch.is_grad_enabled() else functional.silu(gate).mul_(up)
 
 
 class _Rotate(torch.autograd.Function):
@@ -58,16 +63,22 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs, direction: i
     return rotated if rotated.dtype == heads.dtype else rotated.to(heads.dtype)
 
 
+def _normed(hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The result of RMSNorm, and the factor that scaled each token."""
+    normed = hidden.float().square()
+    factor = normed.mean(dim=-1, keepdim=True).add_(epsilon).rsqrt_()
+    normed.copy_(hidden).mul_(factor).mul_(weight)
+    return normed if hidden.dtype == normed.dtype else normed.to(hidden.dtype), factor
+
+
 class _RmsNorm(torch.autograd.Function):
     """RMSNorm computed in float32, whatever the dtypes."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        normed = hidden.float().square()
-        factor = normed.mean(dim=-1, keepdim=True).add_(epsilon).rsqrt_()
+        normed, factor = _normed(hidden, weight, epsilon)
         ctx.save_for_backward(hidden, weight, factor)
-        normed.copy_(hidden).mul_(factor).mul_(weight)
-        return normed if hidden.dtype == normed.dtype else normed.to(hidden.dtype)
+        return normed
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
