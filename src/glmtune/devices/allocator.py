@@ -69,7 +69,7 @@ def reusing(budget: int) -> Iterator[None]:
 def reusing_near_the_limit(peak: int, limit: int | None, large_blocks: bool = True) -> AbstractContextManager[None]:
     """Within `strict`, reuse freed memory while the process is below its predicted `peak`, and trim it at once there.
 
-    The peak stays that of `strict`, with a fraction of the page faults: most of a pass is far below its peak.
+    It has a fraction of `strict`'s page faults, but the process may grow to `peak` even if it needs less.
     Without `large_blocks`, those are still returned at once. That is for when other threads allocate them, as gloo's
     do: trimming cannot shorten another thread's heap.
     """

@@ -10,12 +10,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from glmtune.core.config.options import flag
 from glmtune.core.errors import InputError, first_few
 from glmtune.core.storage.cells import Column
 from glmtune.core.storage.files import read_json_object
+from glmtune.core.storage.locks import explaining_lock_failures
 from glmtune.core.storage.spool import Spool
 from glmtune.core.storage.table_files import TABLE_SUFFIXES, TableFile, table_suffix
 from glmtune.core.storage.table_formats import Columns, Row
@@ -54,14 +55,8 @@ class OutputFile:
         """The operating system frees the lock if the process dies."""
         path = self.path.with_name(f".{self.path.name}.lock")
         lock = FileLock(path)
-        try:
+        with explaining_lock_failures(self.path, "writing"):
             lock.acquire(timeout=0)
-        except Timeout as error:
-            raise InputError(
-                f"Another glmtune process is writing {self.path}.", "Wait for it, or choose another --output."
-            ) from error
-        except OSError as error:
-            raise InputError(f"--output {self.path} cannot be written: {error.strerror}.", "Choose another.") from error
         try:
             yield
         finally:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from glmtune.core.config.recipe import checksum_comment, recipe_has_changed
 from glmtune.core.config.resolve import read_config
 from glmtune.core.errors import InputError, first_few, first_line
 from glmtune.core.storage.checksums import check_checkpoint, check_file, check_result
 from glmtune.core.storage.files import json_text, read_json_object, read_text, write_atomically
+from glmtune.core.storage.locks import explaining_lock_failures
 from glmtune.core.storage.manifest import MANIFEST, Manifest
 from glmtune.core.storage.migration import RUN_FORMAT
 from glmtune.training.checkpoint import saved_folders
@@ -50,15 +51,9 @@ class RunFolder:
         """Lock the folder. The operating system frees the lock if the process dies."""
         lock_file, is_new = self.path / ".glmtune-lock", not self.path.exists()
         lock = FileLock(lock_file)
-        try:
+        with explaining_lock_failures(self.path, "training into"):
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
-        except Timeout as error:
-            raise InputError(
-                f"Another glmtune process is training into {self.path}.", "Wait for it, or choose another --output."
-            ) from error
-        except OSError as error:
-            raise InputError(f"--output {self.path} cannot be written: {error.strerror}.", "Choose another.") from error
         try:
             self._check_no_user_files()
             yield
