@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from glmtune.core.chat.reasoning import ThinkingMode
 from glmtune.core.config.options.base import PLAN, RECIPE, Options, option
-from glmtune.core.config.options.fields import Count, MaskToken, PathText, Text
+from glmtune.core.config.options.fields import Count, HubName, MaskToken, PathText, Text
 
 
 def _on_or_off(value: Any) -> Any:
@@ -19,6 +19,9 @@ class ModelOptions(Options):
 
     model: PathText | None = option(RECIPE, None, "hub name or folder (default: --adapter's base model)", indirect=True)
     revision: Text | None = option(RECIPE, None, "hub branch, tag or commit (default: as in training)", indirect=True)
+    hub: HubName | None = option(
+        RECIPE, None, "where names are fetched from (default: as in training, or by $USE_MODELSCOPE_HUB)", indirect=True
+    )
     adapter: PathText | None = option(RECIPE, None, "folder of a LoRA adapter or a P-tuning prefix", indirect=True)
     template: str = option(RECIPE, "auto", "chat template: tokenizer, plain, chatglm, chatglm2, chatglm3, glm4 or glm")
     mask_token: MaskToken | None = option(RECIPE, None, "GLM-10B's mask token (default: [sMASK])")

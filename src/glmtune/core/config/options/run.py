@@ -1,5 +1,7 @@
 """Options for the run folder, checkpoints and logging."""
 
+from typing import Literal
+
 from glmtune.core.config.options.base import OUTPUT, PLAN, Options, option
 from glmtune.core.config.options.fields import Count, Index, PathText, Text
 
@@ -33,3 +35,7 @@ class RunOptions(Options):
     sample_tokens: Count | None = option(OUTPUT, None, "maximum tokens per sample (default: one per step, 16 to 256)")
     tensorboard: bool = option(OUTPUT, False, "log metrics for TensorBoard in the run folder")
     wandb: Text | None = option(OUTPUT, None, "log metrics and options to this Weights & Biases project")
+    swanlab: Text | None = option(OUTPUT, None, "log metrics and options to this SwanLab project, or WORKSPACE/PROJECT")
+    swanlab_mode: Literal["cloud", "local", "offline", "disabled"] | None = option(
+        OUTPUT, None, "where SwanLab keeps them (default: $SWANLAB_MODE, or cloud)"
+    )
