@@ -16,7 +16,12 @@ template mask_token quantize num_attention_heads system prompt_prefix thinking a
 text_column text_unit task prompt_column response_column history_column reasoning_column overflow split
 cross_document_attention boundary_loss data_weights order consumed_samples eval_fraction method batch_size learning_rate
 schedule final_rate_ratio warmup_ratio warmup_steps warmup_shape weight_decay optimizer adam_beta1 adam_beta2
-adam_epsilon model_dropout max_grad_norm label_smoothing seed router_loss
+adam_epsilon model_dropout max_grad_norm label_smoothing seed
+"""
+# The checksum below was taken without these.
+LATER = """
+router_loss
+chosen_column rejected_column label_column beta simpo_gamma desirable_weight undesirable_weight
 """
 METHODS = {
     "lora": "lora_rank lora_alpha lora_dropout lora_targets lora_experts dora rslora trainable_tokens",
@@ -28,7 +33,7 @@ METHODS = {
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_roles_give_the_recipe_that_saved_runs_have(method):
-    recipe = {*RECIPE.split(), *METHODS[method].split()}
+    recipe = {*RECIPE.split(), *LATER.split(), *METHODS[method].split()}
     assert set(recipe_names(method)) == recipe
     assert set(all_rank_names(method)) == recipe | {"dtype", "save_steps", "eval_steps", "keep_best", "patience"}
 
@@ -36,7 +41,7 @@ def test_the_roles_give_the_recipe_that_saved_runs_have(method):
 def test_the_recipes_checksum_is_stable():
     """A run that began before an option existed has no such key."""
     assert (
-        checksum_comment(TrainOptions(data="a").model_dump(exclude={"lora_experts", "router_loss"}))
+        checksum_comment(TrainOptions(data="a").model_dump(exclude={"lora_experts", *LATER.split()}))
         == "# Checksum of the recipe: 34c3c6ef\n"
     )
 

@@ -23,6 +23,12 @@ class Example:
     """The length and `bidirectional` of each document, if it holds several that must not see each other."""
     shared: int = 0
     """How many leading tokens are those of the example before it in its step, and need not be computed again."""
+    reward: float = 0.0
+    """How good its reply is: a KTO label as 1 or 0, or a reward function's score."""
+    index: int = 0
+    """Its place in its step, by which a loss knows it after the engine has reordered the step."""
+    tied: bool = False
+    """Whether its loss depends on the example before it, so that the two are best computed together."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -54,6 +60,16 @@ def blank_filling_example(context: Sequence[int], span: Sequence[int], mask_inde
     in_span = [*[0] * len(context), *range(1, len(span) + 1)]
     positions = np.array([in_text, in_span], dtype=np.int32)
     return Example(np.array(ids, dtype=np.int32), _aligned_targets(ids, learnt), positions, len(context), origin)
+
+
+def with_reply(prompt: Example, reply_ids: Sequence[int], position_step: Sequence[int]) -> Example:
+    """Append a reply, all of which is learnt. Each token adds `position_step` to the rows of the positions."""
+    ids = np.concatenate([prompt.input_ids, np.asarray(reply_ids, dtype=np.int32)])
+    targets = np.full(len(ids), NO_TARGET, dtype=np.int32)
+    targets[len(prompt) - 1 : -1] = reply_ids
+    later = prompt.positions[:, -1:] + np.outer(position_step, np.arange(1, len(reply_ids) + 1))
+    positions = np.concatenate([prompt.positions, later], axis=1, dtype=np.int32)
+    return Example(ids, targets, positions, prompt.bidirectional, prompt.origin)
 
 
 def joined(examples: Sequence[Example], origin: str) -> Example:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from glmtune.core.chat.columns import PromptColumns
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.chat.usage import PromptSettings
-from glmtune.core.example import Example
+from glmtune.core.example import Example, Group
 from glmtune.data.report import DataReport
 
 Item = TypeVar("Item")
@@ -78,6 +78,18 @@ class Dataset:
     stats: Callable[[], RecordStats]
     usage: PromptSettings | None = None
     layouts: tuple[PromptColumns, ...] = ()
+    group_size: int = 1
+    """How many consecutive examples are scored together: 2 for a chosen reply and then its rejected one."""
+
+    @property
+    def groups(self) -> Sequence[Group]:
+        """What a step draws. Like `examples`, those of a mix go on past one epoch."""
+        size, examples = self.group_size, self.examples
+        return LazySequence(
+            len(examples) // size,
+            lambda index: tuple(examples[size * index + place] for place in range(size)),
+            endless=isinstance(examples, LazySequence) and examples.has(len(examples)),
+        )
 
     @property
     def tokens(self) -> int:

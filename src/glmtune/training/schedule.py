@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from glmtune.core.config.options import TrainOptions
+from glmtune.core.tasks import CORPUS_TASKS
 from glmtune.data.batching.order import step_indices, steps_per_epoch
 
 DEFAULT_EPOCHS = 3.0
@@ -38,7 +39,7 @@ class Schedule:
     def indices(self, step: int) -> list[int]:
         """The examples of a step. A corpus or a mix shuffles itself, so its indices count on past one epoch."""
         options = self.options
-        if options.task == "sft" and not options.data_weights:
+        if options.task not in CORPUS_TASKS and not options.data_weights:
             return step_indices(step, self.examples, options.batch_size, options.seed)
         stop = options.consumed_samples + step * options.batch_size
         has_an_end = options.order == "megatron"

@@ -21,6 +21,8 @@ class OptionSpec(NamedTuple):
     method: str | None = None
     """The only method that uses it."""
     alias: str | None = None
+    tasks: tuple[str, ...] = ()
+    """The only tasks that use it. Any other refuses it."""
 
 
 def option(role: str, default: Any, description: str, **more: Any) -> Any:

@@ -21,19 +21,9 @@ from glmtune.core.config.options.fields import (
     split_commas,
 )
 from glmtune.core.config.options.model import ModelOptions
+from glmtune.core.tasks import CORPUS_TASKS, PAIR_TASKS, PROMPT_TASKS, TaskName
 
 _BLEND = re.compile(r"(?:(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?\s+\S+(?:\s+|$))+")
-_TASKS_OF_OPTION = {
-    "split": ("pretrain", "infill"),
-    "consumed_samples": ("pretrain", "infill"),
-    "order": ("pretrain",),
-    "cross_document_attention": ("pretrain",),
-    "boundary_loss": ("pretrain",),
-    "prompt_column": ("sft",),
-    "response_column": ("sft",),
-    "history_column": ("sft",),
-    "reasoning_column": ("sft",),
-}
 
 
 def split_shares(split: str) -> list[float]:
@@ -103,30 +93,45 @@ class FileOptions(Options):
 class TaskOptions(Options):
     """task"""
 
-    task: Literal["sft", "pretrain", "infill"] = option(
-        RECIPE, "sft", "supervised fine-tuning, next-token pre-training, or GLM's blank infilling"
+    task: TaskName = option(
+        RECIPE,
+        "sft",
+        "supervised fine-tuning, next-token pre-training, GLM's blank infilling, preferences, rewards or distillation",
     )
-    prompt_column: Names = option(RECIPE, [], "column of the prompt; repeatable, joined by a newline")
-    response_column: str | None = option(RECIPE, None, "column of the reply")
-    history_column: str | None = option(RECIPE, None, "column of earlier [prompt, reply] pairs")
+    prompt_column: Names = option(
+        RECIPE, [], "column of the prompt; repeatable, joined by a newline", tasks=PROMPT_TASKS
+    )
+    response_column: str | None = option(RECIPE, None, "column of the reply", tasks=("sft", "kto", "grpo", "distill"))
+    chosen_column: str | None = option(RECIPE, None, "column of a pair's better reply", tasks=PAIR_TASKS)
+    rejected_column: str | None = option(RECIPE, None, "column of a pair's worse reply", tasks=PAIR_TASKS)
+    label_column: str | None = option(RECIPE, None, "column that says whether a reply is desirable", tasks=("kto",))
+    history_column: str | None = option(RECIPE, None, "column of earlier [prompt, reply] pairs", tasks=PROMPT_TASKS)
     reasoning_column: str | None = option(
-        RECIPE, None, "column of reasoning; '' for none (default: reasoning_content, reasoning or thinking)"
+        RECIPE,
+        None,
+        "column of reasoning; '' for none (default: reasoning_content, reasoning or thinking)",
+        tasks=PROMPT_TASKS,
     )
     overflow: Literal["truncate", "skip", "error"] = option(RECIPE, "truncate", "what to do past --max-length")
     data_workers: Count | None = option(PLAN, None, "tokenizer processes (default: one per core, for large data)")
     split: Annotated[str, AfterValidator(_split), BeforeValidator(_joined)] | None = option(
-        RECIPE, None, "train, validation and test proportions of a corpus, such as 98,2,0"
+        RECIPE, None, "train, validation and test proportions of a corpus, such as 98,2,0", tasks=CORPUS_TASKS
     )
-    cross_document_attention: bool = option(RECIPE, False, "let packed documents attend to each other")
+    cross_document_attention: bool = option(
+        RECIPE, False, "let packed documents attend to each other", tasks=("pretrain",)
+    )
     boundary_loss: bool | None = option(
-        RECIPE, None, "predict across document ends (default: with cross-document attention or --order megatron)"
+        RECIPE,
+        None,
+        "predict across document ends (default: with cross-document attention or --order megatron)",
+        tasks=("pretrain",),
     )
 
     @model_validator(mode="after")
     def _options_suit_the_task(self) -> Self:
-        for name, tasks in _TASKS_OF_OPTION.items():
-            field = type(self).model_fields.get(name)
-            if field and self.task not in tasks and getattr(self, name) != field.default:
+        for name, field in type(self).model_fields.items():
+            tasks = self.spec(name).tasks
+            if tasks and self.task not in tasks and getattr(self, name) != field.default:
                 raise ValueError(f"{flag(name)} is for --task {' or '.join(tasks)}: change the task, or leave it out")
         return self
 
@@ -141,8 +146,12 @@ class OrderOptions(Options):
     data_weights: Annotated[list[Positive], BeforeValidator(_numbers)] = option(
         RECIPE, [], "mixing weight of each --data, comma-separated (default: by size)"
     )
-    order: Literal["shuffled", "megatron"] = option(RECIPE, "shuffled", "order of pre-training samples")
-    consumed_samples: Index = option(RECIPE, 0, "pre-training samples to skip, which an earlier run trained on")
+    order: Literal["shuffled", "megatron"] = option(
+        RECIPE, "shuffled", "order of pre-training samples", tasks=("pretrain",)
+    )
+    consumed_samples: Index = option(
+        RECIPE, 0, "pre-training samples to skip, which an earlier run trained on", tasks=CORPUS_TASKS
+    )
 
     @model_validator(mode="after")
     def _fits_the_data(self) -> Self:
