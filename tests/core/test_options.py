@@ -21,12 +21,13 @@ adam_epsilon model_dropout max_grad_norm label_smoothing seed
 # The checksum below was taken without these.
 LATER = """
 router_loss
+mask_history train_on_prompt shuffle eval_size
 chosen_column rejected_column label_column beta simpo_gamma desirable_weight undesirable_weight
 """
 METHODS = {
     "lora": "lora_rank lora_alpha lora_dropout lora_targets lora_experts dora rslora trainable_tokens",
     "ptuning": "prefix_length prefix_projection prefix_dropout",
-    "freeze": "freeze_layers",
+    "freeze": "freeze_layers trainable_layers",
     "full": "",
 }
 

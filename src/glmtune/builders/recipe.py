@@ -60,8 +60,8 @@ def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
         settled["epochs"] = default_epochs(options)
     if options.warmup_ratio is None and options.warmup_steps is None:
         settled["warmup_ratio"] = DEFAULT_WARMUP_RATIO
-    if options.method == "freeze":
-        settled["freeze_layers"] = _frozen_layers(options.freeze_layers, setup.family.architecture.layers)
+    if options.method == "freeze" and not options.trainable_layers:
+        settled["freeze_layers"] = _frozen_layers(options, setup.family.architecture.layers)
     return options.model_copy(update=settled)
 
 
@@ -111,10 +111,10 @@ def _check_router_loss(options: TrainOptions, setup: ModelSetup) -> None:
         )
 
 
-def _frozen_layers(wanted: int | None, layers: int) -> int:
-    if wanted is not None and wanted >= layers:
+def _frozen_layers(options: TrainOptions, layers: int) -> int:
+    if (wanted := options.frozen_layers(layers)) >= layers:
         raise InputError(f"--freeze-layers {wanted} leaves none of the {layers} layers to train.", "Lower it.")
-    return layers * 3 // 4 if wanted is None else wanted
+    return wanted
 
 
 def _warn_of_unused(options: TrainOptions) -> None:

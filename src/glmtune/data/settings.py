@@ -1,7 +1,8 @@
 """The settings that builders pass down in place of a command's options."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from glmtune.core.chat.columns import TrainedColumns
 
@@ -25,6 +26,14 @@ class ReadSettings:
     reasoning_column: str | None = None
     trained: TrainedColumns | None = None
     """The columns of the result in use. They are tried first, where the options above do not replace them."""
+    max_samples: int | None = None
+    mask_history: bool = False
+
+    def without_columns(self) -> "ReadSettings":
+        """The settings for a file whose columns `dataset_info.json` names."""
+        named = [each for each in fields(self) if each.name.endswith("_column") and each.name != "text_column"]
+        defaults: dict[str, Any] = {each.name: each.default for each in named}
+        return replace(self, trained=None, **defaults)
 
 
 @dataclass(frozen=True)
@@ -38,3 +47,4 @@ class OrderSettings:
     batch_size: int
     consumed_samples: int
     host_memory_limit: int | None
+    mix_epoch: str = "first"

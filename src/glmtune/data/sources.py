@@ -12,6 +12,7 @@ from glmtune.core.errors import InputError, first_few, first_line
 from glmtune.core.storage.files import did_you_mean_path
 from glmtune.core.system.extras import import_extra
 from glmtune.core.system.messages import escape_line
+from glmtune.data.dataset_info.entries import DatasetEntry, find_entry
 from glmtune.data.formats.paired_files import PAIRED_SUFFIXES, SCORING_SPLITS, VALIDATION_SPLITS, has_split
 from glmtune.data.formats.readers import data_suffixes, suffix_of
 from glmtune.data.formats.records import DataFile
@@ -52,6 +53,8 @@ def find_source(name: str, splits: Sequence[str]) -> Source:
 def _find_source(name: str, splits: Sequence[str]) -> Source:
     if is_in_memory(name):
         return _in_memory(name)
+    if listed := find_entry(name):
+        return _of_entry(name, *listed)
     path = Path(name)
     if hub := _HUB.fullmatch(name):
         return Source(name, _download(name, hub[1], hub[2], hub[3], splits))
@@ -76,6 +79,18 @@ def _find_source(name: str, splits: Sequence[str]) -> Source:
         and not (each.suffix == ".target" and each.with_suffix(".source") in paths)
     ]
     return Source(name, tuple(files), tuple(prefixes))
+
+
+def _of_entry(name: str, folder: Path, entry: DatasetEntry) -> Source:
+    """The files of an entry in `dataset_info.json`. It takes all of a folder, whatever split their names suggest."""
+    if on_hub := entry.hub_name(prefers_modelscope=False):
+        files = _find_source(on_hub, [entry.split]).files
+    else:
+        path = folder / str(entry.file_name)
+        if not (paths := _data_files(path) if path.is_dir() else [path] * path.is_file()):
+            raise InputError(f"{name}: there is no data at its file_name, {path}.", did_you_mean_path(path))
+        files = tuple(DataFile(escape_line(str(each)), each) for each in paths)
+    return Source(name, tuple(file._replace(entry=entry) for file in files))
 
 
 def _in_memory(name: str) -> Source:

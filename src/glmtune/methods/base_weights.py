@@ -21,12 +21,15 @@ class Freeze(Method):
     trains_base = True
     allows_half_precision_weights = False
 
-    def __init__(self, frozen_layers: int) -> None:
-        self._frozen_layers = frozen_layers
+    def __init__(self, frozen_layers: int, only_layers: bool = False) -> None:
+        """`only_layers` also freezes all that follows the layers."""
+        self._frozen_layers, self._only_layers = frozen_layers, only_layers
 
     def base_weights(self, network: Network) -> list[nn.Parameter]:
         embeddings = [module for module in network.module.modules() if isinstance(module, nn.Embedding)]
         frozen = network.untrainable_weights() | {
             weight for part in (*embeddings, *network.layers[: self._frozen_layers]) for weight in part.parameters()
         }
+        if self._only_layers:
+            frozen |= {*network.module.parameters()} - {each for layer in network.layers for each in layer.parameters()}
         return [weight for weight in network.module.parameters() if weight not in frozen]

@@ -23,8 +23,7 @@ def make_method(options: MethodOptions, family: Family, start: Adapter | None) -
                 )
             return PTuning(options, family.architecture.hidden_size, start)
         case "freeze":
-            assert options.freeze_layers is not None
-            return Freeze(options.freeze_layers)
+            return Freeze(options.frozen_layers(family.architecture.layers), bool(options.trainable_layers))
         case "full":
             return Full()
 

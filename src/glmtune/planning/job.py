@@ -44,7 +44,9 @@ class Job:
     def frozen_layers(self) -> int:
         """How many of the lowest layers keep their own weights, and so can be streamed."""
         if self.training and self.training.method in ("full", "freeze"):
-            return (self.training.method == "freeze" and self.training.freeze_layers) or 0
+            return (
+                self.training.frozen_layers(self.family.architecture.layers) if self.training.method == "freeze" else 0
+            )
         return self.family.architecture.layers
 
     @cached_property

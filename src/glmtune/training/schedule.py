@@ -39,6 +39,8 @@ class Schedule:
     def indices(self, step: int) -> list[int]:
         """The examples of a step. A corpus or a mix shuffles itself, so its indices count on past one epoch."""
         options = self.options
+        if not options.shuffle:
+            return step_indices(step, self.examples, options.batch_size, None)
         if options.task not in CORPUS_TASKS and not options.data_weights:
             return step_indices(step, self.examples, options.batch_size, options.seed)
         stop = options.consumed_samples + step * options.batch_size
@@ -49,10 +51,14 @@ class Schedule:
         return int(np.random.SeedSequence([self.options.seed, step]).generate_state(1)[0])
 
     def learning_rate(self, step: int) -> float:
-        """The rate of a step. It is never 0, so the first and last steps learn too."""
+        """The rate of a step. The last step learns too, and so does the first unless the warm-up is from zero."""
         options = self.options
         assert options.learning_rate is not None
         warmup = int((options.warmup_ratio or 0) * self.total) if options.warmup_steps is None else options.warmup_steps
+        if options.warmup_shape == "from-zero":
+            warmup = options.warmup_steps or math.ceil((options.warmup_ratio or 0) * self.total)
+            if step <= warmup:
+                return options.learning_rate * (step - 1) / warmup
         if step < warmup and options.warmup_shape == "log":
             return options.learning_rate * math.log(step + 1, warmup)
         if step <= warmup:

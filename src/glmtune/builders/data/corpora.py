@@ -46,10 +46,12 @@ def load_share(
 
 
 def load_training(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
-    builder, divided, report = _load(sources, options, setup, options.split, options.eval_fraction)
+    builder, divided, report = _load(sources, options, setup, options.split, options.held_out_amount)
     trained = [[_nonempty(parts, "train") for parts in group] for group in divided]
     held = [_nonempty(parts, "val") for group in divided for parts in group if "val" in parts]
-    if options.order == "shuffled":
+    if not options.shuffle:
+        data = in_one_pass([part for group in trained for part in group], builder, report)
+    elif options.order == "shuffled":
         data = shuffled(trained, builder, order_settings(options), report)
     elif isinstance(builder, NextToken):
         data = in_megatron_order(trained, builder, order_settings(options), report)

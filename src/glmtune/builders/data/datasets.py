@@ -34,8 +34,8 @@ def load_dataset(
 
 def load_fraction(sources: Sequence[Source], options: RunEvalOptions, setup: Setup) -> tuple[Dataset, Dataset]:
     """Return the datasets that a run's `--eval-fraction` held out and trained on."""
-    assert options.eval_fraction
-    kept, held = _select(sources, options, setup).divide(options.eval_fraction, options.training_seed)
+    assert options.held_out_amount
+    kept, held = _select(sources, options, setup).divide(options.held_out_amount, options.training_seed)
     weights, report = options.data_weights, DataReport()
     training = kept.mixed(report, weights, options.training_seed) if weights else kept.dataset(report)
     return _dataset(held, "Evaluation", sources, setup), training
@@ -54,7 +54,7 @@ def load_training_data(options: TrainOptions, setup: Setup) -> tuple[Dataset, Da
     load = _load_replies if options.task == "sft" else corpora.load_training
     training, held_out = load(sources, options, setup)
     validation = options.eval_data
-    if not validation and options.eval_fraction is None and not options.split:
+    if not validation and options.held_out_amount is None and not options.split:
         validation = list(filter(has_validation, options.data))
     return training, load_dataset(validation, VALIDATION_SPLITS, options, setup) if validation else held_out
 
@@ -71,15 +71,15 @@ def training_manifest(options: TrainOptions, setup: Setup, data: Dataset) -> Man
 
 def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
     kept, held = _select(sources, options, setup), None
-    if options.eval_fraction and kept.records:
-        kept, held = kept.divide(options.eval_fraction, options.seed)
+    if options.held_out_amount and kept.records:
+        kept, held = kept.divide(options.held_out_amount, options.seed)
     training = _dataset(kept, "Training", sources, setup)
     if options.data_weights:
         if 0 in kept.sizes:
             raise InputError(
                 f"{sources[kept.sizes.index(0)].name} has a weight, and no example to train on.", "Leave it out."
             )
-        training = kept.mixed(training.report, options.data_weights, options.seed)
+        training = kept.mixed(training.report, options.data_weights, options.seed, options.mix_epoch)
         for source, size, weight in zip(sources, kept.sizes, options.data_weights, strict=True):
             share = weight / sum(options.data_weights)
             passes = share * len(training.examples) / size
@@ -89,7 +89,13 @@ def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup
 
 def _select(sources: Sequence[Source], options: DataOptions, setup: Setup) -> Selection:
     tokenizer = RecordTokenizer(
-        setup.template, setup.max_length, options.overflow, setup.system, setup.prompt_prefix, setup.thinking
+        setup.template,
+        setup.max_length,
+        options.overflow,
+        setup.system,
+        setup.prompt_prefix,
+        setup.thinking,
+        options.train_on_prompt,
     )
     return Selection.load(sources, tokenizer, read_settings(options, setup.columns))
 

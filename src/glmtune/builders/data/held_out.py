@@ -63,11 +63,12 @@ def _find(options: RunEvalOptions, setup: Setup) -> RunData:
         if all(Path(name).is_file() and Path(name).resolve() in trained for name in options.eval_data):
             return _training_data(options.eval_data, whole, setup)
         return RunData(load_dataset(options.eval_data, VALIDATION_SPLITS, whole, setup), ", ".join(options.eval_data))
-    if options.eval_fraction and options.task == "sft":
+    if options.held_out_amount and options.task == "sft":
         return _fraction(options, setup)
-    if options.eval_fraction:
-        data = corpora.load_share(_training_sources(options), "val", options, setup, options.eval_fraction)
-        return RunData(data, f"the last {100 * options.eval_fraction:g}% of the documents of {names}")
+    if options.held_out_amount:
+        data = corpora.load_share(_training_sources(options), "val", options, setup, options.held_out_amount)
+        last = options.eval_size or f"{100 * options.held_out_amount:g}%"
+        return RunData(data, f"the last {last} of the documents of {names}")
     if options.split and any((shares := split_shares(options.split))[1:]):
         share, word = ("val", "validation") if shares[1] else ("test", "test")
         data = corpora.load_share(_training_sources(options), share, options, setup)
@@ -84,8 +85,9 @@ def _find(options: RunEvalOptions, setup: Setup) -> RunData:
 def _fraction(options: RunEvalOptions, setup: Setup) -> RunData:
     data, training = load_fraction(_training_sources(options), options, setup)
     records = [conversation.origin for conversation in data.conversations]
+    option = f"--eval-size {options.eval_size}" if options.eval_size else f"--eval-fraction {options.eval_fraction:g}"
     description = (
-        f"the {len(records)} record{'s' * (len(records) != 1)} that --eval-fraction {options.eval_fraction:g} "
+        f"the {len(records)} record{'s' * (len(records) != 1)} that {option} "
         f"picks with seed {options.training_seed} ({first_few(records, _RECORDS_NAMED)})"
     )
     is_same = not options.training_fingerprint or options.training_fingerprint == training.fingerprint()

@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -39,7 +40,7 @@ _MODEL_OPTIONS = [name for name in ModelOptions.model_fields if name not in ("ad
 # Not `converter`: code is run only when the user's own command or file names it.
 _DATA_OPTIONS = [
     *(name for name in DataOptions.model_fields if name not in ("data_workers", "converter")),
-    *("max_length", "dtype", "data_weights", "eval_data", "eval_fraction", "seed"),
+    *("max_length", "dtype", "data_weights", "eval_data", "eval_fraction", "eval_size", "seed"),
 ]
 _COLUMN_OPTIONS = ("prompt_column", "response_column", "history_column", "text_column", "text_unit")
 _PATHS = ("model", "tokenizer", "data", "eval_data")
@@ -131,7 +132,8 @@ class TrainingFile:
         """The fields that `RunEvalOptions` adds."""
         values: dict[str, Any] = {"started": str(self._record.get("started") or "") or None}
         if "data" in given or "split" in given:
-            values |= dict.fromkeys(["eval_data", "eval_fraction", "data_weights"])
+            values |= dict.fromkeys(["eval_data", "eval_fraction", "eval_size", "data_weights"])
+            values |= {"max_samples": None} if "data" in given else {}
             is_passed = any(map(is_in_memory, _as_list(given.get("data"))))  # Any records have the same name.
             if is_passed or ("data" in given and _absolute(given["data"]) != _absolute(run.get("data"))):
                 values["split"] = None  # It divides the training corpus, not this one.
@@ -150,7 +152,7 @@ class TrainingFile:
     def _as_trained(self, names: list[str]) -> dict[str, Any]:
         """The values that the run recorded. Flags may have overridden the file's, or it was edited since."""
         values = {name: self._record[name] for name in names if name in self._record}
-        if not values.get("eval_data") and values.get("eval_fraction") is None:
+        if not values.get("eval_data") and values.get("eval_fraction") is None and not values.get("eval_size"):
             values.pop("eval_data", None)  # Data that the file has gained since was not trained on either.
         for name in _PATHS:
             stated = self._values.get(name)
@@ -217,5 +219,6 @@ def _absolute(names: Any) -> list[str]:
 
 def _is_gone(names: Any) -> bool:
     """Whether a recorded path names nothing now, as when the project has moved."""
-    paths = [str(name) for name in _as_list(names) if Path(str(name)).is_absolute()]
+    absolute = [str(name) for name in _as_list(names) if Path(str(name)).is_absolute()]
+    paths = [re.sub(r"(?<=dataset_info\.json):.*", "", name) for name in absolute]
     return not all(Path(name).exists() or Path(f"{name}.idx").exists() or glob.glob(name) for name in paths)  # noqa: PTH207

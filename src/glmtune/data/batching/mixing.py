@@ -15,9 +15,10 @@ class Mix:
         scale = math.lcm(*(share.denominator for share in self.shares))
         self._totals = [0, *accumulate(int(share * scale) for share in self.shares)]
 
-    def length_for(self, first: int) -> int:
-        """Return the length of an epoch that takes `first` examples from the first source."""
-        return math.ceil(first / self.shares[0])
+    def length_for(self, sizes: Sequence[int], until: str = "first") -> int:
+        """Return the length of an epoch that uses up the first source, any source or all sources."""
+        lengths = [math.ceil(size / share) for size, share in zip(sizes, self.shares, strict=True)]
+        return {"first": lengths[0], "any": min(lengths), "all": max(lengths)}[until]
 
     def locate(self, index: int) -> tuple[int, int]:
         """Return an example's source, and how many that source gave before."""

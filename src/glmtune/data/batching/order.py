@@ -14,9 +14,11 @@ def steps_per_epoch(examples: int, batch_size: int) -> int:
     return -(-examples // batch_size)
 
 
-def step_indices(step: int, examples: int, batch_size: int, seed: int) -> list[int]:
-    """Return the example indices of a step, counted from 1."""
+def step_indices(step: int, examples: int, batch_size: int, seed: int | None) -> list[int]:
+    """Return the example indices of a step, counted from 1. With no seed they are in order."""
     epoch, position = divmod(step - 1, steps_per_epoch(examples, batch_size))
+    if seed is None:
+        return list(range(examples)[position * batch_size : (position + 1) * batch_size])
     return _shuffled(examples, seed, epoch)[position * batch_size : (position + 1) * batch_size].tolist()
 
 
@@ -31,12 +33,18 @@ def endless_shuffle(count: int, seed: int, source: int) -> Callable[[int], int]:
     return lambda index: int(order(index // count)[index % count])
 
 
+def held_out_count(records: int, amount: float) -> int:
+    """How many records are held out. `amount` is a fraction, or from 1 up a number of records."""
+    return max(1, round(amount * records if amount < 1 else amount))
+
+
 def held_out(records: int, fraction: float, seed: int) -> NDArray[np.bool_]:
     """Return the mask of held-out records. No dialogue is divided."""
-    count = max(1, round(fraction * records))
+    count = held_out_count(records, fraction)
     if count >= records:
         raise InputError(
-            f"--eval-fraction {fraction} of {records} records leaves none to train on.", "Lower it, or add records."
+            f"--eval-{'fraction' if fraction < 1 else 'size'} {fraction} of {records} records leaves none to train on.",
+            "Lower it, or add records.",
         )
     held = np.zeros(records, dtype=np.bool_)
     held[np.random.RandomState(seed).permutation(records)[:count]] = True

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from glmtune.core.storage.cells import Column
+from glmtune.data.dataset_info.entries import DatasetEntry
 from glmtune.data.settings import ReadSettings
 
 MAX_CHARACTERS = 2**24
@@ -74,6 +75,8 @@ class Notes:
 class DataFile(NamedTuple):
     name: str
     path: Path
+    entry: DatasetEntry | None = None
+    """Its entry in `dataset_info.json`, which names its columns in place of the options."""
 
 
 @dataclass
@@ -92,6 +95,14 @@ class ReadContext:
     """Recognizes a header that has no reply. It is set when prompts are read, to be answered and copied."""
     columns: dict[str, Column] = field(default_factory=dict)
     """The columns of a table or of an Arrow file. The reader sets them."""
+    entry: DatasetEntry | None = None
+
+    @classmethod
+    def of(
+        cls, file: DataFile, settings: ReadSettings, is_header: Callable[[Sequence[str]], bool], notes: Notes
+    ) -> "ReadContext":
+        is_header = file.entry.is_header if file.entry else is_header
+        return cls(file.name, file.path, settings, is_header, notes, entry=file.entry)
 
     @property
     def reads_prompts(self) -> bool:

@@ -1,7 +1,7 @@
 """Tokenize one record into examples that fit the length limit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class RecordTokenizer:
     system: str | None
     prompt_prefix: str | None
     thinking: ThinkingMode | None
+    train_on_prompt: bool = False
 
     def adapt(self, conversation: Conversation) -> Adapted:
         """Add the system prompt, and convert to the template's form."""
@@ -58,13 +59,13 @@ class RecordTokenizer:
             if _last_turn_length(part) > self.max_length:
                 yield self._too_long(part.origin, len(part.messages), "over ") or self._no_room(part.origin)
                 continue
-            example = template.encode(part)
+            example = self._example(part)
             length = _whole_length(len(example), share)
             if len(example) <= self.max_length:
                 yield Encoded(example, len(example))
             elif omission := self._too_long(part.origin, length, "about " * (share < 1)):
                 yield omission
-            elif fitted := shorten(part, template.encode, template.split_text, self.max_length):
+            elif fitted := shorten(part, self._example, template.split_text, self.max_length):
                 yield Encoded(fitted.example, length, fitted.reply_cut)
             else:
                 yield self._no_room(part.origin)
@@ -87,6 +88,14 @@ class RecordTokenizer:
         else:
             example = causal_example(kept, [at >= len(form.opening) for at in range(len(kept))], document.origin)
         return Encoded(example, length)
+
+    def _example(self, conversation: Conversation) -> Example:
+        example = self.template.encode(conversation)
+        if not self.train_on_prompt:
+            return example
+        if example.bidirectional:
+            raise InputError("--train-on-prompt: this model sees its whole prompt at once.", "Leave it out.")
+        return replace(example, target_ids=np.append(example.input_ids[1:], example.target_ids[-1:]))
 
     @property
     def _clipper(self) -> Clipper:

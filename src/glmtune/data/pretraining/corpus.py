@@ -57,6 +57,8 @@ class CorpusReader:
         return groups, report
 
     def from_prefix(self, prefix: str) -> Corpus:
+        if self.settings.max_samples:
+            raise InputError(f"--max-samples counts records, and {prefix} is a tokenized corpus.", "Use --split.")
         indexed, path = IndexedDataset.open(prefix), Path(f"{prefix}.bin")
         if indexed.tokens.size < _MIN_CACHED_BYTES:
             digest = self._scan(indexed, path)

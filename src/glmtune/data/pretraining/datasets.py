@@ -14,6 +14,7 @@ from glmtune.core.errors import InputError
 from glmtune.core.example import Example
 from glmtune.core.system.sizes import show_size
 from glmtune.data.batching.mixing import Mix
+from glmtune.data.batching.order import held_out_count
 from glmtune.data.dataset import Dataset, LazySequence, RecordStats, Samples
 from glmtune.data.pretraining.corpus import Corpus
 from glmtune.data.pretraining.megatron_order import MegatronBlend
@@ -46,7 +47,7 @@ def split_parts(corpus: Corpus, shares: Sequence[float], fraction: float | None 
     count = len(corpus.indexed.lengths)
     bounds = [round(bound * count) for bound in accumulate([0.0, *shares])]
     if fraction:
-        shares, bounds = [1 - fraction, fraction, 0], [0, max(count - max(round(fraction * count), 1), 0), count, count]
+        shares, bounds = [1, 1, 0], [0, max(count - held_out_count(count, fraction), 0), count, count]
     ranges = zip(("train", "val", "test"), shares, pairwise(bounds), strict=True)
     return {name: Part(corpus, range(*ends)) for name, share, ends in ranges if share}
 
@@ -78,7 +79,7 @@ def shuffled(
         return each[source][drawn]
 
     longest = max(samples.most_tokens for samples in each)
-    return _dataset(Samples(mix.length_for(sizes[0]), get, longest, endless=True), parts, report)
+    return _dataset(Samples(mix.length_for(sizes, order.mix_epoch), get, longest, endless=True), parts, report)
 
 
 def in_megatron_order(

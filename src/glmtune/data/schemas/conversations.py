@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.errors import BadRecord, InputError, first_few, nearest
+from glmtune.data.dataset_info.mapping import EntryMapper
+from glmtune.data.dataset_info.sampling import RecordSampler
 from glmtune.data.formats.readers import read_records
 from glmtune.data.formats.records import AmbiguousCell, DataFile, Fields, Notes, ReadContext, Record
 from glmtune.data.formats.tables import DECOMPOSED
@@ -44,7 +46,7 @@ class _Found:
 
 
 class ItemReader:
-    """A single pass over the items of several files."""
+    """A single pass over the items of one data set's files."""
 
     def __init__(self, files: Sequence[DataFile], settings: ReadSettings) -> None:
         self._files, self._settings = files, settings
@@ -53,6 +55,7 @@ class ItemReader:
         self.layouts: dict[tuple[tuple[str, ...], str], set[str]] = {}
         """The optional columns that were joined to the prompt, for each pair of prompt and reply columns found."""
         self._convert = Converter(settings.converter, self.notes) if settings.converter else None
+        self._sampler = RecordSampler(files, settings)
         self._sizes = [_size(file) for file in files]
         self.size = sum(self._sizes)
         self._current: tuple[int, ReadContext] | None = None
@@ -65,8 +68,11 @@ class ItemReader:
 
     def __iter__(self) -> Iterator[Item]:
         for number, file in enumerate(self._files):
-            detector = LayoutDetector(self._candidates, file.name)
-            reading = ReadContext(file.name, file.path, self._settings, detector.is_header, self.notes)
+            if self._sampler.is_done:
+                return
+            candidates = candidate_layouts(self._settings.without_columns()) if file.entry else self._candidates
+            detector = LayoutDetector(candidates, file.name)
+            reading = ReadContext.of(file, self._settings, detector.is_header, self.notes)
             self._current = number, reading
             yield from self._read_file(reading, detector)
 
@@ -97,7 +103,7 @@ class ItemReader:
             if match:
                 found.layouts[match.layout.name] = None
                 yield self._item(record, match, found, reading.is_table)
-        if not first and (waiting or not omitted):
+        if not first and (waiting or not (omitted or self._sampler.is_active)):
             raise unknown_layout(reading.name, waiting, self._settings)
         if first:
             self._check_reasoning_column(reading.name, found)
@@ -105,7 +111,11 @@ class ItemReader:
             self.notes.say(f"{reading.name}: {found.records} records ({' and '.join(found.layouts)}).{columns}")
 
     def _records(self, reading: ReadContext) -> Iterator[Record | Omission]:
-        for record in read_records(reading):
+        records = self._sampler.take(read_records(reading), self.notes)
+        if reading.entry:
+            yield from EntryMapper(reading.entry, reading).map(records)
+            return
+        for record in records:
             if not self._convert:
                 yield record
                 continue
@@ -145,7 +155,7 @@ class ItemReader:
                 return Omission(origin, "an empty prompt")
             self.notes.count("A prompt is empty, and its reply is still trained on", origin, logging.WARNING)
         self._note_invisible(whole)
-        return whole
+        return whole.only_reply(trained[-1]) if self._settings.mask_history else whole
 
     def _are_columns_chosen(self, match: Match | None) -> bool:
         """Whether the user has named the column to learn, now or in the training of the result in use."""

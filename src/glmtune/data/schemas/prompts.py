@@ -9,6 +9,7 @@ from typing import NamedTuple
 from glmtune.core.chat.conversation import Conversation
 from glmtune.core.errors import BadRecord, first_few
 from glmtune.core.storage.cells import Column
+from glmtune.data.dataset_info.mapping import EntryMapper
 from glmtune.data.formats.readers import read_records
 from glmtune.data.formats.records import AmbiguousCell, DataFile, Fields, Notes, ReadContext, Record
 from glmtune.data.report import Omission
@@ -21,6 +22,8 @@ from glmtune.data.schemas.media import check_media
 from glmtune.data.schemas.unknown_layouts import unknown_layout, unmatched
 from glmtune.data.schemas.unused_fields import warn_of_left_out
 from glmtune.data.settings import ReadSettings
+
+_Convert = Callable[[Record], list[Record] | Omission]
 
 
 class PromptRecord(NamedTuple):
@@ -72,15 +75,19 @@ class PromptReader:
             _Detector(self._layouts, file.name),
             LayoutDetector(candidate_layouts(self._settings), file.name),
         )
-        reading = ReadContext(file.name, file.path, self._settings, whole.has_replies, self.notes)
+        reading = ReadContext.of(file, self._settings, whole.has_replies, self.notes)
         reading.is_prompt_header = detector.is_header
         self.share_done = lambda: reading.share_done()
-        for each in self._read(read_records(reading), file.name, detector):
+        convert: _Convert | None = self._convert
+        if file.entry:
+            detector = _Detector(prompt_layouts(self._settings.without_columns()), file.name)
+            convert = EntryMapper(file.entry, reading).convert
+        for each in self._read(self._converted(read_records(reading), convert), file.name, detector):
             self._add_columns(each.row, reading.columns)
             yield each
 
     def read_records(self, records: Iterable[Record], name: str) -> Iterator[PromptRecord]:
-        for each in self._read(records, name, _Detector(self._layouts, name)):
+        for each in self._read(self._converted(records, self._convert), name, _Detector(self._layouts, name)):
             self._add_columns(each.row, {})
             yield each
 
@@ -90,9 +97,9 @@ class PromptReader:
             if self.columns.setdefault(name, column) != column:  # Its type differs between files.
                 self.columns[name] = Column(column.heading)
 
-    def _read(self, records: Iterable[Record], name: str, detector: _Detector) -> Iterator[PromptRecord]:
+    def _read(self, records: Iterable[tuple[Fields, Record]], name: str, detector: _Detector) -> Iterator[PromptRecord]:
         waiting: list[tuple[Fields, Record]] = []  # What a record lacks is known only once another shows the layout.
-        for row, record in self._converted(records):
+        for row, record in records:
             is_first, match = not detector.first, detector.find(record.fields)
             if not match:
                 waiting.append((row, record))
@@ -110,10 +117,10 @@ class PromptReader:
         if not detector.first:
             raise unknown_layout(name, [record for _, record in waiting], self._settings, needs_reply=False)
 
-    def _converted(self, records: Iterable[Record]) -> Iterator[tuple[Fields, Record]]:
+    def _converted(self, records: Iterable[Record], convert: _Convert | None) -> Iterator[tuple[Fields, Record]]:
         for record in records:
             row = record.stored or record.fields or ({} if record.bare is None else {"value": record.bare})
-            converted = self._convert(record) if self._convert else [record]
+            converted = convert(record) if convert else [record]
             if isinstance(converted, Omission):
                 converted = [Record(record.origin, {}, converted.cause)]
             if len(converted) > 1:

@@ -57,7 +57,7 @@ def progress_bar(size: int) -> Iterator[Callable[[float], None]]:
 
 
 def store_key(source: Source, template: Template, settings: ReadSettings, *more: Any) -> list[Any]:
-    names = [file.name for file in source.files]  # A store holds each record's file and line.
+    names = [(file.name, repr(file.entry)) for file in source.files]  # A store holds each record's file and line.
     converter = settings.converter and source_digest(settings.converter)
     return [names, template.fingerprint(), repr(settings), converter, *more]
 
@@ -83,7 +83,7 @@ def chunks_of(items: Iterable[Item], settings: ReadSettings) -> Iterator[list[It
 def check_records(sources: Sequence[Source], settings: ReadSettings) -> int:
     """Validate records without tokenizing, and count the good ones."""
     good, bad = 0, []
-    for item in ItemReader([file for source in sources for file in source.files], settings):
+    for item in (item for source in sources for item in ItemReader(source.files, settings)):
         if not isinstance(item, Omission):
             good += 1
         elif item.is_bad:

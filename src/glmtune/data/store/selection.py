@@ -58,7 +58,7 @@ class Selection:
         return sum(int(mask.sum()) for mask in self._chosen)
 
     def divide(self, fraction: float, seed: int) -> tuple["Selection", "Selection"]:
-        """Split into training and held-out records."""
+        """Split into training and held-out records. A `fraction` of 1 or more is their number."""
         ends = list(accumulate(map(len, self._chosen)))
         held = np.split(held_out(ends[-1], fraction, seed), ends[:-1])
         return Selection(self._stores, [~mask for mask in held]), Selection(self._stores, held, is_held_out=True)
@@ -91,10 +91,10 @@ class Selection:
         layouts = tuple(dict.fromkeys(layout for store in self._stores for layout in store.layouts))
         return Dataset(examples, conversations, report, count, self._fingerprint, self._stats, self._usage(), layouts)
 
-    def mixed(self, report: DataReport, weights: Sequence[float], seed: int) -> Dataset:
+    def mixed(self, report: DataReport, weights: Sequence[float], seed: int, until: str = "first") -> Dataset:
         mix, plain, starts = Mix(weights), self.dataset(report), [0, *accumulate(self.sizes)]
         orders = [endless_shuffle(size, seed, source) for source, size in enumerate(self.sizes)]
-        length = mix.length_for(self.sizes[0])
+        length = mix.length_for(self.sizes, until)
 
         def get(index: int) -> Example:
             source, drawn = mix.locate(index)

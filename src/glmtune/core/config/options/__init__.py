@@ -36,7 +36,7 @@ class TrainOptions(
             return bool(self.keep_best or self.patience)
         has_folder = any(Path(name).is_dir() for name in self.data)  # It may have validation files.
         return self.method in ("lora", "ptuning") and bool(
-            self.eval_data or self.eval_fraction or self.split or has_folder
+            self.eval_data or self.held_out_amount or self.split or has_folder
         )
 
     @property

@@ -1,12 +1,18 @@
 """How an option is declared: `option` gives it a role, and `Options` is the base of every group."""
 
+from itertools import combinations
 from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 RECIPE, PLAN, OUTPUT = "recipe", "plan", "output"
 """The roles. An option decides the result, how it is computed, or what is saved and reported."""
-ALTERNATIVES = [("epochs", "max_steps"), ("eval_data", "eval_fraction"), ("warmup_ratio", "warmup_steps")]
+ALTERNATIVES = [
+    ("epochs", "max_steps"),
+    *combinations(("eval_data", "eval_fraction", "eval_size"), 2),
+    ("warmup_ratio", "warmup_steps"),
+    ("freeze_layers", "trainable_layers"),
+]
 """Mutually exclusive pairs of options."""
 
 

@@ -62,7 +62,11 @@ class FileOptions(Options):
     """data files"""
 
     data: Paths = option(
-        RECIPE, ..., "file, folder, glob, Megatron prefix or hf:NAME; repeatable", indirect=True, min_length=1
+        RECIPE,
+        ...,
+        "file, folder, glob, Megatron prefix, hf:NAME or dataset_info.json:NAME; repeatable",
+        indirect=True,
+        min_length=1,
     )
     encoding: Annotated[str, AfterValidator(_encoding)] | None = option(
         RECIPE, None, "encoding of text files without a byte order mark (default: detected)", indirect=True
@@ -112,6 +116,11 @@ class TaskOptions(Options):
         "column of reasoning; '' for none (default: reasoning_content, reasoning or thinking)",
         tasks=PROMPT_TASKS,
     )
+    max_samples: Count | None = option(
+        RECIPE, None, "read only this many records of each --data and --eval-data", indirect=True
+    )
+    mask_history: bool = option(RECIPE, False, "learn only the last reply of a dialogue", tasks=("sft", "distill"))
+    train_on_prompt: bool = option(RECIPE, False, "learn the prompt's tokens too", tasks=("sft", "distill"))
     overflow: Literal["truncate", "skip", "error"] = option(RECIPE, "truncate", "what to do past --max-length")
     data_workers: Count | None = option(PLAN, None, "tokenizer processes (default: one per core, for large data)")
     split: Annotated[str, AfterValidator(_split), BeforeValidator(_joined)] | None = option(
@@ -146,6 +155,10 @@ class OrderOptions(Options):
     data_weights: Annotated[list[Positive], BeforeValidator(_numbers)] = option(
         RECIPE, [], "mixing weight of each --data, comma-separated (default: by size)"
     )
+    mix_epoch: Literal["first", "any", "all"] = option(
+        RECIPE, "first", "an epoch of a mix ends when the first --data is used up, or any, or all", indirect=True
+    )
+    shuffle: bool = option(RECIPE, True, "shuffle the data in each epoch; off keeps the files' order")
     order: Literal["shuffled", "megatron"] = option(
         RECIPE, "shuffled", "order of pre-training samples", tasks=("pretrain",)
     )
@@ -162,8 +175,15 @@ class OrderOptions(Options):
             )
         if self.consumed_samples and not given["max_steps"]:
             raise ValueError("--consumed-samples needs --max-steps: give the steps that remain")
-        if given["split"] and given["eval_fraction"]:
-            raise ValueError("--split and --eval-fraction set the same thing: give one of them")
+        if self.mix_epoch != "first" and not self.data_weights:
+            raise ValueError("--mix-epoch is for a mix: give --data-weights, or leave it out")
+        if not self.shuffle and (self.data_weights or self.consumed_samples or self.order == "megatron"):
+            raise ValueError(
+                "--no-shuffle does not go with --data-weights, --order or --consumed-samples: leave one out"
+            )
+        for name in ("eval_fraction", "eval_size"):
+            if given["split"] and given[name]:
+                raise ValueError(f"--split and {flag(name)} set the same thing: give one of them")
         return self
 
 
@@ -172,9 +192,15 @@ class HeldOutOptions(Options):
 
     eval_data: Paths = option(OUTPUT, [], "validation file; repeatable")
     eval_fraction: Fraction | None = option(RECIPE, None, "fraction of --data to hold out instead")
+    eval_size: Count | None = option(RECIPE, None, "number of records of --data to hold out instead")
     eval_steps: Count | None = option(
         OUTPUT, None, "steps between evaluations (default: a tenth of the run, 10 to 500)", all_ranks=True
     )
+
+    @property
+    def held_out_amount(self) -> float | None:
+        """How much of the training data is held out: a fraction, or from 1 up a number of records."""
+        return self.eval_size or self.eval_fraction
 
 
 class PrepareOptions(FileOptions, ModelOptions):

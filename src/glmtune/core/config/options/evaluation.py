@@ -77,7 +77,13 @@ class RunEvalOptions(EvalOptions):
     finds_held_out: bool = option(RECIPE, False, "`data` is the training data: score what the run held out")
     eval_data: Paths = option(RECIPE, [], "as for train")
     eval_fraction: Fraction | None = option(RECIPE, None, "as for train")
+    eval_size: Count | None = option(RECIPE, None, "as for train")
     data_weights: list[Positive] = option(RECIPE, [], "as for train")
     training_seed: Seed = option(RECIPE, RecipeOptions.model_fields["seed"].default, "train's --seed")
     training_fingerprint: str | None = option(RECIPE, None, "hash of the training tokens")
     started: str | None = option(RECIPE, None, "the run's date, which some chat templates use")
+
+    @property
+    def held_out_amount(self) -> float | None:
+        """As for train."""
+        return self.eval_size or self.eval_fraction

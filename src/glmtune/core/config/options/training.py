@@ -48,6 +48,15 @@ class MethodOptions(Options):
     freeze_layers: Index | None = option(
         RECIPE, None, "lower layers to freeze (default: three quarters)", method="freeze"
     )
+    trainable_layers: Count | None = option(
+        RECIPE, None, "train only this many upper layers, and not the last norm or the head", method="freeze"
+    )
+
+    def frozen_layers(self, layers: int) -> int:
+        """How many of a model's `layers` the method freeze leaves as they are."""
+        if self.trainable_layers:
+            return max(layers - self.trainable_layers, 0)
+        return layers * 3 // 4 if self.freeze_layers is None else self.freeze_layers
 
 
 class RecipeOptions(Options):
@@ -67,7 +76,9 @@ class RecipeOptions(Options):
     )
     warmup_ratio: Fraction | None = option(RECIPE, None, "fraction of the steps that warm up (default: 0.03)")
     warmup_steps: Index | None = option(RECIPE, None, "warm-up steps, instead of --warmup-ratio")
-    warmup_shape: Literal["linear", "log"] = option(RECIPE, "linear", "warm-up curve", alias="warmup_type")
+    warmup_shape: Literal["linear", "log", "from-zero"] = option(
+        RECIPE, "linear", "warm-up curve; from-zero is transformers', whose first step has no rate", alias="warmup_type"
+    )
     weight_decay: NonNegative = option(RECIPE, 0.0, "AdamW's weight decay, on matrices only")
     optimizer: Literal["adamw", "adamw-8bit"] = option(RECIPE, "adamw", "8-bit state takes a quarter of the memory")
     adam_beta1: Fraction = option(RECIPE, 0.9, "AdamW's first-moment decay")
