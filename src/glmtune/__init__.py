@@ -21,6 +21,7 @@ from typing import Any as _Any
 from glmtune.core.callbacks import Callback, Event
 from glmtune.core.config import options as _options
 from glmtune.core.config.command_options import command_options as _resolve
+from glmtune.core.config.mistakes import Mistakes as _Mistakes
 from glmtune.core.config.options.prediction import LoadOptions as _LoadOptions
 from glmtune.core.config.resolve import OptionsT as _OptionsT
 from glmtune.core.errors import GlmtuneError, InputError, RunError, Stopped
@@ -65,7 +66,7 @@ def _call(kind: type[_OptionsT], config: _Config, given: dict[str, _Any]) -> _It
     from glmtune.data.in_memory.files import holding
 
     named, sources = name_records(given)
-    options = _resolve(kind, config, named)
+    options = _resolve(kind, config, named, _Mistakes())
     with holding(sources):
         yield options
 
@@ -113,7 +114,7 @@ def load(config: _Config = None, **options: _Any) -> "LoadedModel":
 
     It takes the options of `chat` but for `prompt`, and `batch_size`.
     """
-    checked = _resolve(_LoadOptions, config, options)
+    checked = _resolve(_LoadOptions, config, options, _Mistakes())
     return _import_module("glmtune.commands.load").LoadedModel(checked)
 
 

@@ -82,7 +82,7 @@ def test_flags_override_yaml_and_hyphens_are_underscores(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("data: a\nlora_rnak: 4", r"run.yaml:2: unknown key lora_rnak.\nDid you mean lora_rank\?"),
+        ("data: a\nlora_rnak: 4", r"run.yaml:2: unknown key lora_rnak. Did you mean lora_rank\?"),
         ("data: a\nbatch_size: many", "run.yaml:2: batch_size is 'many'"),
         ("data: a\nbatch_size: yes", "run.yaml:2: batch_size is True"),
         ("max-steps: 1\nmax_steps: 2", "run.yaml:2: max_steps is already set"),

@@ -15,7 +15,7 @@ from glmtune.core.config.engine_files import (
 )
 from glmtune.core.config.options import ALTERNATIVES, EngineOptions, TrainOptions, flag
 from glmtune.core.config.resolve import resolve
-from glmtune.core.errors import InputError, first_line
+from glmtune.core.errors import InputError
 from glmtune.core.system.launcher_environment import OWN_LAUNCHER, rank_info, under_a_launcher
 
 log = logging.getLogger(__name__)
@@ -147,4 +147,4 @@ def _filled(options: OptionsT, stated: dict[str, Any], source: str) -> OptionsT:
     try:
         return resolve(type(options), None, given | taken)
     except InputError as error:
-        raise InputError(f"{source}: {first_line(error)}", "Fix that in the file.") from error
+        raise InputError(f"{source}: {error}", "Fix that in the file.") from error

@@ -9,7 +9,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from glmtune.cli.compat.translate import command_line, translate
 from glmtune.cli.parser import parse
 from glmtune.cli.terminal_chat import converse
 from glmtune.core.config.command_options import command_options
+from glmtune.core.config.mistakes import Mistakes
 from glmtune.core.config.options import COMMANDS, ChatOptions, EvalOptions, Options
 from glmtune.core.config.resolve import DISPLAY_KEYS, read_config, resolve
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
@@ -78,11 +79,14 @@ def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
 
 
 def _native_job(arguments: Sequence[str], display: dict[str, bool]) -> tuple[str, Options]:
-    call = parse(arguments)
-    in_file = read_config(Path(call.config))[0] if call.config else {}
+    mistakes, in_file = Mistakes(), {}
+    call = parse(arguments, mistakes)
+    if call.config:
+        with suppress(InputError):  # It is refused below, with the other mistakes.
+            in_file = read_config(Path(call.config), Mistakes())[0]
     for name in DISPLAY_KEYS:
         display[name] = bool(call.given.pop(name, in_file.get(name)))
-    return call.command, command_options(COMMANDS[call.command], call.config, call.given)
+    return call.command, command_options(COMMANDS[call.command], call.config, call.given, mistakes)
 
 
 def _translated_jobs(translation: Translation) -> list[tuple[str, Options]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -9,12 +10,18 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from glmtune.cli.compat.flags import SWITCHES, TRUTH
+from glmtune.core.config.mistakes import Mistakes, collecting
 from glmtune.core.config.options import COMMANDS, Options, flag
-from glmtune.core.config.resolve import suggestion
-from glmtune.core.errors import InputError, nearest
+from glmtune.core.config.suggestions import DISPLAY_KEYS, typo_of
+from glmtune.core.errors import InputError
 from glmtune.core.version import VERSION
 
 _FLAG = re.compile(r"--[\w-]+(?==|$)", re.ASCII)
+_YAML_SUFFIXES = (".yaml", ".yml")
+_OTHER_COMMAND_NAMES = {
+    **dict.fromkeys(["sft", "finetune", "fine-tune", "tune", "pt", "rlhf"], "train"),
+    **{"evaluate": "eval", "infer": "predict", "api": "serve", "deploy": "serve", "merge": "export", "diff": "compare"},
+}
 
 
 @dataclass(frozen=True)
@@ -30,27 +37,56 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{self.prog}: {message}.", f"{self.prog} --help shows the usage.")
 
 
-def parse(arguments: Sequence[str]) -> Invocation:
+def parse(arguments: Sequence[str], mistakes: Mistakes | None = None) -> Invocation:
+    """Read a command line. What is wrong in it is left out and added to `mistakes`, or else refused."""
     arguments = [_with_hyphens(argument) for argument in arguments]
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
-        match = nearest(arguments[0], COMMANDS)
+        match = _OTHER_COMMAND_NAMES.get(arguments[0]) or typo_of(arguments[0], COMMANDS)
         remedy = f"Did you mean {match}?" if match else f"The commands are {', '.join(COMMANDS)}."
         raise InputError(f"Unknown command {arguments[0]}.", remedy)
-    if arguments and arguments[0] in COMMANDS:
-        arguments = _fold_switch_values(arguments, COMMANDS[arguments[0]])
-    namespace, extra = _build().parse_known_args(arguments or ["--help"])
-    given = vars(namespace)
-    command, config = given.pop("command"), given.pop("config")
-    if extra:
-        unknown = next((argument for argument in extra if argument.startswith("-")), None)
-        if unknown is None:
-            raise InputError(
-                f"Unexpected argument {extra[0]}.", "Repeat an option for each value; quote text with spaces."
-            )
-        unknown = unknown.partition("=")[0]
-        name = unknown.lstrip("-").replace("-", "_")
-        raise InputError(f"Unknown option {unknown} for {command}.", suggestion(name, COMMANDS[command], as_flag=True))
+    with collecting(mistakes) as found:
+        positional: list[str] = []
+        if arguments and (command := arguments[0]) in COMMANDS:
+            flags, positional = _sort_out(command, _fold_switch_values(arguments[1:], COMMANDS[command]), found)
+            arguments = [command, *flags]
+        given = vars(_build().parse_args(arguments or ["--help"]))
+        command, _ = given.pop("command"), given.pop("config")
+        # The file is the first word that is named like one, since a stray word may come before it.
+        named = [word for word in positional if word.lower().endswith(_YAML_SUFFIXES)]
+        config = next(iter(named + positional), None)
+        if config is not None:
+            positional.remove(config)
+        for word in positional:
+            found.add(f"Unexpected argument {word}.", "Repeat an option for each value; quote text with spaces.")
     return Invocation(command, config, given)
+
+
+def _sort_out(command: str, arguments: list[str], mistakes: Mistakes) -> tuple[list[str], list[str]]:
+    """Separate sound flags from positional words. argparse would stop at a mistake, or take its value for a file."""
+    kind = COMMANDS[command]
+    names = {each: name for name in kind.model_fields for each in flags_of(kind, name)}
+    switches = {each for each, name in names.items() if kind.model_fields[name].annotation in SWITCHES}
+    switches |= {f"--no-{each[2:]}" for each in switches} | {"-h", "--help", *map(flag, DISPLAY_KEYS)}
+    flags, positional, rest = [], [], deque(arguments)
+    while rest and (argument := rest.popleft()) != "--":
+        typed, has_value, value = argument.partition("=")
+        value_follows = not has_value and bool(rest) and not (_FLAG.match(rest[0]) or rest[0] in ("-h", "--"))
+        if not argument.startswith("-") or argument == "-":
+            positional.append(argument)
+        elif typed in switches and has_value:
+            mistakes.add(f"{typed} is {value[:200]!r}: should be true or false.", about=names.get(typed))
+        elif typed in switches or (typed in names and has_value):
+            flags.append(argument)
+        elif typed in names and value_follows:
+            flags.append(f"{typed}={rest.popleft()}")
+        elif typed in names:
+            mistakes.add(f"{typed}: expected one argument.", "Give its value after it.", names[typed])
+        else:
+            name = typed.lstrip("-").replace("-", "_")
+            mistakes.add_unknown(f"Unknown option {typed[:200]} for {command}.", name, kind, as_flag=True)
+            if value_follows and (positional or not rest[0].lower().endswith(_YAML_SUFFIXES)):
+                rest.popleft()
+    return flags, [*positional, *rest]
 
 
 def _with_hyphens(argument: str) -> str:

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
+from glmtune.core.config.mistakes import Mistakes
 from glmtune.core.config.options import (
     ChatOptions,
     EvalOptions,
     ExportOptions,
+    Options,
     PredictOptions,
     RunEvalOptions,
     ServeOptions,
@@ -18,6 +20,7 @@ from glmtune.core.config.options import (
 from glmtune.core.config.options.prediction import LoadOptions
 from glmtune.core.config.resolve import OptionsT, check_names, merge, read_config
 from glmtune.core.config.training_file import TrainingFile
+from glmtune.core.errors import InputError
 from glmtune.core.storage.run_results import warn_if_best_beats
 
 log = logging.getLogger(__name__)
@@ -27,13 +30,33 @@ _CHOICES = ("model", "adapter", "data", "split")
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".zip", ".tar", ".gz")
 
 
-def command_options(kind: type[OptionsT], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> OptionsT:
-    """Override the YAML with `given`. For a command that uses a result, a training YAML selects its run's."""
-    given = check_names(kind, given)
-    values, places = read_config(Path(config)) if config is not None else ({}, {})
+def command_options(
+    kind: type[OptionsT],
+    config: str | os.PathLike[str] | None,
+    given: Mapping[str, Any],
+    mistakes: Mistakes | None = None,
+) -> OptionsT:
+    """Override the YAML with `given`. For a command that uses a result, a training YAML selects its run's.
+
+    Everything wrong is refused in one error, along with the `mistakes` that the caller has found. A caller that
+    passes them is about to run the command, so a missing model or output counts too.
+    """
+    is_a_job, mistakes = mistakes is not None, mistakes or Mistakes()
+    given = check_names(kind, given, mistakes)
+    values: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    try:
+        values, places = read_config(Path(config), mistakes) if config is not None else ({}, {})
+    except InputError as error:
+        mistakes.add(str(error))
+        mistakes.doubtful |= kind.model_fields.keys() - given.keys()  # The file may set any of them.
     if config is not None and kind in _USE_A_RESULT and (file := TrainingFile.of(Path(config), values, kind)):
         given = {name: value for name, value in given.items() if value is not None or name not in _CHOICES}
-        values |= file.values_for(kind, given)
+        try:
+            values |= file.values_for(kind, given)
+        except InputError as error:
+            mistakes.add(str(error))
+            mistakes.doubtful |= {"model", "data", "output"}
         # Every run's file has training's keys, so listing them as unused would be noise.
         kind = cast("type[OptionsT]", RunEvalOptions) if kind is EvalOptions else kind
         unused = TrainOptions.model_fields.keys() - kind.model_fields.keys()
@@ -44,7 +67,7 @@ def command_options(kind: type[OptionsT], config: str | os.PathLike[str] | None,
         os.fspath(model) if isinstance(model, os.PathLike) else model,
     ):
         values.pop("revision", None)  # It belongs to the file's model.
-    options = merge(kind, values, places, given)
+    options = merge(kind, values, places, given, mistakes, _absent(kind, values, given) if is_a_job else ())
     if isinstance(options, _USE_A_RESULT):
         adapters = options.adapter if isinstance(options.adapter, list) else [options.adapter]
         for name in filter(None, [options.model, *adapters]):
@@ -53,3 +76,13 @@ def command_options(kind: type[OptionsT], config: str | os.PathLike[str] | None,
     if output and (suffix := Path(output).suffix.lower()) in _FILE_SUFFIXES:
         log.warning("--output %s will be a folder, not a %s file.", output, suffix)
     return options
+
+
+def _absent(kind: type[Options], values: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """The options that the command needs and lacks, although `kind` lets them be left out."""
+    stated = {name for name, value in {**values, **given}.items() if value is not None}
+    lacks = {
+        "model": "model" in kind.model_fields and not stated & {"model", "adapter"},
+        "output": kind is TrainOptions and "output" not in stated,
+    }
+    return [name for name, is_absent in lacks.items() if is_absent]

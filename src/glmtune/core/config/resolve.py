@@ -2,16 +2,19 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 
-from glmtune.core.config.options import ALTERNATIVES, COMMANDS, Options, canonical_name, flag
+from glmtune.core.config.mistakes import Mistakes, collecting
+from glmtune.core.config.options import ALTERNATIVES, COMMANDS, Options, canonical_name
+from glmtune.core.config.suggestions import DISPLAY_KEYS as DISPLAY_KEYS
+from glmtune.core.config.suggestions import suggestion as suggestion
 from glmtune.core.config.yaml_files import MAX_BYTES, LimitedLoader, OverLimit
-from glmtune.core.errors import InputError, first_line, nearest
+from glmtune.core.errors import InputError, first_line
 from glmtune.core.storage.encodings import guess_encoding
 from glmtune.core.storage.files import decoded, read_bytes
 from glmtune.core.storage.migration import RUN_FORMAT
@@ -22,61 +25,74 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 # A run folder's run.yaml has these beside its options, and can be used as a config.
 _RECORD_KEYS = ("format_version", "versions", "fingerprints", "started", "total_steps", "plan")
-# Only the command line reads these.
-DISPLAY_KEYS = ("json", "debug")
-_OTHER_TOOLS_NAMES = {
-    "lr": "learning_rate",
-    "fp16": "dtype",
-    "bf16": "dtype",
-    "num_train_epochs": "epochs",
-    "pre_seq_len": "prefix_length",
-    "quantization_bit": "quantize",
-    "gradient_accumulation_steps": "batch_size",
-}
 _EVERY_OPTION = {name for kind in COMMANDS.values() for name in kind.model_fields}
 
 
 def resolve(kind: type[OptionsT], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> OptionsT:
-    """Validate the YAML file's values, overridden by `given`."""
-    given = check_names(kind, given)
-    return merge(kind, *(read_config(Path(config)) if config is not None else ({}, {})), given)
+    """Validate the YAML file's values, overridden by `given`. All mistakes are refused together."""
+    mistakes = Mistakes()
+    given = check_names(kind, given, mistakes)
+    values, places = read_config(Path(config), mistakes) if config is not None else ({}, {})
+    return merge(kind, values, places, given, mistakes)
 
 
-def check_names(kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The same options under their canonical names. Unknown and repeated ones are refused."""
+def check_names(kind: type[Options], given: Mapping[str, Any], mistakes: Mistakes | None = None) -> dict[str, Any]:
+    """The same options under their canonical names. Unknown and repeated ones go to `mistakes`, or are refused."""
     checked = {}
-    for typed, value in given.items():
-        if (name := canonical_name(typed)) not in kind.model_fields:
-            raise InputError(f"Unknown option {typed}.", suggestion(name, kind))
-        if name in checked:
-            raise InputError(f"{name} is given twice, under two names.", "Keep one of the two.")
-        checked[name] = value
+    with collecting(mistakes) as found:
+        for typed, value in given.items():
+            if (name := canonical_name(typed)) not in kind.model_fields:
+                found.add_unknown(f"Unknown option {typed}.", name, kind)
+            elif name in checked:
+                found.add(f"{name} is given twice, under two names.", "Keep one of the two.")
+            else:
+                checked[name] = value
     return checked
 
 
-def merge(kind: type[OptionsT], values: dict[str, Any], places: dict[str, str], given: dict[str, Any]) -> OptionsT:
-    """Validate a file's `values`, overridden by `given`. Errors cite `places`."""
-    values = _keys_for(kind, values, places)
+def merge(
+    kind: type[OptionsT],
+    values: dict[str, Any],
+    places: dict[str, str],
+    given: dict[str, Any],
+    mistakes: Mistakes | None = None,
+    absent: Sequence[str] = (),
+) -> OptionsT:
+    """Validate a file's `values`, overridden by `given`, and refuse what is wrong along with the earlier `mistakes`.
+
+    Errors cite `places`. `absent` names options that the command would go on to refuse as missing, one at a time.
+    """
+    mistakes = mistakes or Mistakes()
+    values = _keys_for(kind, values, places, mistakes)
     for pair in ALTERNATIVES:
         if any(given.get(name) is not None for name in pair):
             values = {name: value for name, value in values.items() if name not in pair}
+    from_file = {name: place for name, place in places.items() if name in values and name not in given}
+    values = {name: value for name, value in (values | given).items() if value is not None}
     try:
-        return kind(**{name: value for name, value in (values | given).items() if value is not None})
+        options = kind(**values)
+        if not mistakes.messages and len(absent) < 2:
+            return options
     except ValidationError as error:
-        from_file = {name: place for name, place in places.items() if name not in given}
-        raise InputError("\n".join(_explain(problem, from_file) for problem in error.errors()[:20])) from error
+        mistakes.add_invalid(kind, values, from_file)
+        if not mistakes.messages:
+            mistakes.add(f"{error.errors()[0]['msg']}.")
+    for name in absent:
+        if name not in mistakes.doubtful and not (name == "model" and "adapter" in mistakes.doubtful):
+            mistakes.add_missing(name)
+    raise mistakes.error()
 
 
-def suggestion(name: str, kind: type[Options], as_flag: bool = False) -> str:
-    aliases = filter(None, (kind.spec(each).alias for each in kind.model_fields))
-    match = _OTHER_TOOLS_NAMES.get(name) or nearest(name, [*kind.model_fields, *aliases, *DISPLAY_KEYS])
-    if match is None:
-        return "--help lists the options."
-    return f"Did you mean {flag(match) if as_flag else match}?"
+def read_config(path: Path, mistakes: Mistakes | None = None) -> tuple[dict[str, Any], dict[str, str]]:
+    """A YAML file's values, and the line of each. A run.yaml is migrated to the current format.
+
+    Repeated keys go to `mistakes`, or are refused.
+    """
+    with collecting(mistakes) as found:
+        return _read_config(path, found)
 
 
-def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """A YAML file's values, and the line of each. A run.yaml is migrated to the current format."""
+def _read_config(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], dict[str, str]]:
     raw = read_bytes(path, MAX_BYTES)
     encoding = guess_encoding([raw])
     if not encoding.startswith("utf"):
@@ -96,7 +112,7 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
                 raise InputError(f"{place}: a key is a list or a mapping.", "Write one `option: value` on each line.")
             name = canonical_name(key.value)
             if name in values:
-                raise InputError(f"{place}: {name} is already set at {places[name]}.", "Keep one of the two.")
+                mistakes.add(f"{place}: {name} is already set at {places[name]}.", "Keep one of the two.")
             values[name], places[name] = loader.construct_object(value, deep=True), place
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -108,24 +124,14 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     return RUN_FORMAT.migrate(values, path) if "format_version" in values else values, places
 
 
-def _keys_for(kind: type[Options], values: dict[str, Any], places: dict[str, str]) -> dict[str, Any]:
+def _keys_for(
+    kind: type[Options], values: dict[str, Any], places: dict[str, str], mistakes: Mistakes
+) -> dict[str, Any]:
     """Keep this command's keys. Other commands' are only logged, since one file may serve them all."""
     others = [name for name in values if name not in (*kind.model_fields, *_RECORD_KEYS, *DISPLAY_KEYS)]
     for name in others:
         if name not in _EVERY_OPTION:
-            raise InputError(f"{places[name]}: unknown key {name}.", suggestion(name, kind))
-    if others:
+            mistakes.add_unknown(f"{places[name]}: unknown key {name[:200]}.", name, kind)
+    if others and not mistakes.messages:
         log.info("Keys for other commands, not used here: %s.", ", ".join(others))
     return {name: value for name, value in values.items() if name in kind.model_fields}
-
-
-def _explain(problem: Mapping[str, Any], places: dict[str, str]) -> str:
-    cause = str(problem["msg"]).removeprefix("Value error, ").replace("Input should", "should")
-    if not problem["loc"]:
-        return f"{cause}."
-    name = str(problem["loc"][0])
-    if problem["type"] == "missing":
-        return f"{flag(name)} is missing. Give it as a flag or in a YAML file."
-    place = f"{places[name]}: {name}" if name in places else flag(name)
-    value = repr(problem["input"])
-    return f"{place} is {value[:200]}{'...' * (len(value) > 200)}: {cause}."
