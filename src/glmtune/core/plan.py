@@ -1,6 +1,6 @@
 """How a job is computed. With dropout off, no plan changes the result beyond rounding."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -40,6 +40,23 @@ class Streaming:
 
 
 @dataclass(frozen=True)
+class TeacherPlan:
+    """How a teacher's weights are held. In all else it follows its student's plan."""
+
+    narrow_dtype: torch.dtype | None = None
+    streaming: Streaming | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        dtype = self.narrow_dtype and str(self.narrow_dtype).removeprefix("torch.")
+        return {"narrow_dtype": dtype, "streaming": self.streaming and asdict(self.streaming)}
+
+    def summary(self) -> str:
+        if self.streaming:
+            return f"a teacher with {self.streaming.summary()}"
+        return f"a teacher kept in {self.as_json()['narrow_dtype']}" if self.narrow_dtype else "a resident teacher"
+
+
+@dataclass(frozen=True)
 class Plan:
     device: torch.device
     dtype: torch.dtype
@@ -63,6 +80,18 @@ class Plan:
     """With streaming, the most tokens that go through a layer for one fetch of it. By default, a whole step's."""
     feed_forward_tokens: int | None = None
     """The most tokens in a tile of a feed-forward block, if that is tiled along the sequence."""
+    teacher: TeacherPlan | None = None
+
+    @property
+    def streams(self) -> bool:
+        """Whether micro-batches go together in passes, to share a fetch of the model's or its teacher's weights."""
+        return bool(self.streaming or (self.teacher and self.teacher.streaming and not self.layout.in_lockstep))
+
+    def for_teacher(self) -> "Plan":
+        """The plan of the teacher itself, which is whole in every process and has no backward pass."""
+        assert self.teacher
+        plain = Plan(self.device, self.dtype, self.micro_batch_tokens, self.loss_chunk_tokens)
+        return replace(plain, feed_forward_tokens=self.feed_forward_tokens, **vars(self.teacher))
 
     def as_json(self) -> dict[str, Any]:
         named = {
@@ -70,6 +99,8 @@ class Plan:
         }
         values = vars(self) | named | {"device": self.device.type, "layout": asdict(self.layout)}
         values["streaming"] = self.streaming and asdict(self.streaming)
+        if teacher := values.pop("teacher"):
+            values["teacher"] = teacher.as_json()
         return {_RESULT_KEYS.get(name, name): value for name, value in values.items()}
 
     def summary(self) -> str:
@@ -90,7 +121,9 @@ class Plan:
             parts.append(f"activations offloaded to {_PLACES[self.offloaded_activations]}")
         if self.streaming:
             parts.append(self.streaming.summary())
-        if self.streaming and self.pass_tokens:
+        if self.teacher:
+            parts.append(self.teacher.summary())
+        if self.streams and self.pass_tokens:
             parts.append(
                 "fetched for each " + ("micro-batch" if self.pass_tokens == 1 else f"{self.pass_tokens} tokens")
             )

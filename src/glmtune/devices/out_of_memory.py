@@ -41,7 +41,7 @@ def smaller_plan(plan: Plan, examples: Iterable[Example], layers: int) -> Plan |
     chunk = min(plan.loss_chunk_tokens, max(plan.loss_chunk_tokens // 2, _SMALLEST_CHUNK))
     smaller = replace(plan, loss_chunk_tokens=chunk)
     in_a_pass = min(total, plan.pass_tokens or (total if layers else EVALUATION_PASS_TOKENS))
-    if plan.streaming and in_a_pass > longest:
+    if plan.streams and in_a_pass > longest:
         smaller = replace(smaller, pass_tokens=in_a_pass // 2)
     if divisible := [tokens for tokens, count in packs if count > 1]:
         return replace(smaller, micro_batch_tokens=max(divisible) // 2)

@@ -181,6 +181,12 @@ class TunedModel:
             self.placement.release()
             self._set_training(True)
 
+    def freeze(self) -> None:
+        """Switch off dropout and gradients for good. Unlike `evaluating`, this lets threads share the model."""
+        self._set_training(False)
+        self._modules.requires_grad_(False)
+        self._fixed_prefix = self._prefix()
+
     @contextmanager
     def sharing_prefix(self) -> Iterator[None]:
         """Compute the P-tuning prefix once for all the forward passes inside, which must share a backward pass."""

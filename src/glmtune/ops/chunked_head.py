@@ -28,7 +28,7 @@ class ChunkedHead:
     @torch.no_grad()
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         chunks = self._split(hidden, targets)
-        return torch.cat([self._pick(_log_softmax_in_place(self.logits(rows)), ids) for rows, ids in chunks])
+        return torch.cat([self._pick(log_softmax_in_place(self.logits(rows)), ids) for rows, ids in chunks])
 
     def backward(self, hidden: Tensor, targets: Tensor, weights: Tensor, backward: Backward = plain_backward) -> Tensor:
         """Add the gradient of `sum(weights * logprobs)` to every trainable parameter, and return the logprobs.
@@ -60,7 +60,7 @@ class ChunkedHead:
 
     def _backward_chunk(self, rows: Tensor, targets: Tensor, weights: Tensor, backward: Backward) -> Tensor:
         logits, smoothing = self.logits(rows), self.label_smoothing
-        distribution = _log_softmax_in_place(logits.detach())
+        distribution = log_softmax_in_place(logits.detach())
         logprobs = self._pick(distribution, targets)
         # The gradient is the wanted distribution less the predicted one; it takes over the same memory.
         excess = distribution.exp_()
@@ -75,7 +75,7 @@ class ChunkedHead:
         return (1 - smoothing) * picked + smoothing * distribution.mean(dim=1) if smoothing else picked
 
 
-def _log_softmax_in_place(logits: Tensor) -> Tensor:
+def log_softmax_in_place(logits: Tensor) -> Tensor:
     """In float32. It overwrites the logits only where the kernel is known to allow that."""
     if logits.dtype == torch.float32 and logits.is_cpu:
         return torch.log_softmax(logits, dim=1, out=logits)

@@ -8,7 +8,7 @@ from glmtune.core.config.options.deployment import ChatOptions, ExportOptions, S
 from glmtune.core.config.options.evaluation import DecodingOptions, EvalOptions, RunEvalOptions
 from glmtune.core.config.options.fields import Count, Index, MethodName, Paths
 from glmtune.core.config.options.model import ModelOptions
-from glmtune.core.config.options.objective import ObjectiveOptions
+from glmtune.core.config.options.objective import DistillationOptions, ObjectiveOptions
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
 from glmtune.core.config.options.prediction import PredictOptions
 from glmtune.core.config.options.run import RunOptions
@@ -20,6 +20,7 @@ class TrainOptions(
     EngineOptions,
     PlanOptions,
     RecipeOptions,
+    DistillationOptions,
     ObjectiveOptions,
     MethodOptions,
     HeldOutOptions,

@@ -20,7 +20,7 @@ from glmtune.core.config.options.fields import (
     Seed,
 )
 from glmtune.core.config.options.model import ModelOptions
-from glmtune.core.config.options.objective import ObjectiveOptions
+from glmtune.core.config.options.objective import DistillationOptions, ObjectiveOptions
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
 from glmtune.core.config.options.training import RecipeOptions
 
@@ -49,7 +49,9 @@ class DecodingOptions(Options):
         return self
 
 
-class EvalOptions(DecodingOptions, EngineOptions, PlanOptions, ObjectiveOptions, DataOptions, ModelOptions):
+class EvalOptions(
+    DecodingOptions, EngineOptions, PlanOptions, DistillationOptions, ObjectiveOptions, DataOptions, ModelOptions
+):
     """Measure the loss on a data set, and score generated replies."""
 
     generate: bool = option(OUTPUT, False, "also generate each record's last reply and score it")

@@ -1,7 +1,9 @@
 """Options for the losses of preferences, rewards and distillation."""
 
-from glmtune.core.config.options.base import RECIPE, Options, option
-from glmtune.core.config.options.fields import NonNegative, Positive
+from typing import Literal
+
+from glmtune.core.config.options.base import PLAN, RECIPE, Options, option
+from glmtune.core.config.options.fields import Fraction, NonNegative, PathText, Positive
 from glmtune.core.tasks import PREFERENCE_TASKS
 
 
@@ -17,3 +19,23 @@ class ObjectiveOptions(Options):
     simpo_gamma: NonNegative = option(RECIPE, 0.5, "SimPO's target margin γ", tasks=("simpo",))
     desirable_weight: Positive = option(RECIPE, 1.0, "KTO's weight of a desirable reply", tasks=("kto",))
     undesirable_weight: Positive = option(RECIPE, 1.0, "KTO's weight of an undesirable reply", tasks=("kto",))
+
+
+class DistillationOptions(Options):
+    """distillation"""
+
+    teacher: PathText | None = option(
+        RECIPE, None, "hub name or folder of the teacher: a model or an adapter", indirect=True, tasks=("distill",)
+    )
+    teacher_quantize: Literal["int8", "int4", "nf4"] | None = option(
+        RECIPE, None, "quantize the teacher's linear layers", tasks=("distill",)
+    )
+    stream_teacher: bool | None = option(
+        PLAN, None, "fetch the teacher's layers as they are needed (default: as --stream-weights)", tasks=("distill",)
+    )
+    distill_temperature: Positive = option(
+        RECIPE, 1.0, "divides both models' logits", tasks=("distill",), ge=0.01, le=100
+    )
+    cross_entropy_share: Fraction = option(
+        RECIPE, 0.0, "share of the loss that is the cross-entropy of the data's own tokens", tasks=("distill",)
+    )
