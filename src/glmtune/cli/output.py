@@ -51,9 +51,8 @@ def _show_rows(rows: list[dict[str, Any]]) -> None:
         console.print(Text("Targets are green." if coloured else "Targets are between ⟦ and ⟧."))
     for row in rows:
         targets = sum(target >= 0 for target in row["target_ids"])
-        console.print(
-            Text(escape_controls(f"\n{row['record']}: {len(row['input_ids'])} tokens, {targets} targets"), "bold")
-        )
+        record = f"{row['record']}, {row['reply']}" if "reply" in row else row["record"]
+        console.print(Text(escape_controls(f"\n{record}: {len(row['input_ids'])} tokens, {targets} targets"), "bold"))
         text = Text()
         for span in row["spans"]:
             marked = f"⟦{span['text']}⟧" if span["target"] and not coloured else span["text"]

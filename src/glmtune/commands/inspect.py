@@ -13,6 +13,7 @@ from glmtune.core.chat.template import Template
 from glmtune.core.config.options import InspectOptions
 from glmtune.core.errors import InputError
 from glmtune.core.example import NO_TARGET, Example
+from glmtune.core.tasks import CORPUS_TASKS, PAIR_TASKS, PREFERENCE_TASKS
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.data.dataset import Dataset
 from glmtune.training.schedule import Schedule
@@ -28,33 +29,35 @@ _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 def run(options: InspectOptions) -> dict[str, Any]:
     setup = Setup(options)
     data, held_out = load_training_data(options, setup)
-    indices = range(len(data.examples))[: _DEFAULT_ROWS if options.limit is None else options.limit]
-    shown = (data.examples[index] for index in (_of_step(data, options) if options.step else indices))
+    groups = data.groups
+    indices = range(len(groups))[: _DEFAULT_ROWS if options.limit is None else options.limit]
+    shown = (each for index in (_of_step(data, options) if options.step else indices) for each in groups[index])
     return {
-        "examples": len(data.examples),
+        "examples": len(groups),
         "skipped": data.report.skipped_count,
         "truncated": len(data.report.truncated),
         "tokens": data.tokens,
         "target_tokens": data.target_tokens,
         "shared_tokens": _shared_tokens(data, options),
         **_statistics(data, held_out),
-        "rows": _rows(shown, setup),
+        "rows": _rows(shown, setup, options.task),
     }
 
 
 def _shared_tokens(data: Dataset, options: InspectOptions) -> int:
     """Estimate the tokens per epoch that shared prefixes save, with one micro-batch per step."""
-    if not options.shares_prefixes or options.task != "sft":
+    if not options.shares_prefixes or options.task in CORPUS_TASKS:
         return 0
-    schedule, steps = Schedule(options, len(data.examples)), -(-len(data.examples) // options.batch_size)
+    groups = data.groups
+    schedule, steps = Schedule(options, len(groups)), -(-len(groups) // options.batch_size)
     walked = min(steps, max(_EXAMPLES_COMPARED // options.batch_size, 1))
-    in_steps = ([data.examples[index] for index in schedule.indices(step + 1)] for step in range(walked))
+    in_steps = ([each for index in schedule.indices(step + 1) for each in groups[index]] for step in range(walked))
     return sum(example.shared for step in in_steps for example in with_shared_prefixes(step)) * steps // walked
 
 
 def _of_step(data: Dataset, options: InspectOptions) -> list[int]:
     assert options.step
-    schedule = Schedule(options, len(data.examples))
+    schedule = Schedule(options, len(data.groups))
     if (options.max_steps or options.epochs or options.order == "megatron") and options.step > schedule.total:
         raise InputError(f"--step {options.step} is past the run's last step, {schedule.total}.", "Lower it.")
     return schedule.indices(options.step)[: options.limit]
@@ -68,13 +71,13 @@ def _statistics(data: Dataset, held_out: Dataset | None) -> dict[str, Any]:
         "truncated_share": len(data.report.truncated) / len(own.lengths),
         **{f"length_{name}": int(length) for name, length in zip(_PERCENTILES, lengths, strict=True)},
         "duplicates": int((ordered[1:] == ordered[:-1]).sum()),
-        "eval_examples": len(held_out.examples) if held_out else None,
+        "eval_examples": len(held_out.groups) if held_out else None,
         "overlap": int(np.isin(other.digests, own.digests).sum()) if other else None,
         "prompt_overlap": int(np.isin(other.prompt_digests, own.prompt_digests).sum()) if other else None,
     }
 
 
-def _rows(examples: Iterable[Example], setup: Setup) -> list[dict[str, Any]]:
+def _rows(examples: Iterable[Example], setup: Setup, task: str) -> list[dict[str, Any]]:
     # A large step has millions of ids, and an object for each would take most of the memory.
     numbers = np.array([*range(setup.family.architecture.vocab_size), *range(NO_TARGET, 0)], dtype=object)
     rows, tokens = [], 0
@@ -83,6 +86,7 @@ def _rows(examples: Iterable[Example], setup: Setup) -> list[dict[str, Any]]:
         rows.append(
             {
                 "record": example.origin,
+                **_judgement(example, task),
                 "input_ids": numbers[example.input_ids].tolist(),
                 "target_ids": numbers[example.target_ids].tolist(),
                 "position_ids": example.positions.tolist(),
@@ -95,6 +99,13 @@ def _rows(examples: Iterable[Example], setup: Setup) -> list[dict[str, Any]]:
     if rows and not rows[-1]["spans"]:
         log.info("Only the first %d rows are shown as text too.", sum(bool(row["spans"]) for row in rows))
     return rows
+
+
+def _judgement(example: Example, task: str) -> dict[str, str]:
+    if task not in PREFERENCE_TASKS:
+        return {}
+    bad, good = ("rejected", "chosen") if task in PAIR_TASKS else ("undesirable", "desirable")
+    return {"reply": good if example.reward else bad}
 
 
 def _spans(example: Example, lengths: list[int], template: Template) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 from glmtune.core.chat.columns import TrainedColumns
 
@@ -12,6 +12,7 @@ class ReadSettings:
     """How files are read into records. Its `repr` is part of the token store's key."""
 
     is_sft: bool
+    """Whether records have prompts, as opposed to a corpus's documents."""
     encoding: str | None
     sheet: str | None
     text_column: str | None
@@ -22,10 +23,15 @@ class ReadSettings:
     data_workers: int | None = field(default=None, repr=False)
     prompt_column: Sequence[str] = ()
     response_column: str | None = None
+    chosen_column: str | None = None
+    rejected_column: str | None = None
+    label_column: str | None = None
     history_column: str | None = None
     reasoning_column: str | None = None
     trained: TrainedColumns | None = None
     """The columns of the result in use. They are tried first, where the options above do not replace them."""
+    judged: Literal["pairs", "labels"] | None = None
+    """The kind of preference data to read, if any. With "labels", a pair is read as two labelled replies."""
     max_samples: int | None = None
     mask_history: bool = False
 

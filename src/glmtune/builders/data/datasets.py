@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from glmtune.builders.data import corpora
+from glmtune.builders.data.label_balance import check_balance
 from glmtune.builders.data.settings import read_settings
 from glmtune.builders.setup import Setup
 from glmtune.core.chat.columns import TrainedColumns
@@ -11,6 +12,7 @@ from glmtune.core.config.options import DataOptions, RunEvalOptions, TrainOption
 from glmtune.core.config.user_code import split_reference
 from glmtune.core.errors import InputError
 from glmtune.core.storage.manifest import Manifest
+from glmtune.core.tasks import CORPUS_TASKS
 from glmtune.data.dataset import Dataset
 from glmtune.data.formats.paired_files import SCORING_SPLITS, TRAINING_SPLITS, VALIDATION_SPLITS
 from glmtune.data.labels import labels_of
@@ -27,7 +29,7 @@ def load_dataset(
     names: Sequence[str], splits: Sequence[str], options: DataOptions, setup: Setup, purpose: str = "Evaluation"
 ) -> Dataset:
     sources = [find_source(name, splits) for name in names]
-    if options.task == "sft":
+    if options.task not in CORPUS_TASKS:
         return _dataset(_select(sources, options, setup), purpose, sources, setup)
     return corpora.load_scored(sources, splits, options, setup, purpose)
 
@@ -51,7 +53,7 @@ def check_scoring_data(names: Sequence[str], options: DataOptions) -> None:
 def load_training_data(options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
     """Return the training and evaluation datasets."""
     sources = [find_source(name, TRAINING_SPLITS) for name in options.data]
-    load = _load_replies if options.task == "sft" else corpora.load_training
+    load = _load_replies if options.task not in CORPUS_TASKS else corpora.load_training
     training, held_out = load(sources, options, setup)
     validation = options.eval_data
     if not validation and options.held_out_amount is None and not options.split:
@@ -64,7 +66,7 @@ def training_manifest(options: TrainOptions, setup: Setup, data: Dataset) -> Man
     named = options.model_dump(include=set(TrainedColumns.model_fields) - {"converter"})
     path, function = split_reference(options.converter) if options.converter else (None, "")
     columns = TrainedColumns(**named, layouts=data.layouts, converter=f"{path.name}:{function}" if path else None)
-    labels = labels_of(data.conversations, setup.template.markers)
+    labels = [] if options.task == "kto" else labels_of(data.conversations, setup.template.markers)
     learnt = {"columns": columns, "labels": labels, "max_length": setup.max_length}
     return setup.manifest(options.method, data.usage).model_copy(update=learnt)
 
@@ -82,8 +84,10 @@ def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup
         training = kept.mixed(training.report, options.data_weights, options.seed, options.mix_epoch)
         for source, size, weight in zip(sources, kept.sizes, options.data_weights, strict=True):
             share = weight / sum(options.data_weights)
-            passes = share * len(training.examples) / size
+            passes = share * len(training.groups) / size
             log.info("%s gives %.3g%% of the examples: %.3g passes over it an epoch.", source.name, 100 * share, passes)
+    if options.task == "kto":
+        check_balance(kept.desirable_share(options.data_weights), options)
     return training, _dataset(held, "Evaluation", sources, setup) if held else None
 
 
@@ -111,9 +115,10 @@ def _dataset(chosen: Selection, purpose: str, sources: Sequence[Source], setup: 
         )
     setup.check_examples(chosen.extremes())
     log.info(
-        "%s data: %d examples, %d tokens, %d targets; %d cut, %d skipped. Template: %s.",
+        "%s data: %d %s, %d tokens, %d targets; %d cut, %d skipped. Template: %s.",
         purpose,
-        len(dataset.examples),
+        len(dataset.groups),
+        "pairs" if dataset.group_size == 2 else "examples",
         dataset.tokens,
         dataset.target_tokens,
         len(report.truncated),

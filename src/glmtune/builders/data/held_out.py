@@ -11,6 +11,7 @@ from glmtune.builders.setup import Setup
 from glmtune.core.config.options import RunEvalOptions
 from glmtune.core.config.options.data import split_shares
 from glmtune.core.errors import first_few
+from glmtune.core.tasks import CORPUS_TASKS
 from glmtune.data.dataset import Dataset
 from glmtune.data.formats.paired_files import TRAINING_SPLITS, VALIDATION_SPLITS
 from glmtune.data.sources import Source, find_source, has_validation
@@ -63,7 +64,7 @@ def _find(options: RunEvalOptions, setup: Setup) -> RunData:
         if all(Path(name).is_file() and Path(name).resolve() in trained for name in options.eval_data):
             return _training_data(options.eval_data, whole, setup)
         return RunData(load_dataset(options.eval_data, VALIDATION_SPLITS, whole, setup), ", ".join(options.eval_data))
-    if options.held_out_amount and options.task == "sft":
+    if options.held_out_amount and options.task not in CORPUS_TASKS:
         return _fraction(options, setup)
     if options.held_out_amount:
         data = corpora.load_share(_training_sources(options), "val", options, setup, options.held_out_amount)

@@ -6,6 +6,7 @@ from typing import Any
 from glmtune.core.chat.columns import TrainedColumns
 from glmtune.core.config.options import EvalOptions, PredictOptions, TrainOptions
 from glmtune.core.config.options.data import FileOptions
+from glmtune.core.tasks import PAIR_TASKS, PROMPT_TASKS
 from glmtune.data.settings import OrderSettings, ReadSettings
 
 
@@ -13,8 +14,10 @@ def read_settings(options: FileOptions, trained: TrainedColumns | None = None) -
     """`trained` is what the result in use remembers."""
     # Data that is only scored, or is one of several sources, may lack the reasoning column.
     is_alone = len(options.data) + len(getattr(options, "eval_data", ())) == 1
+    task = getattr(options, "task", None)
     return ReadSettings(
-        is_sft=isinstance(options, PredictOptions) or getattr(options, "task", None) == "sft",
+        is_sft=isinstance(options, PredictOptions) or task in PROMPT_TASKS,
+        judged="pairs" if task in PAIR_TASKS else "labels" if task == "kto" else None,
         requires_reasoning_column=is_alone and not isinstance(options, EvalOptions),
         trained=trained,
         **_same_names(ReadSettings, options),

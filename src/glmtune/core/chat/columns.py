@@ -21,6 +21,9 @@ class TrainedColumns(BaseModel):
 
     prompt_column: tuple[str, ...] = ()
     response_column: str | None = None
+    chosen_column: str | None = None
+    rejected_column: str | None = None
+    label_column: str | None = None
     history_column: str | None = None
     reasoning_column: str | None = None
     text_column: str | None = None

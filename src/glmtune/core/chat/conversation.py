@@ -75,3 +75,16 @@ class Conversation:
         elif system and messages[0].tools and not messages[0].content:
             messages[0] = replace(messages[0], content=system)
         return replace(self, messages=tuple(messages))
+
+
+class Judged(NamedTuple):
+    """A record of preference data: a chosen and then a rejected reply, or one reply with its label."""
+
+    conversations: tuple[Conversation, ...]
+    """The prompt with each reply. Only the reply is trained."""
+    labels: tuple[bool, ...]
+    """Whether each reply is desirable."""
+
+    @property
+    def origin(self) -> str:
+        return self.conversations[0].origin

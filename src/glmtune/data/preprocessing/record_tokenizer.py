@@ -56,19 +56,19 @@ class RecordTokenizer:
         template = self.template
         whole = adapted.framed(None, self.prompt_prefix) if self.prompt_prefix else adapted
         for part, share in self._sequences(whole):
-            if _last_turn_length(part) > self.max_length:
-                yield self._too_long(part.origin, len(part.messages), "over ") or self._no_room(part.origin)
+            if last_turn_length(part) > self.max_length:
+                yield self.too_long(part.origin, len(part.messages), "over ") or self.no_room(part.origin)
                 continue
             example = self._example(part)
-            length = _whole_length(len(example), share)
+            length = whole_length(len(example), share)
             if len(example) <= self.max_length:
                 yield Encoded(example, len(example))
-            elif omission := self._too_long(part.origin, length, "about " * (share < 1)):
+            elif omission := self.too_long(part.origin, length, "about " * (share < 1)):
                 yield omission
             elif fitted := shorten(part, self._example, template.split_text, self.max_length):
                 yield Encoded(fitted.example, length, fitted.reply_cut)
             else:
-                yield self._no_room(part.origin)
+                yield self.no_room(part.origin)
 
     def encode_text(self, document: Document) -> Encoded | Omission:
         """Tokenize a document as one example, truncating its end."""
@@ -76,12 +76,12 @@ class RecordTokenizer:
         text = self._clipper.text(document.text) if len(document.text) > OVERSIZED_CHARACTERS else document.text
         ids = form.around(self.template.encode_texts([text])[0])
         added, share = int(form.blanks is not None), len(text) / len(document.text)
-        length = _whole_length(len(ids) + added, share)
-        if length > self.max_length and (omission := self._too_long(document.origin, length, "about " * (share < 1))):
+        length = whole_length(len(ids) + added, share)
+        if length > self.max_length and (omission := self.too_long(document.origin, length, "about " * (share < 1))):
             return omission
         kept = ids[: self.max_length - added]
         if len(kept) < len(form.opening) + 2:
-            return self._no_room(document.origin)
+            return self.no_room(document.origin)
         if form.blanks:
             start = max(len(kept) // 2, len(form.opening))
             example = continuation(np.array(kept, dtype=np.int32), start, form.blanks, document.origin)
@@ -110,12 +110,12 @@ class RecordTokenizer:
         clipper = self._clipper
         clipped, sizes = clipper.texts(whole), list(accumulate(map(size_of, whole.messages)))
         ending = clipper.recent(clipped, replies=2)
-        is_one = _last_turn_length(ending) > self.max_length or self.template.is_one_sequence(ending)
+        is_one = last_turn_length(ending) > self.max_length or self.template.is_one_sequence(ending)
         for index in [len(sizes) - 1] if is_one else whole.trained_indices:
             part = clipper.recent(clipped, index + 1)
             yield part if is_one else part.only_reply(-1), sum(map(size_of, part.messages)) / max(sizes[index], 1)
 
-    def _too_long(self, origin: str, length: int, roughly: str) -> Omission | None:
+    def too_long(self, origin: str, length: int, roughly: str) -> Omission | None:
         """Apply `--overflow`. None means truncate."""
         if self.overflow == "error":
             raise InputError(
@@ -124,14 +124,14 @@ class RecordTokenizer:
             )
         return Omission(origin, f"longer than --max-length {self.max_length}") if self.overflow == "skip" else None
 
-    def _no_room(self, origin: str) -> Omission:
+    def no_room(self, origin: str) -> Omission:
         return Omission(origin, f"what cannot be cut leaves no room in --max-length {self.max_length}")
 
 
-def _whole_length(length: int, share: float) -> int:
+def whole_length(length: int, share: float) -> int:
     return min(round(length / share), 2**31 - 1) if 0 < share < 1 else length
 
 
-def _last_turn_length(conversation: Conversation) -> int:
+def last_turn_length(conversation: Conversation) -> int:
     """Count the messages after the last question, a lower bound on tokens."""
     return sum(1 for _ in takewhile(lambda message: not is_question(message), reversed(conversation.messages)))

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from glmtune.core.chat.conversation import Conversation
+from glmtune.core.chat.conversation import Conversation, Judged
 from glmtune.core.chat.template import Template
 from glmtune.data.schemas.conversations import Document
 
@@ -15,9 +15,13 @@ class ControlTokenCount:
     first: str = ""
     """The first name found, and where."""
 
-    def count(self, item: Conversation | Document, template: Template) -> None:
+    def count(self, item: Conversation | Judged | Document, template: Template) -> None:
         if template.allows_special_tokens:
             return
+        if isinstance(item, Judged):  # The prompt counts once.
+            first, *others = item.conversations
+            replies = (message for side in others for message in side.messages[side.trained_indices[0] :])
+            item = Conversation((*first.messages, *replies), item.origin)
         texts = [item.text] if isinstance(item, Document) else [each.text + each.reasoning for each in item.messages]
         found = [name for text in texts for name in template.control_names.findall(text) if name != template.mask_token]
         if found:

@@ -27,6 +27,8 @@ _OTHER_WORDS = {
     "conversations": "conversation 对话",
     "user": "用户 用戶",
     "assistant": "助手",
+    "chosen": "优选 优选回答 偏好回答 好回答 好的回答 更好的回答 采纳回答",
+    "rejected": "拒绝 拒绝回答 差回答 差的回答 坏回答 较差的回答 更差的回答",
 }
 _MEANING = {word: name for name, words in _OTHER_WORDS.items() for word in words.split()}
 _DESCRIBING = re.compile(r"|id|idx|index|url|title|date|timestamp|source|lang(uage)?|meta(data)?|编号|序号|标题|来源")
@@ -111,9 +113,13 @@ class LayoutDetector:
                 )
         used = {name: spelt[0] for name, spelt in found.items() if spelt}
         unused = tuple(column for column in columns if column not in used.values())
-        if isinstance(layout, Text) and layout.alone and not all(_DESCRIBING.fullmatch(plain(each)) for each in unused):
+        if isinstance(layout, Text) and layout.alone and not all(map(is_metadata, unused)):
             return None
         return Match(layout, used, unused)
+
+
+def is_metadata(column: str) -> bool:
+    return bool(_DESCRIBING.fullmatch(plain(column)))
 
 
 def spellings(name: str, columns: Sequence[str]) -> list[str]:

@@ -4,9 +4,10 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
-from glmtune.core.chat.conversation import Conversation
+from glmtune.core.chat.conversation import Conversation, Judged
 from glmtune.core.errors import BadRecord, InputError, first_few, nearest
 from glmtune.data.dataset_info.mapping import EntryMapper
 from glmtune.data.dataset_info.sampling import RecordSampler
@@ -18,8 +19,11 @@ from glmtune.data.report import Omission
 from glmtune.data.schemas.columns import LayoutDetector, Match
 from glmtune.data.schemas.converter import Converter
 from glmtune.data.schemas.known_layouts import candidate_layouts
-from glmtune.data.schemas.layouts import Columns
+from glmtune.data.schemas.layouts import Columns, Layout
 from glmtune.data.schemas.media import check_media
+from glmtune.data.schemas.preferences.known import holds_its_replies, preference_layouts
+from glmtune.data.schemas.preferences.layouts import prompt_layout
+from glmtune.data.schemas.preferences.other_tasks import OtherTasks
 from glmtune.data.schemas.unknown_layouts import unknown_layout, unmatched
 from glmtune.data.schemas.unused_fields import warn_of_left_out
 from glmtune.data.settings import ReadSettings
@@ -33,7 +37,7 @@ class Document(NamedTuple):
     text: str
 
 
-Item = Conversation | Document | Omission
+Item = Conversation | Judged | Document | Omission
 """What a record becomes. A conversation ends in a trained reply."""
 
 
@@ -50,7 +54,6 @@ class ItemReader:
 
     def __init__(self, files: Sequence[DataFile], settings: ReadSettings) -> None:
         self._files, self._settings = files, settings
-        self._candidates = candidate_layouts(settings)
         self.notes = Notes()
         self.layouts: dict[tuple[tuple[str, ...], str], set[str]] = {}
         """The optional columns that were joined to the prompt, for each pair of prompt and reply columns found."""
@@ -70,13 +73,13 @@ class ItemReader:
         for number, file in enumerate(self._files):
             if self._sampler.is_done:
                 return
-            candidates = candidate_layouts(self._settings.without_columns()) if file.entry else self._candidates
-            detector = LayoutDetector(candidates, file.name)
-            reading = ReadContext.of(file, self._settings, detector.is_header, self.notes)
+            settings = self._settings.without_columns() if file.entry else self._settings
+            detector, others = LayoutDetector(_candidates(settings), file.name), OtherTasks(settings, file.name)
+            reading = ReadContext.of(file, self._settings, partial(_is_header, detector, others), self.notes)
             self._current = number, reading
-            yield from self._read_file(reading, detector)
+            yield from self._read_file(reading, detector, others)
 
-    def _read_file(self, reading: ReadContext, detector: LayoutDetector) -> Iterator[Item]:
+    def _read_file(self, reading: ReadContext, detector: LayoutDetector, others: OtherTasks) -> Iterator[Item]:
         found, first, omitted = _Found(), None, 0
         waiting: list[Record] = []  # What a record lacks is known only once another has shown the layout.
         for record in self._records(reading):
@@ -85,12 +88,7 @@ class ItemReader:
                 omitted += 1
                 yield record
                 continue
-            match, is_preference = detector.find(record.fields)
-            if is_preference and not self._are_columns_chosen(match):
-                raise InputError(
-                    f"{record.origin} is preference data, which glmtune does not support.",
-                    "Keep the good replies only, as ordinary records.",
-                )
+            match = self._match(record, detector, others, first)
             first = first or match
             if not match:
                 waiting.append(record)
@@ -104,11 +102,23 @@ class ItemReader:
                 found.layouts[match.layout.name] = None
                 yield self._item(record, match, found, reading.is_table)
         if not first and (waiting or not (omitted or self._sampler.is_active)):
-            raise unknown_layout(reading.name, waiting, self._settings)
+            raise unknown_layout(reading.name, waiting, self._settings, refusal=others.refusal)
         if first:
             self._check_reasoning_column(reading.name, found)
             columns = f" Columns not used: {first_few(found.unused, 8)}." if found.unused else ""
             self.notes.say(f"{reading.name}: {found.records} records ({' and '.join(found.layouts)}).{columns}")
+
+    def _match(self, record: Record, detector: LayoutDetector, others: OtherTasks, first: Match | None) -> Match | None:
+        match, is_preference = detector.find(record.fields)
+        if self._settings.judged:
+            return match if match and holds_its_replies(match, record.fields, first) else None
+        if self._are_columns_chosen(match):
+            return match
+        if is_preference and (refusal := others.refusal(record, is_preference)):
+            raise refusal
+        if match and self._settings.is_sft and (doubt := others.doubt(record.fields)):
+            self.notes.count(doubt[0], record.origin, logging.WARNING, doubt[1])
+        return match
 
     def _records(self, reading: ReadContext) -> Iterator[Record | Omission]:
         records = self._sampler.take(read_records(reading), self.notes)
@@ -129,22 +139,47 @@ class ItemReader:
         found.has_reasoning |= self._settings.reasoning_column in fields
         try:
             read = match.layout.read(fields, left_out, origin)
-            if isinstance(read, Conversation):
-                check_media(left_out, read, record.fields | fields, self._are_columns_chosen(match), self.notes)
+            if not isinstance(read, str):
+                asked = read.conversations[0] if isinstance(read, Judged) else read
+                check_media(left_out, asked, record.fields | fields, self._are_columns_chosen(match), self.notes)
         except BadRecord as error:
             return Omission(origin, str(error), is_bad=True)
         found.unused |= dict.fromkeys(left_out)
-        if isinstance(layout := match.layout, Columns):
+        if isinstance(layout := prompt_layout(match.layout), Columns):
             joined = self.layouts.setdefault((layout.prompt, layout.response), set())
             joined.update(name for name in (*layout.before, *layout.after) if fields.get(name))
         if in_table and not self._convert:
             self._note_ambiguous(fields, origin)
         if isinstance(read, str):
             return Document(origin, read) if read and not read.isspace() else Omission(origin, "no text")
+        if isinstance(read, Judged):
+            return self._judged(read, left_out, [*record.fields, *fields], found, in_table)
         whole = self._with_opening_as_context(read)
         if not found.has_reasoning and self._settings.reasoning_column:
             found.has_reasoning = any(each.reasoning for each in whole.messages)
         warn_of_left_out(left_out, whole, [*record.fields, *fields], self.notes)
+        return self._checked(whole, in_table)
+
+    def _judged(self, read: Judged, left_out: Fields, columns: list[str], found: _Found, in_table: bool) -> Item:
+        """Check each reply as a supervised record's. If either is skipped, so is the pair."""
+        everything = tuple(message for each in read.conversations for message in each.messages)
+        found.has_reasoning |= any(message.reasoning for message in everything)
+        warn_of_left_out(left_out, Conversation(everything, read.origin), columns, self.notes)
+        sides = []
+        for conversation in read.conversations:
+            if isinstance(side := self._checked(conversation, in_table), Omission):
+                return side
+            if not any(message.role == "user" for message in side.messages[: side.trained_indices[0]]):
+                return Omission(read.origin, "has no question before its reply", is_bad=True)
+            sides.append(side)
+        if len(sides) > 1 and sides[0] == sides[1]:
+            return Omission(read.origin, "its replies are equal")
+        if len(sides) > 1 and self._settings.judged == "labels":
+            self.notes.count("A pair is read as a desirable and an undesirable example", read.origin)
+        return Judged(tuple(sides), read.labels)
+
+    def _checked(self, whole: Conversation, in_table: bool) -> Conversation | Omission:
+        origin = whole.origin
         if not (trained := whole.trained_indices):
             return Omission(origin, "no reply, or an empty one")
         if trained[-1] + 1 < len(whole.messages):
@@ -161,7 +196,8 @@ class ItemReader:
         """Whether the user has named the column to learn, now or in the training of the result in use."""
         settings, trained = self._settings, self._settings.trained
         remembered = {trained.response_column, trained.text_column} if trained else set()
-        return bool(settings.response_column or settings.text_column or (match and remembered & {*match.columns}))
+        named = settings.response_column or settings.text_column or settings.chosen_column
+        return bool(named or (match and remembered & {*match.columns}))
 
     def _with_opening_as_context(self, conversation: Conversation) -> Conversation:
         """Stop training on replies before the first question, such as greetings."""
@@ -202,6 +238,15 @@ class ItemReader:
             self.notes.count("No-break spaces and other invisible characters are kept", origin)
         if not joined.isascii() and DECOMPOSED.search(joined):
             self.notes.count("Accents stored apart from their letters (NFD) are kept so", origin)
+
+
+def _candidates(settings: ReadSettings) -> list[Layout]:
+    return preference_layouts(settings) if settings.judged else candidate_layouts(settings)
+
+
+def _is_header(detector: LayoutDetector, others: OtherTasks, columns: Sequence[str]) -> bool:
+    """A table for another task has a header too, by which the error names that task."""
+    return detector.is_header(columns) or others.is_header(tuple(columns))
 
 
 def _size(file: DataFile) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from glmtune.data.schemas.columns import plain
 from glmtune.data.schemas.layouts import Columns, Layout, Messages, Text
+from glmtune.data.schemas.messages.reasoning import REASONING_FIELDS
 from glmtune.data.settings import ReadSettings
 
 _PROMPTS = ("instruction", "question", "prompt", "query", "input")
@@ -59,10 +60,10 @@ _KNOWN: tuple[Columns | Messages, ...] = (
 
 def candidate_layouts(settings: ReadSettings) -> list[Layout]:
     """The layouts to try in turn: those of the result's training, then the known ones, with the user's names."""
-    known = _named_layouts(settings)
+    known = named_layouts(settings)
     if not (trained := settings.trained) or not trained.options:
         return known
-    layouts = list(dict.fromkeys([*_named_layouts(as_trained(settings)), *known]))
+    layouts = list(dict.fromkeys([*named_layouts(as_trained(settings)), *known]))
     if any(plain(name) == "text" for name in trained.prompt_column):  # Without its reply, that is not plain text.
         return [each for each in layouts if not (isinstance(each, Text) and each.alone and settings.is_sft)]
     return layouts
@@ -82,20 +83,33 @@ def as_trained(settings: ReadSettings) -> ReadSettings:
 def prompt_layouts(settings: ReadSettings) -> tuple[list[Layout], list[Layout], list[Layout]]:
     """The layouts of prompts, best first: as named or as trained, known ones with a reply, known ones without."""
     named, pairs = as_trained(settings), settings.trained.layouts if settings.trained else ()
-    columns = [each for each in _named_layouts(named) if isinstance(each, Columns)]
+    columns = [each for each in named_layouts(named) if isinstance(each, Columns)]
     used = [each for pair in pairs for each in columns if (each.prompt, each.response) == (pair.prompt, pair.response)]
     first: list[Layout] = [*_unanswered(columns if named.prompt_column else used)]
     if named.text_column:
         first = [Text((named.text_column,)), *(first if not settings.text_column else ())]
     if settings.prompt_column or settings.text_column:
         return first, [], []
-    known = [*_named_layouts(settings), *(each for each in _KNOWN if isinstance(each, Messages))]
+    known = [*named_layouts(settings), *(each for each in _KNOWN if isinstance(each, Messages))]
     whole: list[Layout] = [each for each in known if not isinstance(each, Text)]
     # With the reply's column named, no layout takes that for a prompt, or joins it to one.
-    lone = _named_layouts(replace(settings, response_column=named.response_column))
-    ranked = [each for each in lone if isinstance(each, Columns)]
+    lone = unanswered_layouts(replace(settings, response_column=named.response_column))
+    return first, whole, [each for each in lone if isinstance(each, Columns)]
+
+
+def unanswered_layouts(settings: ReadSettings) -> list[Columns | Messages]:
+    """The layouts of a prompt that has no reply beside it, the likeliest first."""
+    known = named_layouts(settings)
+    ranked = [each for each in known if isinstance(each, Columns)]
     ranked.sort(key=lambda each: _LONE_PROMPTS.get(each.prompt[0], 0))
-    return first, whole, [*_unanswered(ranked)]
+    lists = [each for each in known if isinstance(each, Messages)]
+    usual = [each for each in lists if each.required[0] in ("messages", "conversations")]
+    return [*usual, *_unanswered(ranked), *(each for each in lists if each not in usual)]
+
+
+def reasoning_fields(settings: ReadSettings) -> tuple[str, ...]:
+    column = settings.reasoning_column
+    return REASONING_FIELDS if column is None else (column,) * bool(column)
 
 
 def _unanswered(layouts: list[Columns]) -> list[Columns]:
@@ -106,7 +120,7 @@ def _unanswered(layouts: list[Columns]) -> list[Columns]:
     return list(first.values())
 
 
-def _named_layouts(settings: ReadSettings) -> list[Layout]:
+def named_layouts(settings: ReadSettings) -> list[Layout]:
     texts: list[Layout] = [Text((settings.text_column,))] if settings.text_column else []
     if not settings.is_sft:
         return texts or [Text(("text",)), Text(("content",), alone=True)]
@@ -121,13 +135,12 @@ def _named_layouts(settings: ReadSettings) -> list[Layout]:
     known = [replace(layout, **named) for layout in _KNOWN if isinstance(layout, Columns)] if named else list(_KNOWN)
     if not (settings.prompt_column and settings.response_column):
         known = [layout for layout in known if len(set(layout.required)) == len(layout.required)]
-    dialogues = dict.fromkeys(_with_reasoning_column(layout, settings.reasoning_column) for layout in known)
+    dialogues = dict.fromkeys(_with_reasoning_column(layout, reasoning_fields(settings)) for layout in known)
     return [*dialogues, *texts] if named else [*texts, *dialogues, Text(("text",), alone=True)]
 
 
-def _with_reasoning_column(layout: Columns | Messages, reasoning_column: str | None) -> Columns | Messages:
+def _with_reasoning_column(layout: Columns | Messages, reasoning: tuple[str, ...]) -> Columns | Messages:
     """Apply `--reasoning-column`, and give no column two roles."""
-    reasoning = layout.reasoning if reasoning_column is None else (reasoning_column,) * bool(reasoning_column)
     layout = replace(layout, reasoning=tuple(name for name in reasoning if name not in layout.required))
     if isinstance(layout, Messages):
         return layout

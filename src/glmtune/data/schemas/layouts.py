@@ -1,9 +1,9 @@
 """The kinds of layout: each turns a record's fields into a conversation, or into a text."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
-from glmtune.core.chat.conversation import Conversation, Message
+from glmtune.core.chat.conversation import Conversation, Judged, Message
 from glmtune.core.errors import BadRecord
 from glmtune.data.formats.records import Fields
 from glmtune.data.schemas.media import check_parts
@@ -14,9 +14,26 @@ from glmtune.data.schemas.messages.reasoning import REASONING_FIELDS, reasoning_
 from glmtune.data.schemas.messages.roles import is_message, is_message_list, role_of
 from glmtune.data.schemas.values import as_text, as_written, joined_lines, json_line, json_value, unpacked
 
-_FRAME = ("system", "tools", "functions", "chat_template_kwargs")
+FRAME = ("system", "tools", "functions", "chat_template_kwargs")
 # A shorter text may well be in the prompt by chance.
 _MIN_QUOTE_LENGTH = 20
+
+
+class Layout(Protocol):
+    """The columns that a record has, and how they are read. Fields that go unused are added to `left_out`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def required(self) -> tuple[str, ...]: ...
+
+    @property
+    def optional(self) -> tuple[str, ...]: ...
+
+    def read(self, fields: Fields, left_out: Fields, origin: str) -> Conversation | Judged | str: ...
+
+    def read_prompt(self, fields: Fields, left_out: Fields, origin: str) -> Conversation: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +63,7 @@ class Columns:
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return (*self.before, *self.after, self.history, *self.reasoning, *_FRAME)
+        return (*self.before, *self.after, self.history, *self.reasoning, *FRAME)
 
     def read_prompt(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
         """Read what comes before the reply. The reply and its reasoning, if there are any, play no part."""
@@ -67,9 +84,9 @@ class Columns:
         if answered:
             replies = MessageReader(self.response, self.reasoning, left_out).read(answered)
         else:
-            replies = [_reply(as_written(fields[self.response], self.response))]
+            replies = [text_reply(as_written(fields[self.response], self.response))]
         messages = [*(replace(each, trained=False) if each.trained else each for each in context), *replies]
-        return _framed(messages, fields, self.reasoning, left_out, origin)
+        return framed(messages, fields, self.reasoning, left_out, origin)
 
     def _message_lists(self, fields: Fields) -> tuple[list[Any], list[Any]]:
         """Return the prompt and reply as TRL-style message lists, or empty lists."""
@@ -122,7 +139,7 @@ class Messages:
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return (*self.reasoning, *_FRAME)
+        return (*self.reasoning, *FRAME)
 
     def read(self, fields: Fields, left_out: Fields, origin: str, with_reply: bool = True) -> Conversation:
         [column] = self.required
@@ -130,7 +147,7 @@ class Messages:
         if not isinstance(entries, list):
             raise BadRecord(f"{column!r} is not a list of messages; --converter reads any other layout")
         messages = MessageReader(column, self.reasoning, left_out).read(list(map(unpacked, entries)), with_reply)
-        return _framed(messages, fields, self.reasoning, left_out, origin)
+        return framed(messages, fields, self.reasoning, left_out, origin)
 
     def read_prompt(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
         """Read the dialogue, without the reply that ends it."""
@@ -152,9 +169,6 @@ class Text:
         return Conversation((Message("user", self.read(fields, left_out, origin)),), origin)
 
 
-Layout = Columns | Messages | Text
-
-
 def _without(fields: Fields, names: tuple[str, ...]) -> Fields:
     return {name: value for name, value in fields.items() if name not in names}
 
@@ -167,7 +181,7 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2
 
 
-def _reply(text: str) -> Message:
+def text_reply(text: str) -> Message:
     return Message("assistant", text, trained=bool(text.strip()))
 
 
@@ -186,7 +200,7 @@ def _is_reply(entry: Any) -> bool:
     return isinstance(entry, dict) and role_of(entry) == "assistant"
 
 
-def _framed(
+def framed(
     messages: list[Message], fields: Fields, reasoning: tuple[str, ...], left_out: Fields, origin: str
 ) -> Conversation:
     """Add the record's system prompt, tools, reasoning and template arguments."""

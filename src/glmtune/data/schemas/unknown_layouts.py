@@ -1,5 +1,7 @@
 """Errors for files and records that fit no layout."""
 
+from collections.abc import Callable
+
 from glmtune.core.errors import InputError, first_few, nearest
 from glmtune.data.formats.records import Record
 from glmtune.data.report import Omission
@@ -10,8 +12,14 @@ from glmtune.data.settings import ReadSettings
 _CONVERTER = "--converter FILE.py:NAME"
 
 
-def unknown_layout(name: str, records: list[Record], settings: ReadSettings, needs_reply: bool = True) -> InputError:
-    """Build the error for a file whose first records fit no layout."""
+def unknown_layout(
+    name: str,
+    records: list[Record],
+    settings: ReadSettings,
+    needs_reply: bool = True,
+    refusal: Callable[[Record], InputError | None] = lambda record: None,
+) -> InputError:
+    """Build the error for a file whose first records fit no layout. `refusal` gives that of another task's record."""
     if not records:
         return InputError(f"{name} has no records.", "Check that it was saved whole.")
     columns = list(dict.fromkeys(column for record in records for column in record.fields))
@@ -24,12 +32,14 @@ def unknown_layout(name: str, records: list[Record], settings: ReadSettings, nee
         return InputError(f"{records[0].origin}: {records[0].problem or 'an empty object'}.", remedy)
     listed = first_few((repr(column[:60]) for column in columns), 12)
     name = f"{name} (as converted)" if settings.converter else name
-    reply = settings.response_column if needs_reply else None
-    for column in (*settings.prompt_column, reply, settings.history_column, settings.text_column):
+    replies = settings.response_column, settings.chosen_column, settings.rejected_column, settings.label_column
+    for column in (*settings.prompt_column, *replies * needs_reply, settings.history_column, settings.text_column):
         if column and not spellings(column, columns):
             match = nearest(column, columns[:200])
             remedy = f"Did you mean {match!r}?" if match else "Name one of those."
             return InputError(f"{name} has no column {column!r}. Its columns are {listed}.", remedy)
+    if error := refusal(next(record for record in records if record.fields)):
+        return error
     if error := _unlike_training(name, columns, listed, settings, needs_reply):
         return error
     if not needs_reply:
@@ -42,6 +52,14 @@ def unknown_layout(name: str, records: list[Record], settings: ReadSettings, nee
             f"{name}: none of its columns, {listed}, is 'text'.",
             f"Name the one to learn with --text-column, or make it with {_CONVERTER}. "
             "Prompts and replies are for --task sft.",
+        )
+    if settings.judged:
+        options = "--chosen-column and --rejected-column"
+        if settings.judged == "labels":
+            options = "--response-column and --label-column"
+        return InputError(
+            f"{name}: its columns, {listed}, are not a layout of preference data that glmtune knows.",
+            f"Name them with --prompt-column, {options}, or make them with {_CONVERTER}. A table needs a header row.",
         )
     remedy = (
         "Name them with --prompt-column and --response-column, or with --text-column for plain text. "
@@ -67,8 +85,11 @@ def _unlike_training(
         )
     named, found = as_trained(settings), settings.trained.layouts
     prompt = named.prompt_column or (found[0].prompt if found and not needs_reply else ())
-    reply = named.response_column if needs_reply else None
+    reply = named.response_column if needs_reply and settings.judged != "pairs" else None
     wanted = [*(("prompt", each) for each in prompt), ("history", named.history_column), ("response", reply)]
+    if settings.judged == "pairs":
+        wanted += [("chosen", named.chosen_column), ("rejected", named.rejected_column)]
+    wanted += [("label", named.label_column)] * (settings.judged == "labels")
     for role, column in wanted:
         if column and not spellings(column, columns):
             more = {

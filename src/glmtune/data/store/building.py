@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from glmtune.core.chat.conversation import Conversation
+from glmtune.core.chat.conversation import Conversation, Judged
 from glmtune.core.chat.template import Template
 from glmtune.core.config.user_code import source_digest
 from glmtune.core.errors import InputError
@@ -68,8 +68,9 @@ def chunks_of(items: Iterable[Item], settings: ReadSettings) -> Iterator[list[It
     for item in items:
         if isinstance(item, Document):
             size += len(item.text)
-        elif isinstance(item, Conversation):
-            size += sum(len(message.content) + len(message.reasoning) for message in item.messages)
+        elif isinstance(item, Conversation | Judged):
+            sides = item.conversations if isinstance(item, Judged) else [item]
+            size += sum(len(message.content) + len(message.reasoning) for side in sides for message in side.messages)
         elif item.is_bad and not settings.skip_bad_records:
             raise _BadRecordFound
         chunk.append(item)

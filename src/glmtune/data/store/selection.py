@@ -38,7 +38,9 @@ class Selection:
     ) -> None:
         self._stores, self._chosen, self._is_held_out = stores, chosen, is_held_out
         self._indices = [np.flatnonzero(mask[store.examples["record"]]) for store, mask in self._each(chosen)]
-        self.sizes = [len(indices) for indices in self._indices]
+        self._group_size = stores[0].group_size
+        self.sizes = [len(indices) // self._group_size for indices in self._indices]
+        """How many examples, or pairs, each store gives."""
         self._examples = self._chained(TokenStore.example, self._indices)
 
     @classmethod
@@ -69,7 +71,7 @@ class Selection:
 
     def report(self) -> DataReport:
         report = DataReport.of(self._omissions())
-        cut = np.flatnonzero(self._column("uncut_length") > self._column("length"))
+        cut = np.flatnonzero(self._by_group(self._column("uncut_length") > self._column("length"))) * self._group_size
         report.truncated = LazySequence(len(cut), lambda index: self._examples[cut[index]].origin)
         report.cut_replies = int(self._column("reply_cut").sum())
         for store, mask in self._each(self._chosen):
@@ -89,25 +91,27 @@ class Selection:
 
         conversations = self._chained(TokenStore.conversation, dialogues)
         layouts = tuple(dict.fromkeys(layout for store in self._stores for layout in store.layouts))
-        return Dataset(examples, conversations, report, count, self._fingerprint, self._stats, self._usage(), layouts)
+        found = self._fingerprint, self._stats, self._usage(), layouts, self._group_size
+        return Dataset(examples, conversations, report, count, *found)
 
     def mixed(self, report: DataReport, weights: Sequence[float], seed: int, until: str = "first") -> Dataset:
         mix, plain, starts = Mix(weights), self.dataset(report), [0, *accumulate(self.sizes)]
         orders = [endless_shuffle(size, seed, source) for source, size in enumerate(self.sizes)]
-        length = mix.length_for(self.sizes, until)
+        group_size = self._group_size
+        length = group_size * mix.length_for(self.sizes, until)
 
         def get(index: int) -> Example:
-            source, drawn = mix.locate(index)
-            return self._examples[starts[source] + orders[source](drawn)]
+            source, drawn = mix.locate(index // group_size)
+            return self._examples[group_size * (starts[source] + orders[source](drawn)) + index % group_size]
 
         def mean(name: str) -> float:
-            columns = np.split(self._column(name), starts[1:-1])
+            columns = np.split(self._column(name), [group_size * start for start in starts[1:-1]])
             return sum(float(share) * column.mean() for share, column in zip(mix.shares, columns, strict=True))
 
         def longest(count: int) -> list[Example]:
             # A source smaller than its share of a step repeats within it.
             found = self._longest(count)
-            return [found[0]] * count if any(size < count for size in self.sizes) else found
+            return [found[0]] * count if any(group_size * size < count for size in self.sizes) else found
 
         return Dataset(
             Examples(length, get, longest, endless=True),
@@ -118,7 +122,19 @@ class Selection:
             self._stats,
             plain.usage,
             plain.layouts,
+            group_size,
         )
+
+    def desirable_share(self, weights: Sequence[float] = ()) -> float:
+        """The share of the examples whose reply is desirable, in a mix with these weights if any are given."""
+        labels = [store.examples["is_desirable"][indices] for store, indices in self._each(self._indices)]
+        if not weights:
+            return float(np.concatenate(labels).mean())
+        return float(np.average([each.mean() for each in labels], weights=weights))
+
+    def _by_group(self, values: NDArray[Any]) -> NDArray[Any]:
+        """The largest value of each pair."""
+        return values.reshape(-1, self._group_size).max(axis=1)
 
     def _usage(self) -> PromptSettings | None:
         usages = [store.usage for store in self._stores if store.usage]
@@ -155,7 +171,7 @@ class Selection:
         return [self._examples[index] for index in np.argsort(-self._column("length"), kind="stable")[:count]]
 
     def _fingerprint(self) -> str:
-        if self.sizes == [len(self._stores[0].examples)]:
+        if len(self._stores) == 1 and len(self._examples) == len(self._stores[0].examples):
             return self._stores[0].fingerprint
         if len(self._examples) < _MIN_CACHED_EXAMPLES:
             return self._read_fingerprint()
@@ -173,4 +189,4 @@ class Selection:
     def _stats(self) -> RecordStats:
         used = self._each(self._records_used())
         digests = ([store.records[name][rows] for store, rows in used] for name in ("digest", "prompt_digest"))
-        return RecordStats(self._column("uncut_length"), *map(np.concatenate, digests))
+        return RecordStats(self._by_group(self._column("uncut_length")), *map(np.concatenate, digests))

@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from glmtune.core.chat.columns import PromptColumns
-from glmtune.core.chat.conversation import Call, Conversation, Message
+from glmtune.core.chat.conversation import Call, Conversation, Judged, Message
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.errors import BadRecord
 from glmtune.core.example import Example
 from glmtune.data.formats.records import Notes
+from glmtune.data.preprocessing.judged_records import adapt_judged, encode_judged
 from glmtune.data.preprocessing.record_tokenizer import Encoded, RecordTokenizer
 from glmtune.data.preprocessing.special_tokens import ControlTokenCount
+from glmtune.data.preprocessing.template_input import Adapted
 from glmtune.data.report import Omission
 from glmtune.data.schemas.conversations import Document, Item, ItemReader
 from glmtune.data.settings import ReadSettings
@@ -34,7 +36,7 @@ _EXAMPLE = np.dtype(
         ("start", "<i8"),
         *((name, "<i4") for name in ("record", "length", "uncut_length", "bidirectional", "targets")),
         *(("positions_needed", "<i4"), ("highest_id", "<i4"), ("origin_bytes", "<u2")),
-        *(("position_rows", "u1"), ("reply_cut", "u1")),
+        *(("position_rows", "u1"), ("reply_cut", "u1"), ("is_desirable", "u1")),
     ]
 )
 # A plain text has no conversation, so its size is 0.
@@ -49,6 +51,7 @@ class TokenStore:
         key = store_key(source, tokenizer.template, settings, "examples", fitting)
         self._entry = cached(key, source.paths, partial(_build, source, tokenizer, settings))
         self.tokenizer = tokenizer
+        self.group_size = 2 if settings.judged == "pairs" else 1
         self.examples = self._entry.files[_EXAMPLES].view(_EXAMPLE)
         self.records = self._entry.files[_RECORDS].view(_RECORD)
         self.fingerprint: str = self._entry.info["fingerprint"]
@@ -62,12 +65,13 @@ class TokenStore:
         ]
 
     def example(self, index: int) -> Example:
-        start, _, length, _, bidirectional, *_, origin_bytes, rows, _ = self.examples.item(index)
+        start, _, length, _, bidirectional, *_, origin_bytes, rows, _, is_desirable = self.examples.item(index)
         size = 4 * length * (2 + rows)
         data = self._entry.files[_TOKENS].read(start, size + origin_bytes)
         table = np.frombuffer(data, "<i4", size // 4).astype(np.int32).reshape(-1, length)
         positions = table[2:] if rows else np.arange(length, dtype=np.int32)[None]
-        return Example(table[0], table[1], positions, bidirectional, data[size:].decode(errors="surrogatepass"))
+        origin = data[size:].decode(errors="surrogatepass")
+        return Example(table[0], table[1], positions, bidirectional, origin, reward=float(is_desirable))
 
     def conversation(self, record: int) -> Conversation:
         start, size, *_ = self.records.item(record)
@@ -81,7 +85,7 @@ class TokenStore:
 def fingerprint_bytes(example: Example) -> bytes:
     """Return the bytes of an example's fingerprint. Resuming depends on them: never change them."""
     tokens = example.input_ids.astype("<i4").tobytes() + example.target_ids.astype("<i4").tobytes()
-    return f"{len(example)} {example.bidirectional}".encode() + tokens
+    return f"{len(example)} {example.bidirectional}".encode() + tokens + b"desirable" * bool(example.reward)
 
 
 @dataclass
@@ -105,7 +109,7 @@ class _Chunk:
             (
                 *(len(self.tokens), len(self.records), len(example), encoded.uncut_length, example.bidirectional),
                 *(example.target_count, example.positions_needed, int(example.input_ids.max()), len(origin)),
-                *(0 if is_plain else len(example.positions), encoded.reply_cut),
+                *(0 if is_plain else len(example.positions), encoded.reply_cut, bool(example.reward)),
             )
         )
         for array in (example.input_ids, example.target_ids, *([] if is_plain else [example.positions])):
@@ -113,14 +117,18 @@ class _Chunk:
         self.tokens += origin
         self.fingerprint_bytes += fingerprint_bytes(example)
 
-    def add_record(self, item: Conversation | Document, altered: int) -> None:
+    def add_record(self, item: Conversation | Judged | Document, altered: int) -> None:
+        """Store a record's conversation: of a pair, the chosen one."""
+        judgement = ""
+        if isinstance(item, Judged):
+            item, judgement = item.conversations[0], repr([item.labels, *(c.messages for c in item.conversations[1:])])
         if isinstance(item, Document):
             line, content, prompt = b"", item.text, item.text
         else:
             messages = [[getattr(message, name) for name in _MESSAGE_FIELDS] for message in item.messages]
             stored = [messages, item.origin, item.template_kwargs, item.thinks]
             line = json.dumps(stored, ensure_ascii=False).encode(errors="surrogatepass") + b"\n"
-            content, prompt = repr(messages), repr(messages[:-1])
+            content, prompt = repr(messages) + judgement, repr(messages[:-1])
         self.records.append((len(self.conversations), len(line), altered, _digest(content), _digest(prompt)))
         self.conversations += line
 
@@ -168,10 +176,10 @@ def _tokenize(tokenizer: RecordTokenizer, items: list[Item]) -> _Chunk:
             if isinstance(item, Document):
                 results = [tokenizer.encode_text(item)]
             else:
-                item, usage, warnings = tokenizer.adapt(item)
-                results = list(tokenizer.encode(item))
-                altered = sum(1 for _ in tokenizer.alterations(item))
-                chunk.usage = usage.shared_with(chunk.usage)
+                item, sides, results = _encode(tokenizer, item)
+                altered = sum(1 for _ in tokenizer.alterations(sides[0].conversation))
+                chunk.usage = sides[0].usage.shared_with(chunk.usage)
+                warnings = dict.fromkeys(warning for side in sides for warning in side.warnings)
                 chunk.warnings += [(warning, item.origin) for warning in warnings]
             chunk.controls.count(item, tokenizer.template)
         except BadRecord as error:
@@ -183,6 +191,19 @@ def _tokenize(tokenizer: RecordTokenizer, items: list[Item]) -> _Chunk:
                 chunk.add_example(result)
         chunk.add_record(item, altered)
     return chunk
+
+
+def _encode(
+    tokenizer: RecordTokenizer, item: Conversation | Judged
+) -> tuple[Conversation | Judged, list[Adapted], list[Encoded | Omission]]:
+    """Return the record as adapted to the template, how each of its conversations was, and its examples."""
+    if isinstance(item, Conversation):
+        adapted = tokenizer.adapt(item)
+        return adapted.conversation, [adapted], list(tokenizer.encode(adapted.conversation))
+    sides = adapt_judged(tokenizer, item)
+    item = Judged(tuple(side.conversation for side in sides), item.labels)
+    encoded = encode_judged(tokenizer, item)
+    return item, sides, [encoded] if isinstance(encoded, Omission) else [*encoded]
 
 
 def _message(values: list[Any]) -> Message:

@@ -1,0 +1,1 @@
+"""Read preference data: a prompt with a chosen and a rejected reply, or with one reply and its label."""

@@ -1,0 +1,86 @@
+"""Tell which task a record is for, when it is not for the one in use."""
+
+from dataclasses import replace
+
+from glmtune.core.errors import InputError
+from glmtune.data.formats.records import Fields, Record
+from glmtune.data.schemas.columns import LayoutDetector, Match
+from glmtune.data.schemas.known_layouts import candidate_layouts
+from glmtune.data.schemas.layouts import Text
+from glmtune.data.schemas.preferences.known import holds_its_replies, preference_layouts
+from glmtune.data.schemas.preferences.labels import as_label
+from glmtune.data.schemas.preferences.layouts import Labelled, Pair
+from glmtune.data.settings import ReadSettings
+
+_FOR_PAIRS = "Use --task dpo, orpo or simpo."
+
+
+class OtherTasks:
+    """Recognizes the records of one file by the usual column names of each task."""
+
+    def __init__(self, settings: ReadSettings, file: str) -> None:
+        self._settings = settings
+        usual = replace(settings, is_sft=True, trained=None, text_column=None, history_column=None)
+        usual = replace(usual, response_column=None, chosen_column=None, rejected_column=None, label_column=None)
+        self._supervised = LayoutDetector(candidate_layouts(usual), file)
+        self._judged = LayoutDetector(preference_layouts(replace(usual, judged="labels")), file)
+
+    def is_header(self, columns: tuple[str, ...]) -> bool:
+        return bool(
+            _by_names(self._judged, columns) or (self._settings.judged and _by_names(self._supervised, columns))
+        )
+
+    def refusal(self, record: Record, is_preference: bool = False) -> InputError | None:
+        """The error for a record of another task. `is_preference` says that it is known to be preference data."""
+        match, judged = self._preference(record.fields), self._settings.judged
+        if match and isinstance(match.layout, Labelled) and judged != "labels":
+            return InputError(
+                f"{record.origin} is preference data with one reply and a label, {match.columns[match.layout.label]!r}.",
+                "Use --task kto." + " For --task sft, keep only the desirable records, without it." * (not judged),
+            )
+        if match and isinstance(match.layout, Pair) and not judged:
+            chosen = match.columns[match.layout.replies[0]]
+            return InputError(
+                f"{record.origin} is preference data, with a chosen and a rejected reply.",
+                f"{_FOR_PAIRS} To learn the chosen replies alone, name their column, {chosen!r}, "
+                "with --response-column, or make ordinary records with --converter.",
+            )
+        if is_preference:
+            return InputError(f"{record.origin} is preference data.", f"{_FOR_PAIRS} For labels, use --task kto.")
+        supervised = judged and not match and _by_names(self._supervised, tuple(record.fields))
+        if not supervised:
+            return None
+        if isinstance(supervised.layout, Text):
+            return InputError(f"{record.origin} is plain text, with no replies to compare.", "Use --task pretrain.")
+        lacks = "no rejected reply" if judged == "pairs" else "no label"
+        options = "--chosen-column and --rejected-column" if judged == "pairs" else "--label-column"
+        return InputError(
+            f"{record.origin} is supervised data ({supervised.layout.name}), with {lacks}.",
+            f"Use --task sft. If it is preference data with other column names, give {options}.",
+        )
+
+    def doubt(self, fields: Fields) -> tuple[str, str] | None:
+        """A warning and its remedy, for a record that is read as supervised data but may be preference data."""
+        if not (match := self._preference(fields)):
+            return None
+        if isinstance(layout := match.layout, Pair):
+            what = "a second reply" if len(layout.replies) > 1 else "a list that is learnt as JSON"
+            return f"{match.columns[layout.replies[-1]]!r} is {what}", f"If this is preference data: {_FOR_PAIRS}"
+        assert isinstance(layout, Labelled)
+        column = match.columns[layout.label]
+        if as_label(fields[column]):
+            return None
+        return f"A reply is learnt although its {column!r} is negative", "If this is preference data, use --task kto."
+
+    def _preference(self, fields: Fields) -> Match | None:
+        match = _by_names(self._judged, tuple(fields))
+        if match and isinstance(match.layout, Labelled):
+            return match if as_label(fields[match.columns[match.layout.label]]) is not None else None
+        return match if match and holds_its_replies(match, fields) else None
+
+
+def _by_names(detector: LayoutDetector, columns: tuple[str, ...]) -> Match | None:
+    try:
+        return detector.by_names(columns)
+    except InputError:  # Two columns could be one that the task in use does not read.
+        return None
