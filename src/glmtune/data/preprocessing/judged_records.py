@@ -1,4 +1,4 @@
-"""Tokenize preference data. The replies of a pair get the same prompt, token for token, and are kept or skipped together."""
+"""Tokenize preference data. The replies of a pair get the same prompt tokens, and are kept or skipped together."""
 
 from dataclasses import replace
 

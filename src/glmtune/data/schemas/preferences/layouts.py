@@ -14,7 +14,7 @@ from glmtune.data.schemas.media import check_parts
 from glmtune.data.schemas.messages.reader import MessageReader
 from glmtune.data.schemas.messages.roles import is_message, is_message_list
 from glmtune.data.schemas.preferences.labels import read_label
-from glmtune.data.schemas.preferences.transcripts import read_transcript, split_at_difference
+from glmtune.data.schemas.preferences.transcripts import common_length, read_transcript, split_at_difference
 from glmtune.data.schemas.values import as_text, as_written, unpacked
 
 Turns = Sequence[Message]
@@ -185,8 +185,7 @@ def _divided(sides: list[Turns]) -> tuple[Turns, list[Turns]]:
     """Divide conversations into the prompt and the replies, which begin where they differ. One may be only a reply."""
     whole = [side for side in sides if _has_prompt(side)]
     one, other = _untrained(whole[0]), _untrained(whole[-1])
-    common = next((at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), None)
-    start = _last_reply_start(one[: min(len(one), len(other)) if common is None else common])
+    start = _last_reply_start(one[: common_length(one, other)])
     if not start or any(_has_prompt(side[start:]) for side in whole):
         raise BadRecord("its chosen and rejected conversations have different prompts")
     return one[:start], [side[start:] if _has_prompt(side) else side for side in sides]

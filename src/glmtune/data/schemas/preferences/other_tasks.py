@@ -6,7 +6,7 @@ from glmtune.core.errors import InputError
 from glmtune.data.formats.records import Fields, Record
 from glmtune.data.schemas.columns import LayoutDetector, Match
 from glmtune.data.schemas.known_layouts import candidate_layouts
-from glmtune.data.schemas.layouts import Text
+from glmtune.data.schemas.layouts import Columns, Text
 from glmtune.data.schemas.preferences.known import holds_its_replies, preference_layouts
 from glmtune.data.schemas.preferences.labels import as_label
 from glmtune.data.schemas.preferences.layouts import Labelled, Pair
@@ -34,16 +34,17 @@ class OtherTasks:
         """The error for a record of another task. `is_preference` says that it is known to be preference data."""
         match, judged = self._preference(record.fields), self._settings.judged
         if match and isinstance(match.layout, Labelled) and judged != "labels":
+            label = match.columns[match.layout.label]
             return InputError(
-                f"{record.origin} is preference data with one reply and a label, {match.columns[match.layout.label]!r}.",
+                f"{record.origin} is preference data, with one reply and a label in {label!r}.",
                 "Use --task kto." + " For --task sft, keep only the desirable records, without it." * (not judged),
             )
         if match and isinstance(match.layout, Pair) and not judged:
-            chosen = match.columns[match.layout.replies[0]]
+            is_column = isinstance(match.layout.prompt, Columns) and len(match.layout.replies) > 1
+            way = f"--response-column {match.columns[match.layout.replies[0]]!r}" if is_column else "a --converter"
             return InputError(
                 f"{record.origin} is preference data, with a chosen and a rejected reply.",
-                f"{_FOR_PAIRS} To learn the chosen replies alone, name their column, {chosen!r}, "
-                "with --response-column, or make ordinary records with --converter.",
+                f"{_FOR_PAIRS} To learn only the chosen replies with --task sft, give {way}.",
             )
         if is_preference:
             return InputError(f"{record.origin} is preference data.", f"{_FOR_PAIRS} For labels, use --task kto.")

@@ -1,7 +1,7 @@
 """Find the prompt in texts that hold it together with a reply."""
 
 import re
-from os.path import commonprefix
+from collections.abc import Sequence
 from typing import Any
 
 from glmtune.core.chat.conversation import Message
@@ -28,9 +28,15 @@ def read_transcript(text: Any) -> list[Message]:
     return messages if len(messages) > 1 else []
 
 
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many leading items are equal."""
+    differences = (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+    return next(differences, min(len(one), len(other)))
+
+
 def split_at_difference(one: str, other: str) -> tuple[str, str, str]:
     """Return the whole words that both texts begin with, and the rest of each."""
-    end = len(commonprefix([one, other]))
+    end = common_length(one, other)
     if any(_is_in_word(text[end : end + 1]) for text in (one, other)):
         while end and _is_in_word(one[end - 1]):
             end -= 1
