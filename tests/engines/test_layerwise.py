@@ -27,7 +27,7 @@ from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.weight_store import FakeWeights
 from glmtune.models.network import LayerWeights
 from glmtune.models.registry import open_family
-from glmtune.objectives.cross_entropy import CrossEntropy
+from glmtune.objectives.cross_entropy import CrossEntropyLoss
 from glmtune.planning.estimator.memory_tracker import MemoryTracker
 
 from support import build, plain, tiny
@@ -103,7 +103,7 @@ def step(model, packs, poll=lambda: None, **changes):
     model.modules.zero_grad()
     routing = StepRouting(model, 0.5)
     with under(model, **changes):
-        logprobs = add_gradients(model, packs, CrossEntropy(), 0.1, routing, poll=poll)
+        logprobs = add_gradients(model, packs, CrossEntropyLoss(), 0.1, routing, poll=poll)
     gradients = {name: weight.grad for name, weight in model.trainable.items()}
     return logprobs, *routing.summed(DistributedContext(), 4), gradients
 
@@ -324,7 +324,7 @@ def traced_peak(folder, example, **changes):
         with MemoryTracker(0, []):
             model.load(FakeWeights())
         with MemoryTracker(0, model.tensors) as tracker:
-            add_gradients(model, [[example]], CrossEntropy(), 1.0)
+            add_gradients(model, [[example]], CrossEntropyLoss(), 1.0)
     return tracker.timeline().sum(axis=1).max()
 
 

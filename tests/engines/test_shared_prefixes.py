@@ -15,7 +15,7 @@ from glmtune.core.example import blank_filling_example, causal_example
 from glmtune.data.batching import shared_prefix
 from glmtune.data.batching.packing import computed_tokens, micro_batches, split_evenly
 from glmtune.engines.gradients import add_gradients
-from glmtune.objectives.cross_entropy import CrossEntropy
+from glmtune.objectives.cross_entropy import CrossEntropyLoss
 
 from support import build, many, plain, runs
 
@@ -56,7 +56,7 @@ def test_any_split_over_any_replicas(model_folder, family, method, drawn):
     model.plan = replace(model.plan, checkpointed_layers=drawn.draw(st.integers(0, 3)))
     model.modules.zero_grad()
     packs = [pack for own in by_replica for pack in micro_batches(own, budget)]
-    losses = -add_gradients(model, packs, CrossEntropy(), 1 / targets)
+    losses = -add_gradients(model, packs, CrossEntropyLoss(), 1 / targets)
     assert losses.mean().item() == pytest.approx(loss, rel=1e-5)
     plain.assert_gradients(model, expected)
 

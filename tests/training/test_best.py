@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import glmtune
-from glmtune.engines.native import NativeEngine
+from glmtune.builders.tasks.base import Task
 from glmtune.training.checkpoint.run_folder import RunFolder
 
 from support import runs, tiny
@@ -33,8 +33,8 @@ def scripted(monkeypatch):
     def train(job, killed_at_row=None):
         log_metrics = RunFolder.log_metrics
 
-        def evaluate(engine, examples, poll):
-            return LOSSES[len(runs.losses(job["output"]))] if len(examples) > 1 else 1.0
+        def evaluate(*_):
+            return {"loss": LOSSES[len(runs.losses(job["output"]))]}
 
         def log_or_die(folder, row):
             if killed_at_row and row["step"] == killed_at_row[0] and killed_at_row[1] in row:
@@ -42,7 +42,7 @@ def scripted(monkeypatch):
             log_metrics(folder, row)
 
         with monkeypatch.context() as patch:
-            patch.setattr(NativeEngine, "evaluate", evaluate)
+            patch.setattr(Task, "evaluate", evaluate)
             patch.setattr(RunFolder, "log_metrics", log_or_die)
             return glmtune.train(**job)
 

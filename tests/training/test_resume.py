@@ -12,6 +12,7 @@ import time
 import pytest
 
 import glmtune
+from glmtune.builders.tasks.base import Task
 from glmtune.engines.native import NativeEngine
 
 from support import build, runs, tiny
@@ -27,10 +28,11 @@ def job(llama, data):
 
 @pytest.fixture
 def interrupt(monkeypatch):
-    """A function that runs a job which gets Ctrl-C as it enters the given call of an engine method."""
+    """A function that runs a job which gets Ctrl-C as it enters the given step or evaluation."""
 
     def run(job, method="step", call=5):
-        original, calls = getattr(NativeEngine, method), iter(range(1, 100))
+        owner = Task if method == "evaluate" else NativeEngine
+        original, calls = getattr(owner, method), iter(range(1, 100))
 
         def signalled(*arguments):
             if next(calls) == call:
@@ -38,7 +40,7 @@ def interrupt(monkeypatch):
             return original(*arguments)
 
         with monkeypatch.context() as patch, pytest.raises(glmtune.Stopped):
-            patch.setattr(NativeEngine, method, signalled)
+            patch.setattr(owner, method, signalled)
             glmtune.train(**job)
 
     return run

@@ -9,6 +9,7 @@ from glmtune.builders.trainable_tokens import given_tokens
 from glmtune.core.config.options import TrainOptions, flag
 from glmtune.core.errors import InputError
 from glmtune.core.system.extras import bitsandbytes
+from glmtune.core.tasks import PREFERENCE_TASKS
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.registry import default_learning_rate
 from glmtune.training.schedule import DEFAULT_WARMUP_RATIO, default_epochs
@@ -55,7 +56,9 @@ def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
         "trainable_tokens": given_tokens(options, setup),
     }
     if options.learning_rate is None:
-        settled["learning_rate"] = default_learning_rate(options)
+        settled["learning_rate"] = round(default_learning_rate(options) * _rate_factor(options), 12)
+    if options.task in options.spec("beta").tasks:
+        settled["beta"] = options.settled_beta
     if options.epochs is None and options.max_steps is None:
         settled["epochs"] = default_epochs(options)
     if options.warmup_ratio is None and options.warmup_steps is None:
@@ -63,6 +66,15 @@ def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
     if options.method == "freeze" and not options.trainable_layers:
         settled["freeze_layers"] = _frozen_layers(options, setup.family.architecture.layers)
     return options.model_copy(update=settled)
+
+
+def _rate_factor(options: TrainOptions) -> float:
+    """Preferences need smaller steps than supervised training, which ORPO partly is."""
+    if options.task == "orpo":
+        return 0.25
+    if options.task in PREFERENCE_TASKS:
+        return 0.05 if options.method in ("full", "freeze") else 0.1
+    return 1.0
 
 
 def _network_names(targets: list[str], setup: ModelSetup) -> list[str]:

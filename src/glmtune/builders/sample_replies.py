@@ -46,7 +46,7 @@ class _Case:
     reference_repetition: float
     max_new_tokens: int
     bytes: int
-    shared = 0
+    shared, tied = 0, False
 
     def __len__(self) -> int:
         """Return its memory, which is the size that `micro_batches` packs by."""

@@ -5,14 +5,16 @@ import gc
 import logging
 from collections.abc import Sequence
 from datetime import date
+from functools import partial
 from typing import Any
 
 from glmtune.builders.data.datasets import load_dataset
 from glmtune.builders.data.held_out import load_held_out
-from glmtune.builders.hardware import managing_memory
+from glmtune.builders.hardware import managing_memory, release_earlier_models
 from glmtune.builders.launch import launch_job
 from glmtune.builders.planner import fit
 from glmtune.builders.setup import Setup
+from glmtune.builders.tasks.registry import make_task
 from glmtune.core.config.options import EvalOptions, RunEvalOptions
 from glmtune.core.errors import InputError, first_few
 from glmtune.core.example import Example
@@ -26,8 +28,9 @@ from glmtune.evaluation.predictions import open_predictions
 from glmtune.evaluation.scoring import Outputs, score
 from glmtune.evaluation.user_metrics import load_metrics
 from glmtune.generation.sampling import warn_of_unused_options
+from glmtune.methods.tuned import TunedModel
 from glmtune.planning.job import Generation
-from glmtune.planning.workload import ExampleSize, steps_of_scoring
+from glmtune.planning.workload import ExampleSize
 
 log = logging.getLogger(__name__)
 
@@ -52,19 +55,26 @@ def _run_rank(options: EvalOptions, world: DistributedContext) -> dict[str, Any]
             prompts = _prompts(cases, setup, options)
             longest, batch_size = ExampleSize.of(max(prompts, key=len)), min(options.batch_size, len(prompts))
             generation = Generation(longest, options.max_new_tokens, options.num_beams, batch_size)
-        job = setup.job(scoring=steps_of_scoring(data.examples), generation=generation)
+        task = make_task(options, setup, world)
+        job = setup.job(**{"generation": generation} | task.scoring_work(data))
         fitted = fit(job, options, options.dtype, world)
 
-        def evaluate(setup: Setup) -> Outputs:
+        def load(setup: Setup) -> TunedModel:
             world.begin("loading")
-            model = setup.load(fitted.plan, make_placement(fitted.plan, world))
+            release_earlier_models()
+            return setup.load(fitted.plan, make_placement(fitted.plan, world))
+
+        def evaluate(setup: Setup) -> Outputs:
+            model = load(setup)
+            scoring = task.scored_examples(data), partial(task.evaluate, model, data)
             with fitted.fastest_allocator():
-                outputs = score(model, world, data.examples, prompts, setup.template, options, setup.position_limit)
-            del model
-            if prompts or options.compare_base:
-                gc.collect()  # The layers have reference cycles, and the next model or the metrics need the memory.
+                outputs = score(model, world, *scoring, prompts, setup.template, options, setup.position_limit)
+            del model, scoring
+            if prompts:
+                gc.collect()  # The layers have reference cycles, and the metrics need the memory.
             return outputs
 
+        about_the_data |= task.before_eval(data, load)
         tuned, base = evaluate(setup), None
         if options.compare_base:
             log.info("Now the base model, without the adapter.")
@@ -78,13 +88,13 @@ def _run_rank(options: EvalOptions, world: DistributedContext) -> dict[str, Any]
         scores = judge(cases, prompts, replies, setup.template, setup.labels, own_metrics, table)
     return {
         **about_the_data,
-        "loss": tuned.loss,
+        **tuned.figures,
         "target_tokens": data.target_tokens,
-        "examples": len(data.examples),
+        "examples": len(data.groups),
         "skipped": data.report.skipped_count,
         "truncated": len(data.report.truncated),
         **scores[0],
-        **({"base": {"loss": base.loss, **scores[1]}} if base else {}),
+        **({"base": {**base.figures, **scores[1]}} if base else {}),
     }
 
 

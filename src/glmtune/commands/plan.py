@@ -10,6 +10,7 @@ from glmtune.builders.engine_settings import resolve_engine
 from glmtune.builders.hardware import choose_device, choose_dtype, memory_budget
 from glmtune.builders.recipe import resolve_method, resolve_recipe
 from glmtune.builders.setup import ModelSetup, Setup
+from glmtune.builders.tasks.registry import make_task
 from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import DecodingOptions, PlanCommandOptions, TrainOptions
 from glmtune.core.errors import GlmtuneError, InputError, first_line
@@ -26,7 +27,7 @@ from glmtune.planning.job import Generation, Job
 from glmtune.planning.plans import fastest_plans
 from glmtune.planning.search import choose
 from glmtune.planning.timing import step_time
-from glmtune.planning.workload import assumed_steps, longest, steps_of, steps_of_scoring
+from glmtune.planning.workload import assumed_steps, longest
 from glmtune.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -58,16 +59,17 @@ def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule]:
         options = resolve_recipe(options, setup)
         if model.family.folder.has_weights_here:
             options = resolve_trainable_tokens(options, setup, data)
-        schedule = Schedule(options, len(data.examples))
-        steps, scoring = steps_of(data.examples, schedule), steps_of_scoring(held_out.examples if held_out else [])
+        schedule = Schedule(options, len(data.groups))
+        work = make_task(options, setup).training_work(schedule, data, held_out)
     else:
         why = f"{model.family.tokenizer_path} is missing" if options.data else "There is no --data"
         notes.append(f"{why}, so every example is assumed to have --max-length {model.max_length} tokens.")
         options = resolve_method(options, model)
         schedule = Schedule(options, _ASSUMED_STEPS * options.batch_size)
         steps = assumed_steps(model.max_length, options.batch_size, model.family.architecture.has_bidirectional_prompt)
-        scoring = []
-    return model.job(training=options, steps=steps, scoring=scoring or steps, local_processes=options.nproc), schedule
+        work = {"steps": steps, "scoring": []}
+    work["scoring"] = work["scoring"] or work["steps"]
+    return model.job(training=options, **work, local_processes=options.nproc), schedule
 
 
 def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: list[str]) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from glmtune.builders.pinned_settings import hub_versions, keep_release_1_settin
 from glmtune.builders.planner import fit
 from glmtune.builders.recipe import resolve_recipe
 from glmtune.builders.setup import ModelSetup, Setup
+from glmtune.builders.tasks.base import RunStart
+from glmtune.builders.tasks.registry import make_task
 from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.errors import InputError, RunError, Stopped, first_line
@@ -31,12 +33,9 @@ from glmtune.methods.adapter import read_adapter
 from glmtune.methods.registry import make_method
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.registry import open_family
-from glmtune.objectives.cross_entropy import CrossEntropy
 from glmtune.planning.budget import MemoryBudget
 from glmtune.planning.disk import check_disk
 from glmtune.planning.estimator.estimate import MemoryEstimate
-from glmtune.planning.workload import steps_of, steps_of_scoring
-from glmtune.training.batch_source import DatasetBatches
 from glmtune.training.checkpoint.record import check_ranks_match, check_same_recipe, make_record
 from glmtune.training.checkpoint.run_folder import RunFolder
 from glmtune.training.checkpoint.shared_folder import check_all_can_read, rank_folder
@@ -106,10 +105,8 @@ def _train(
     if options.eval_steps and not held_out:
         log.warning("--eval-steps has no effect without --eval-data or --eval-fraction.")
     check_callbacks(options, held_out)
-    schedule = Schedule(options, len(data.examples))
-    scored = held_out.examples if held_out else []
-    steps, scoring = steps_of(data.examples, schedule), steps_of_scoring(scored)
-    job = partial(setup.job, steps=steps, scoring=scoring)
+    schedule, task = Schedule(options, len(data.groups)), make_task(options, setup, world)
+    job = partial(setup.job, **task.training_work(schedule, data, held_out))
     if not world.from_main("whether the weights are here", lambda: setup.family.folder.has_weights_here):
         fit(job(training=options), options, options.dtype, world)  # What cannot fit is refused before the download.
     options = resolve_trainable_tokens(options, setup, data, stored)
@@ -142,16 +139,14 @@ def _train(
 
     if estimate:
         world.from_main("for disk space", partial(check_disk, estimate, schedule, folder.path))
-    world.begin("loading")
-    with allocator.reusing_small_blocks():
-        model = _load(options, setup, plan, checkpoint, world)
+    state, load = TrainerState.read(checkpoint), partial(_load, options, setup, plan, world)
+    start = RunStart(schedule, data, held_out, fitted, folder, record, state, checkpoint, load)
+    model = task.load(start)
     if options.compile:
         from glmtune.methods.compiling import check_compiled  # It imports the compiler.
 
         check_compiled(model, data.examples[0])
-    engine = make_engine(
-        model, CrossEntropy(options.label_smoothing), options, world, zero_tuning(options), data.examples[0]
-    )
+    engine = make_engine(model, task.objective(model), options, world, zero_tuning(options), data.examples[0])
     if estimate and estimate.worst_batch and schedule.total > 1 and _is_worth_a_trial(estimate, fitted.room):
         log.info("Trying the largest micro-batch first: %d tokens.", estimate.worst_batch.tokens)
         engine.trial_step(estimate.worst_batch.blank_examples(), estimate.worst_batch.follows_another)
@@ -159,17 +154,17 @@ def _train(
         world.begin("loading")
         with _reading(checkpoint):
             engine.load_state(checkpoint)
-    manifest = training_manifest(options, setup, data)
-    save, state = partial(setup.save, model), TrainerState.read(checkpoint)
+    manifest = training_manifest(options, setup, data).model_copy(update={"start_adapter": record["adapter"]})
     world.step = state.step
     loop = TrainingLoop(
         engine,
         schedule,
-        DatasetBatches(data.examples, schedule),
-        scored,
+        task.batches(model, start),
+        held_out.examples if held_out else [],
+        lambda poll: task.evaluate(model, held_out, poll) if held_out else {},
         folder,
         manifest,
-        save,
+        partial(setup.save, model),
         state,
         estimate.peak_bytes if estimate else None,
         make_callback(setup, model, schedule, data, held_out, folder, estimate, is_main=world.is_main),
@@ -223,9 +218,10 @@ def _checkpoint_to_resume(
 
 
 def _load(
-    options: TrainOptions, setup: Setup, plan: Plan, checkpoint: Path | None, world: DistributedContext
+    options: TrainOptions, setup: Setup, plan: Plan, world: DistributedContext, checkpoint: Path | None
 ) -> TunedModel:
     """Load the model to train. A checkpoint is an ordinary adapter or model, with the optimizer's state beside it."""
+    world.begin("loading")
     family, start = setup.family, setup.adapter
     if start:
         start.warn_of_other_weights(family)
@@ -238,8 +234,9 @@ def _load(
             start = read_adapter(checkpoint)
     method = make_method(options, family, start)
     placement = make_placement(plan, world)
-    model = TunedModel(family, method, plan, setup.quantization, options.model_dropout, placement, options.compile)
-    model.load(seed=options.seed)
+    with allocator.reusing_small_blocks():
+        model = TunedModel(family, method, plan, setup.quantization, options.model_dropout, placement, options.compile)
+        model.load(seed=options.seed)
     for adapter in filter(None, (start, setup.adapter)):
         adapter.close_files()  # Either may be a checkpoint, which its run will remove.
     return model

@@ -35,6 +35,7 @@ class Batch:
     """For each example, the segment that it ends in."""
     example_tokens: tuple[NDArray[np.int64], ...] = ()
     """For each example, where its tokens are, those of a shared prefix included."""
+    examples: tuple[Example, ...] = ()
 
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device) -> "Batch":
@@ -66,6 +67,7 @@ class Batch:
             target_ids=tensor([example.target_ids[example.target_ids != NO_TARGET] for example in examples]),
             last_segments=tuple(last_segments),
             example_tokens=tuple(example_tokens),
+            examples=tuple(examples),
         )
 
 

@@ -14,7 +14,7 @@ from glmtune.core.config.options import TrainOptions
 from glmtune.core.example import Example, Group
 from glmtune.core.expert_load import Counts
 from glmtune.core.storage.files import json_text, read_json_object
-from glmtune.data.batching.packing import computed_tokens, micro_batches, split_concurrent, split_evenly
+from glmtune.data.batching.packing import computed_tokens, divided_ties, micro_batches, split_concurrent, split_evenly
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.devices import memory
 from glmtune.devices.out_of_memory import retry_step_on_oom
@@ -26,8 +26,10 @@ from glmtune.engines.layerwise import goes_layer_by_layer
 from glmtune.engines.optim.loss_scale import LossScale
 from glmtune.engines.protocol import NotFinite, Poll, StepResult
 from glmtune.engines.routing import StepRouting
+from glmtune.engines.scoring import ModelScorer
 from glmtune.methods.tuned import TunedModel
-from glmtune.objectives.base import Objective
+from glmtune.objectives.base import Objective, StepLoss
+from glmtune.objectives.cross_entropy import CrossEntropyLoss
 
 _LOSS_SCALE_FILE = "loss_scale.json"
 
@@ -41,7 +43,7 @@ class BaseEngine(ABC):
         self._model, self._objective, self._recipe, self._world = model, objective, recipe, world
         self._weights = model.trainable
         self._scale = LossScale() if model.plan.dtype == torch.float16 else None
-        self._concurrent = ConcurrentMicroBatches(model, objective)
+        self._concurrent = ConcurrentMicroBatches(model)
 
     def trial_step(self, examples: Sequence[Example], follows_another: bool) -> None:
         """Run the largest micro-batch once and discard its gradients, so that memory runs out now if at all."""
@@ -53,7 +55,10 @@ class BaseEngine(ABC):
             # A later micro-batch finds the gradients allocated, unless the whole step is one pass.
             is_one_pass = self._model.plan.streaming and not self._model.plan.pass_tokens
             for own in ((), examples) if follows_another and not is_one_pass else (examples,):
-                self._add_gradients(self._micro_batches(own, lambda: None, examples[0]), 0.0, routing, lambda: None)
+                packs = self._micro_batches(own, lambda: None, examples[0])
+                self._add_gradients(
+                    packs, CrossEntropyLoss(own, self._recipe.label_smoothing), 0.0, routing, lambda: None
+                )
 
         retry_step_on_oom(work, "the trial of the largest micro-batch", self._model, examples, training=True)
         self._drop_gradients()
@@ -62,7 +67,8 @@ class BaseEngine(ABC):
         self._world.step += 1
         self._world.begin("training")
         self._world.agree_to_go_on(poll)
-        plan, examples = self._model.plan, self._objective.prepare(groups)
+        loss = self._objective.loss(groups, self._scorer(poll))
+        plan, examples = self._model.plan, loss.examples
         arranged = with_shared_prefixes(examples) if self._recipe.shares_prefixes else examples
         parts = (
             split_concurrent(arranged, plan.concurrency)
@@ -71,7 +77,7 @@ class BaseEngine(ABC):
         )
         try:
             while True:
-                metrics, expert_counts = self._gradients(parts, seed, poll)
+                metrics, expert_counts = self._gradients(loss, parts, seed, poll)
                 if math.isfinite(norm := self._update(learning_rate)):
                     break
                 if self._scale is None or not self._scale.lower():
@@ -81,7 +87,8 @@ class BaseEngine(ABC):
         if self._scale:
             self._scale.step_succeeded()
         packs = (pack for own in parts for pack in micro_batches(own, self._model.plan.micro_batch_tokens))
-        return StepResult(metrics, norm, sum(map(len, examples)) - sum(map(computed_tokens, packs)), expert_counts)
+        tokens = sum(map(len, examples))
+        return StepResult(metrics, norm, tokens, tokens - sum(map(computed_tokens, packs)), expert_counts)
 
     def evaluate(self, examples: Sequence[Example], poll: Poll) -> float:
         return distributed_mean_loss(self._model, self._world, examples, poll)
@@ -106,7 +113,9 @@ class BaseEngine(ABC):
         return int(max(self._world.numbers("the peak", memory.peak_bytes(self._model.plan.device))))
 
     @abstractmethod
-    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting, poll: Poll) -> torch.Tensor:
+    def _add_gradients(
+        self, packs: MicroBatches, loss: StepLoss, scale: float, routing: StepRouting, poll: Poll
+    ) -> torch.Tensor:
         """Add the gradient of `scale` times the summed loss, times the loss scale. Returns each target's logprob."""
 
     @abstractmethod
@@ -135,25 +144,33 @@ class BaseEngine(ABC):
     def _micro_batches(self, own: Sequence[Example], poll: Poll, like: Example) -> MicroBatches:
         return scheduled_micro_batches(own or [dummy_example(like)], self._model, self._world, poll, like)
 
-    def _gradients(self, parts: list[list[Example]], seed: int, poll: Poll) -> tuple[dict[str, float], Counts | None]:
+    def _scorer(self, poll: Poll) -> ModelScorer:
+        return ModelScorer(self._model, self._world, poll, self._recipe.share_starts)
+
+    def _gradients(
+        self, loss: StepLoss, parts: list[list[Example]], seed: int, poll: Poll
+    ) -> tuple[dict[str, float], Counts | None]:
         """Compute a step's gradients and metrics. `parts` has one share for each replica or concurrent thread."""
-        world, examples = self._world, [example for part in parts for example in part]
+        world, examples, normalizer = self._world, loss.examples, loss.normalizer
         replica = world.rank // self._model.plan.layout.tensor_parallel
-        own = parts[replica] if world.size > 1 else examples
-        # Counted over the whole step first: a mean of micro-batch means would depend on the split.
-        normalizer = self._objective.normalizer(examples)
+        own_parts = [parts[replica]] if world.size > 1 else parts
+        own = list(chain(*own_parts))
 
         def work(routing: StepRouting) -> torch.Tensor:
             self._drop_gradients()
+            budget = self._model.plan.micro_batch_tokens
+            if any(example.tied for example in examples):
+                divided = [example for part in own_parts for example in divided_ties(part, budget)]
+                loss.look_ahead(divided, self._scorer(poll).alone(divided, examples[0]))
             torch.manual_seed(seed + replica)  # So a checkpoint needs no generator state.
-            if world.size > 1 or len(parts) == 1:
-                return self._add_gradients(self._micro_batches(own, poll, examples[0]), 1 / normalizer, routing, poll)
-            first = self._micro_batches(parts[0], poll, examples[0])
-            second = micro_batches(parts[1], self._model.plan.micro_batch_tokens)
+            first = self._micro_batches(own_parts[0], poll, examples[0])
+            if len(own_parts) == 1:
+                return self._add_gradients(first, loss, 1 / normalizer, routing, poll)
+            second = micro_batches(parts[1], budget)
             # Memory may have run out since the step was divided.
             if self._model.plan.concurrency == 1 or goes_layer_by_layer(self._model.plan):
-                return self._add_gradients(chain(first, second), 1 / normalizer, routing, poll)
-            return self._concurrent.set_gradients(first, second, self._scale_value / normalizer, routing)
+                return self._add_gradients(chain(first, second), loss, 1 / normalizer, routing, poll)
+            return self._concurrent.set_gradients(first, second, loss, self._scale_value / normalizer, routing)
 
         def attempt() -> tuple[torch.Tensor, StepRouting]:
             # The router loss is a mean over examples, whatever the objective's is over.
@@ -161,16 +178,15 @@ class BaseEngine(ABC):
             return work(routing), routing
 
         logprobs, routing = retry_step_on_oom(attempt, "a step", self._model, own, training=True)
-        by_target = self._objective.metrics(logprobs)
         metrics = {
             name: sum_over_replicas(world, self._model, f"the {name}", float(each.sum(dtype=torch.float64)))
             / normalizer
-            for name, each in by_target.items()
+            for name, each in loss.metrics(own, logprobs).items()
         }
         if not math.isfinite(metrics["loss"]):
-            losses = by_target["loss"]
-            by_example = zip(own, losses.split([example.target_count for example in own]) if own else (), strict=True)
-            places = [examples.index(example) for example, each in by_example if not each.isfinite().all()]
+            counts = [example.target_count for example in own]
+            by_example = zip(own, logprobs.split(counts) if own else (), strict=True)
+            places = [example.index for example, each in by_example if not each.isfinite().all()]
             blamed = {place for each in world.gather("the records at fault", places) for place in each}
             raise NotFinite("loss", [examples[place] for place in sorted(blamed)])
         routing_metrics, expert_counts = routing.summed(world, len(examples))

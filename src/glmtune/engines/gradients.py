@@ -15,9 +15,9 @@ from glmtune.engines.layerwise import LayerwisePass, goes_layer_by_layer
 from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.routing import observed_by
-from glmtune.objectives.base import Objective
-from glmtune.objectives.cross_entropy import CrossEntropy
-from glmtune.ops.chunked_head import Backward, plain_backward
+from glmtune.objectives.base import StepLoss
+from glmtune.objectives.cross_entropy import CrossEntropyLoss
+from glmtune.ops.chunked_head import Backward, plain_backward, scaled
 
 MicroBatches = Iterable[list[Example]]
 
@@ -53,28 +53,39 @@ def dummy_example(like: Example) -> Example:
     return Example(like.input_ids[:1], np.array([NO_TARGET], dtype=np.int32), like.positions[:, :1])
 
 
-def summed_loss(model: TunedModel, packs: MicroBatches, poll: Poll = lambda: None) -> torch.Tensor:
-    """The cross-entropy of all the targets, without gradients."""
-    total = torch.zeros((), dtype=torch.float64, device=model.device)
+def target_logprobs(
+    model: TunedModel, packs: MicroBatches, poll: Poll = lambda: None, loss: StepLoss | None = None
+) -> Iterator[torch.Tensor]:
+    """The targets' log-probabilities, a pass at a time and without gradients. With a `loss`, its head scores them."""
+    loss = loss or CrossEntropyLoss()
     with model.evaluating():
         for waiting in _passes(model, packs, model.plan.pass_tokens or EVALUATION_PASS_TOKENS):
             with _forward_pass(model, waiting, poll) as (batches, states):
-                ids = _joined([batch.target_ids for batch in batches])
-                total -= model.head(len(ids)).logprobs(states, ids).sum(dtype=torch.float64)
+                logprobs = loss.head(model, batches).logprobs(states, _joined([batch.target_ids for batch in batches]))
             del states
+            yield logprobs
+
+
+def summed_loss(
+    model: TunedModel, packs: MicroBatches, poll: Poll = lambda: None, loss: StepLoss | None = None
+) -> torch.Tensor:
+    """The cross-entropy of all the targets, without gradients."""
+    total = torch.zeros((), dtype=torch.float64, device=model.device)
+    for logprobs in target_logprobs(model, packs, poll, loss):
+        total -= logprobs.sum(dtype=torch.float64)
     return total
 
 
 def add_gradients(
     model: TunedModel,
     packs: MicroBatches,
-    objective: Objective,
+    loss: StepLoss,
     scale: float,
     routing: StepRouting | None = None,
     backward: Backward = plain_backward,
     poll: Poll = lambda: None,
 ) -> torch.Tensor:
-    """Add the gradient of `scale` times the objective's summed loss, and return each target's log-probability.
+    """Add the gradient of `scale` times the summed loss, and return each target's log-probability.
 
     `poll` is called between the layers, where the plan takes them one at a time.
     """
@@ -82,16 +93,16 @@ def add_gradients(
     for waiting in _passes(model, packs, model.plan.pass_tokens):
         with _forward_pass(model, waiting, poll, routing, scale) as (batches, states):
             ids = _joined([batch.target_ids for batch in batches])
-            weights = _joined([objective.target_weights(batch) for batch in batches]) * scale
-            logprobs.append(model.head(len(ids), objective.label_smoothing).backward(states, ids, weights, backward))
+            weights = loss.target_weights([example for batch in batches for example in batch.examples], ids.device)
+            logprobs.append(loss.head(model, batches).backward(states, ids, scaled(weights, scale), backward))
         del states  # Or it would last through the next forward pass.
     return torch.cat(logprobs)
 
 
 def accumulate_gradients(model: TunedModel, examples: Sequence[Example], smoothing: float = 0.0) -> torch.Tensor:
     """Add the gradient of the mean cross-entropy in one process, and return each target's loss."""
-    objective, packs = CrossEntropy(smoothing), micro_batches(examples, model.plan.micro_batch_tokens)
-    return objective.metrics(add_gradients(model, packs, objective, 1 / objective.normalizer(examples)))["loss"]
+    loss, packs = CrossEntropyLoss(examples, smoothing), micro_batches(examples, model.plan.micro_batch_tokens)
+    return -add_gradients(model, packs, loss, 1 / loss.normalizer)
 
 
 def _passes(model: TunedModel, packs: MicroBatches, most_tokens: int | None) -> Iterator[list[Batch]]:

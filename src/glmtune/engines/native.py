@@ -12,7 +12,7 @@ from glmtune.engines.gradients import MicroBatches, add_gradients, own_poll
 from glmtune.engines.optim.adamw import AdamW
 from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
-from glmtune.objectives.base import Objective
+from glmtune.objectives.base import Objective, StepLoss
 
 
 class NativeEngine(BaseEngine):
@@ -23,9 +23,11 @@ class NativeEngine(BaseEngine):
         self._placement = model.placement
         self._optimizer = AdamW(self._weights, recipe, model.placement, model.embeddings)
 
-    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting, poll: Poll) -> torch.Tensor:
+    def _add_gradients(
+        self, packs: MicroBatches, loss: StepLoss, scale: float, routing: StepRouting, poll: Poll
+    ) -> torch.Tensor:
         scale *= self._scale_value * self._placement.gradient_factor
-        return add_gradients(self._model, packs, self._objective, scale, routing, poll=own_poll(self._world, poll))
+        return add_gradients(self._model, packs, loss, scale, routing, poll=own_poll(self._world, poll))
 
     def _update(self, learning_rate: float) -> float:
         placement = self._placement

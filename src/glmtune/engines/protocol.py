@@ -15,6 +15,7 @@ class StepResult:
     metrics: dict[str, float]
     """The objective's figures, "loss" among them."""
     grad_norm: float
+    tokens: int
     shared_tokens: int
     """Tokens that were not computed, because they are a prefix shared with another example."""
     expert_counts: Counts | None = None

@@ -21,7 +21,9 @@ from glmtune.engines.gradients import MicroBatches
 from glmtune.engines.optim.adamw import MOMENTS, stored_states
 from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
-from glmtune.objectives.base import Objective
+from glmtune.objectives.base import Objective, StepLoss
+from glmtune.objectives.cross_entropy import CrossEntropyLoss
+from glmtune.ops.chunked_head import weights_for
 from glmtune.weights.writing import DeferredTensor
 
 BUCKET_ELEMENTS = 2**24
@@ -48,7 +50,8 @@ class ZeroEngine(BaseEngine):
         )[0]
         if isinstance(self._placement, Zero3Placement):
             self._placement.hand_over(model.modules)
-        self._add_gradients(self._micro_batches([], lambda: None, like), 0.0, StepRouting(model), lambda: None)
+        dummy = self._micro_batches([], lambda: None, like)
+        self._add_gradients(dummy, CrossEntropyLoss(), 0.0, StepRouting(model), lambda: None)
         self._blank_update()  # It allocates the optimizer's state.
         if self._stage in (1, 2):
             link_optimizer_states(self._engine.optimizer)
@@ -57,8 +60,10 @@ class ZeroEngine(BaseEngine):
         super().trial_step(examples, follows_another)
         self._blank_update()
 
-    def _add_gradients(self, packs: MicroBatches, scale: float, routing: StepRouting, poll: Poll) -> Tensor:
-        model, objective, logprobs = self._model, self._objective, []
+    def _add_gradients(
+        self, packs: MicroBatches, loss: StepLoss, scale: float, routing: StepRouting, poll: Poll
+    ) -> Tensor:
+        model, logprobs = self._model, []
         scale *= model.plan.layout.replicas  # DeepSpeed averages over them.
         whole_scale = scale * self._scale_value
         if self._stage:  # DeepSpeed scales the loss that it is given, of which the router loss is no part.
@@ -67,7 +72,7 @@ class ZeroEngine(BaseEngine):
             scale = whole_scale
 
         def forward(batch: Batch) -> Tensor:
-            head = model.head(len(batch.target_ids), objective.label_smoothing)
+            head = loss.head(model, [batch])
             with routing.observing(batch, whole_scale):
                 states = model.target_states(batch)
             return head.checkpointed_logprobs(states, batch.target_ids)
@@ -75,7 +80,7 @@ class ZeroEngine(BaseEngine):
         for pack in packs:
             batch = Batch.of(pack, model.device)
             own = self._engine(partial(forward, batch))
-            self._engine.backward((own * objective.target_weights(batch)).sum() * scale)
+            self._engine.backward((own * weights_for(loss.target_weights(pack, model.device), own)).sum() * scale)
             logprobs.append(own.detach())
         return torch.cat(logprobs)
 

@@ -1,7 +1,7 @@
 """Run a model over an evaluation set, on one rank or many."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from glmtune.core.chat.template import Template
@@ -10,8 +10,7 @@ from glmtune.core.errors import RunError
 from glmtune.core.example import Example
 from glmtune.core.system.progress import Progress
 from glmtune.data.batching.packing import micro_batches
-from glmtune.distributed.context import DistributedContext
-from glmtune.engines.eval_loss import distributed_mean_loss
+from glmtune.distributed.context import DistributedContext, Poll
 from glmtune.generation import decoding
 from glmtune.generation.continuation import Reply
 from glmtune.methods.tuned import TunedModel
@@ -19,7 +18,8 @@ from glmtune.methods.tuned import TunedModel
 
 @dataclass(frozen=True)
 class Outputs:
-    loss: float
+    figures: dict[str, float]
+    """The "loss", and the task's other figures."""
     replies: list[Reply]
 
 
@@ -27,18 +27,19 @@ def score(
     model: TunedModel,
     world: DistributedContext,
     examples: Sequence[Example],
+    evaluate: Callable[[Poll], dict[str, float]],
     prompts: list[Example],
     template: Template,
     options: DecodingOptions,
     position_limit: int | None,
 ) -> Outputs:
-    """Compute the loss on `examples`, and the replies to `prompts`."""
+    """Call `evaluate`, which scores `examples`, and generate the replies to `prompts`."""
     with Progress("scoring", sum(1 for _ in micro_batches(examples, model.plan.micro_batch_tokens))) as progress:
-        loss = distributed_mean_loss(model, world, examples, progress.count if world.size == 1 else world.tick)
-    if not math.isfinite(loss):
+        figures = evaluate(progress.count if world.size == 1 else world.tick)
+    if not math.isfinite(loss := figures["loss"]):
         raise RunError(f"The loss is {loss}.", "Try --dtype bfloat16 or float32, or an earlier checkpoint.")
     if not prompts:
-        return Outputs(loss, [])
+        return Outputs(figures, [])
 
     world.begin("generating")
     # Replicas divide the prompts, but the ranks of a sharded model must generate the same tokens together.
@@ -49,4 +50,4 @@ def score(
         settings = options, position_limit, first, batch_size, progress.update
         own = decoding.generate(model, template, prompts[first:last], *settings)
     replies = [reply for each in world.gather("the replies", own)[:ways] for reply in each]
-    return Outputs(loss, replies)
+    return Outputs(figures, replies)

@@ -155,7 +155,8 @@ class TunedModel:
         chunks = self.placement.chunks(targets, self.plan.loss_chunk_tokens)
         network, layer = self.network, self.network.head
         if not isinstance(layer, PackedLinear) or not layer.matrix.is_streamed:
-            return ChunkedHead(self.logits, chunks, label_smoothing)
+            is_frozen = not self._method.trains_base and not any(each.requires_grad for each in layer.parameters())
+            return ChunkedHead(self.logits, chunks, label_smoothing, is_frozen)
         if (label_smoothing and network.logit_cap) or (layer.bias is not None and layer.bias.requires_grad):
             return ChunkedHead(self.logits, chunks, label_smoothing)
         rows = getattr(layer, "token_rows", None)

@@ -1,4 +1,4 @@
-"""What training minimizes. Start at `base.Objective`; `cross_entropy` is the loss of fine-tuning and pre-training.
+"""What training minimizes. Start at `base`; `cross_entropy` is the loss of fine-tuning and pre-training.
 
-The log-softmax and its gradient are computed in `ops/chunked_head.py`.
+`pairs` has DPO, ORPO and SimPO, and `kto` has KTO. The log-softmax and its gradient are in `ops/chunked_head.py`.
 """

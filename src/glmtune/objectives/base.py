@@ -1,35 +1,53 @@
 """The interface between a loss and the engines."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from glmtune.core.batch import Batch
 from glmtune.core.example import Example, Group
+from glmtune.methods.tuned import TunedModel
+from glmtune.ops.chunked_head import ChunkedHead, Weights
+
+Scorer = Callable[[Sequence[Example]], list[Tensor]]
+"""Gives each example's target log-probabilities, on the CPU and without gradients. All ranks must call it alike."""
+
+
+class StepLoss(ABC):
+    """One step's loss, as a function of its targets' log-probabilities.
+
+    The engine reorders `examples` and divides them among micro-batches and ranks; `Example.index` tells which is which.
+    It adds up `metrics` over the ranks and divides by `normalizer`, so the result does not depend on that division.
+    A micro-batch may hold a dummy example without targets.
+    """
+
+    def __init__(self, examples: Sequence[Example], normalizer: float) -> None:
+        self.examples = [replace(example, index=index) for index, example in enumerate(examples)]
+        self.normalizer = normalizer
+
+    def head(self, model: TunedModel, batches: Sequence[Batch]) -> ChunkedHead:
+        """What scores the targets of these micro-batches."""
+        return model.head(sum(len(batch.target_ids) for batch in batches))
+
+    def look_ahead(self, examples: Sequence[Example], logprobs: Sequence[Tensor]) -> None:
+        """Take the log-probabilities of tied examples that will be in different micro-batches."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def target_weights(self, examples: Sequence[Example], device: torch.device) -> Weights:
+        """The derivative of the summed loss by the log-probability of each target of these examples."""
+
+    @abstractmethod
+    def metrics(self, examples: Sequence[Example], logprobs: Tensor) -> dict[str, Tensor]:
+        """These examples' shares of "loss", and of any other figure to log. Every rank must give the same names."""
 
 
 class Objective(ABC):
-    """A loss, as a function of the log-probabilities of a step's targets.
-
-    The engine adds up `metrics` over the step's micro-batches and ranks, and divides by `normalizer`. So the result
-    does not depend on how the step is split.
-    """
-
-    label_smoothing = 0.0
-
-    def prepare(self, groups: Sequence[Group]) -> list[Example]:
-        """The examples that a step runs through the model."""
-        return [example for group in groups for example in group]
+    """What training minimizes."""
 
     @abstractmethod
-    def normalizer(self, examples: Sequence[Example]) -> float:
-        """What the summed loss of a whole step is divided by."""
-
-    @abstractmethod
-    def target_weights(self, batch: Batch) -> Tensor:
-        """[targets]: the derivative of the summed loss by each target's log-probability."""
-
-    @abstractmethod
-    def metrics(self, logprobs: Tensor) -> dict[str, Tensor]:
-        """Each target's share of "loss", and of any other figure to log."""
+    def loss(self, groups: Sequence[Group], score: Scorer) -> StepLoss:
+        """The loss of a step. `score` serves what must be known of the whole step before any backward pass."""

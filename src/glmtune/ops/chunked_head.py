@@ -9,6 +9,16 @@ from torch.utils.checkpoint import checkpoint
 
 Backward = Callable[[Tensor, Tensor, list[Tensor]], None]
 """Propagates an output's gradient to the trainable parameters, and to the other leaves that are listed."""
+Weights = Tensor | Callable[[Tensor], Tensor]
+"""One for each target, or a function that gives them from the targets' log-probabilities."""
+
+
+def scaled(weights: Weights, scale: float) -> Weights:
+    return weights * scale if isinstance(weights, Tensor) else lambda logprobs: weights(logprobs) * scale
+
+
+def weights_for(weights: Weights, logprobs: Tensor) -> Tensor:
+    return weights if isinstance(weights, Tensor) else weights(logprobs.detach())
 
 
 def plain_backward(output: Tensor, gradient: Tensor, leaves: list[Tensor]) -> None:
@@ -24,24 +34,35 @@ class ChunkedHead:
     """The most targets in a chunk, or how many are in each."""
     label_smoothing: float = 0.0
     """The share of each log-probability that is replaced by the mean over the vocabulary."""
+    is_frozen: bool = False
+    """Whether it has no trainable weights."""
 
     @torch.no_grad()
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         chunks = self._split(hidden, targets)
         return torch.cat([self._pick(log_softmax_in_place(self.logits(rows)), ids) for rows, ids in chunks])
 
-    def backward(self, hidden: Tensor, targets: Tensor, weights: Tensor, backward: Backward = plain_backward) -> Tensor:
+    def backward(
+        self, hidden: Tensor, targets: Tensor, weights: Weights, backward: Backward = plain_backward
+    ) -> Tensor:
         """Add the gradient of `sum(weights * logprobs)` to every trainable parameter, and return the logprobs.
 
         Each chunk goes back through the head as soon as it is scored, so its logits are neither kept nor recomputed.
         """
+        if not isinstance(weights, Tensor) and not self.is_frozen:
+            weights = weights(self.logprobs(hidden, targets))
+        # Through a frozen head a row's gradient is linear in its weight, so that may be applied afterwards.
+        at_first = weights if isinstance(weights, Tensor) else torch.ones_like(targets, dtype=torch.float32)
         logprobs, gradients = [], []
-        for rows, ids, own_weights in self._split(hidden.detach(), targets, weights):
+        for rows, ids, own_weights in self._split(hidden.detach(), targets, at_first):
             logprobs.append(self._backward_chunk(rows.requires_grad_(), ids, own_weights, backward))
             assert rows.grad is not None
             gradients.append(rows.grad)
         if hidden.requires_grad:
-            backward(hidden, torch.cat(gradients), [])
+            gradient = torch.cat(gradients)
+            if not isinstance(weights, Tensor):
+                gradient *= weights(torch.cat(logprobs))[:, None]
+            backward(hidden, gradient, [])
         return torch.cat(logprobs)
 
     def checkpointed_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from glmtune.compat.torch import is_fake
 from glmtune.ops import matmul
-from glmtune.ops.chunked_head import Backward, ChunkedHead, plain_backward
+from glmtune.ops.chunked_head import Backward, ChunkedHead, Weights, plain_backward, weights_for
 
 _MOST_TARGETS = 1024
 
@@ -43,7 +43,9 @@ class TiledHead(ChunkedHead):
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return self._combined(hidden, targets, self._summed(hidden, targets, with_rows=False))
 
-    def backward(self, hidden: Tensor, targets: Tensor, weights: Tensor, backward: Backward = plain_backward) -> Tensor:
+    def backward(
+        self, hidden: Tensor, targets: Tensor, weights: Weights, backward: Backward = plain_backward
+    ) -> Tensor:
         rows = hidden.detach()
         with torch.no_grad():
             sums = self._summed(rows, targets, with_rows=hidden.requires_grad)
@@ -51,7 +53,7 @@ class TiledHead(ChunkedHead):
         for leaf in leaves:
             leaf.requires_grad_()
         logprobs = self._combined(rows, targets, sums)
-        backward(logprobs, weights.to(logprobs.dtype), leaves)
+        backward(logprobs, weights_for(weights, logprobs).to(logprobs.dtype), leaves)
         if hidden.requires_grad:
             gradient = self._gradient(sums, targets, rows.grad).to(hidden.dtype)
             del sums, rows, leaves  # Or they would last through the body's backward pass.

@@ -24,12 +24,12 @@ class ExampleSize:
     origin: str = ""
     parts: tuple[tuple[int, int], ...] = ()
     shared: int = 0
+    tied: bool = False
 
     @classmethod
     def of(cls, example: Example) -> "ExampleSize":
-        return cls(
-            len(example), example.target_count, example.bidirectional, example.origin, example.parts, example.shared
-        )
+        sizes = len(example), example.target_count, example.bidirectional
+        return cls(*sizes, example.origin, example.parts, example.shared, example.tied)
 
     def __len__(self) -> int:
         return self.tokens
@@ -101,17 +101,23 @@ class StepWork:
     """How often the step goes through the layers. With streaming, several micro-batches go together."""
 
 
-def steps_of(examples: Sequence[Example], schedule: Schedule) -> Steps:
-    """The shapes of a short run's steps, or of a long run's first ones and its longest examples."""
+def steps_of(
+    examples: Sequence[Example], schedule: Schedule, drawn: Callable[[list[int]], list[Example]] | None = None
+) -> Steps:
+    """The shapes of a short run's steps, or of a long run's first ones and its longest examples.
+
+    `drawn` gives a step's examples from its indices, where those do not count single examples.
+    """
     size = schedule.options.batch_size
     if isinstance(examples, Samples):
         return _steps_of_samples(examples, schedule.indices(1)[0], schedule.total * size, size)
     walked = min(schedule.total, max(_MOST_EXAMPLES_WALKED // size, 1))
     arrange = with_shared_prefixes if schedule.options.shares_prefixes else list
-    in_steps = ([examples[index] for index in schedule.indices(step)] for step in range(1, walked + 1))
+    drawn = drawn or (lambda indices: [examples[index] for index in indices])
+    in_steps = (drawn(schedule.indices(step)) for step in range(1, walked + 1))
     steps = [list(map(ExampleSize.of, arrange(step))) for step in in_steps]
     if walked < schedule.total:
-        longest = [ExampleSize.of(example) for example in _longest(examples, size)]
+        longest = [ExampleSize.of(example) for example in _longest(examples, len(steps[0]))]
         steps += [longest, longest[::-1]]
     return steps
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from glmtune.core.example import Example, Group
+from glmtune.core.example import Group
 from glmtune.training.schedule import Schedule
 
 
@@ -15,10 +15,10 @@ class BatchSource(Protocol):
 
 @dataclass(frozen=True)
 class DatasetBatches:
-    """A tokenized data set in the schedule's order, with each example a group of its own."""
+    """A tokenized data set in the schedule's order."""
 
-    examples: Sequence[Example]
+    data: Sequence[Group]
     schedule: Schedule
 
     def groups(self, step: int) -> list[Group]:
-        return [(self.examples[index],) for index in self.schedule.indices(step)]
+        return [self.data[index] for index in self.schedule.indices(step)]

@@ -15,7 +15,7 @@ from glmtune.core.expert_load import ExpertLoad
 from glmtune.core.storage.files import json_text, read_json_object
 from glmtune.core.storage.manifest import Manifest
 from glmtune.core.system.progress import Progress
-from glmtune.engines.protocol import Engine, NotFinite
+from glmtune.engines.protocol import Engine, NotFinite, Poll
 from glmtune.training.batch_source import BatchSource
 from glmtune.training.best import BestTracker
 from glmtune.training.callback import Callback
@@ -28,6 +28,8 @@ from glmtune.training.user_callbacks import Notice, Notifier, Verdict
 log = logging.getLogger(__name__)
 
 _STATE_FILE = "state.json"
+_SHOWN = ("loss", "accuracy", "margin", "reward")
+"""The figures that the terminal and the summary show, where the task has them."""
 
 
 @dataclass
@@ -51,6 +53,8 @@ class TrainingLoop:
     schedule: Schedule
     batches: BatchSource
     held_out: Sequence[Example]
+    evaluate: Callable[[Poll], dict[str, float]]
+    """Gives the "loss" on `held_out`, and the task's other figures."""
     folder: RunFolder
     manifest: Manifest
     save_weights: Callable[[Path], None]
@@ -102,7 +106,8 @@ class TrainingLoop:
                 state.peak_bytes = max(state.peak_bytes, self.engine.peak_bytes())
                 self._log(row)
                 speed, memory = row["tokens"] / row["seconds"], state.peak_bytes / 2**30
-                progress.update(step, f"loss {row['loss']:.4f}", f"{speed:.0f} tokens/s", f"memory {memory:.2f} GiB")
+                shown = [f"{name} {row[name]:.4f}" for name in _SHOWN if name in row]
+                progress.update(step, *shown, f"{speed:.0f} tokens/s", f"memory {memory:.2f} GiB")
                 self._notify("on_step", row)
                 if schedule.saves(step):
                     self._save()
@@ -130,7 +135,7 @@ class TrainingLoop:
             result = self.engine.step(groups, rate, self.schedule.seed(step), stop.poll)
         except NotFinite as error:
             raise self._diverged(f"At step {step} the {error} is not finite", examples, error.culprits) from error
-        tokens, seconds = sum(map(len, examples)), time.perf_counter() - started
+        tokens, seconds = result.tokens, time.perf_counter() - started
         self.state.shared_tokens += result.shared_tokens
         if result.expert_counts is not None:
             self.expert_load.add(result.expert_counts)
@@ -148,13 +153,16 @@ class TrainingLoop:
     def _evaluate(self, stop: StopSignal) -> None:
         if not self.held_out or self.notifier.verdict is Verdict.FAILED:
             return
-        loss = self.engine.evaluate(self.held_out, stop.poll)
+        figures = self.evaluate(stop.poll)
+        loss = figures["loss"]
         if is_best := self._best.note(loss):  # Before its row, so that after a crash both are owed.
             self.folder.save_best(self.state.step, loss, self.manifest, self.save_weights)
-        row = {"step": self.state.step, "eval_loss": loss if math.isfinite(loss) else None, **self._best.tag}
+        logged = {f"eval_{name}": value if math.isfinite(value) else None for name, value in figures.items()}
+        row = {"step": self.state.step, **logged, **self._best.tag}
         self._log(row)
         level = logging.INFO if math.isfinite(loss) else logging.WARNING
-        log.log(level, "step %d  evaluation loss %.4f", self.state.step, loss)
+        shown = "  ".join(f"{name} {figures[name]:.4f}" for name in _SHOWN if name in figures)
+        log.log(level, "step %d  evaluation %s", self.state.step, shown)
         self._notify("on_evaluate", row)
         if is_best:
             self._notify("on_save", path=self.folder.best)
@@ -191,6 +199,7 @@ class TrainingLoop:
         self._prune_checkpoints()
         saved_folders.publish(self.folder.final, self.manifest, self.save_weights)
         self.callback.on_step_end(self.state.step, is_last=True)
+        last = self.folder.last_metric("loss") | self.folder.last_metric("eval_loss")
         summary = {
             "steps": self.state.step,
             "tokens": self.state.tokens,
@@ -198,8 +207,9 @@ class TrainingLoop:
             "train_seconds": self.state.train_seconds,
             "peak_bytes": max(self.state.peak_bytes, self.engine.peak_bytes()),
             "predicted_peak_bytes": self.predicted_peak_bytes,
-            "loss": self.folder.last_metric("loss").get("loss"),
-            "eval_loss": self.folder.last_metric("eval_loss").get("eval_loss"),
+            "loss": None,
+            "eval_loss": None,
+            **{name: value for name, value in last.items() if name.removeprefix("eval_") in _SHOWN},
             **self._best.conclude(self.folder, self.state.step, self.schedule.total),
         }
         if self.state.step < self.schedule.total and not self._best.is_out_of_patience:
@@ -211,9 +221,13 @@ class TrainingLoop:
         return summary
 
     def _diverged(self, what: str, examples: Sequence[Example], culprits: Sequence[Example] = ()) -> RunError:
-        lines = [f"{what}. The step's records: {first_few((example.origin for example in examples), 64)}."]
+        lines = [f"{what}. The step's records: {first_few(_origins(examples), 64)}."]
         if 0 < len(culprits) < len(examples):
-            lines.append(f"It comes from {first_few((example.origin for example in culprits), 16)}.")
+            lines.append(f"It comes from {first_few(_origins(culprits), 16)}.")
         kept = f"The last good checkpoint is kept in {self.folder.checkpoints}. " if self._saved_step else ""
         remedy = "Lower --learning-rate, check those records, or change float16 for --dtype bfloat16 or float32."
         return RunError("\n".join(lines), kept + remedy)
+
+
+def _origins(examples: Sequence[Example]) -> list[str]:
+    return list(dict.fromkeys(example.origin for example in examples))

@@ -40,6 +40,8 @@ class Manifest(BaseModel):
     """Means int8 or int4 where `base_quantization` is missing."""
     base_tokenizer: str | None = None
     base_attention_heads: int | None = None
+    start_adapter: str | None = None
+    """The adapter that training began with, which `eval` takes as the reference of DPO and KTO."""
     files: dict[str, int] = {}
     """Size in bytes, by path within the folder."""
     checksums: dict[str, str] = {}

@@ -22,6 +22,18 @@ def step_indices(step: int, examples: int, batch_size: int, seed: int | None) ->
     return _shuffled(examples, seed, epoch)[position * batch_size : (position + 1) * batch_size].tolist()
 
 
+def first_epoch_neighbours(examples: int, batch_size: int, seed: int) -> NDArray[np.int64]:
+    """For each example, the one before it in its step of the first epoch. A step's first example gets its last.
+
+    An example that is alone in its step gets the one of the step before.
+    """
+    order, places = _shuffled(examples, seed, 0), np.arange(examples)
+    last = np.minimum(places + batch_size, examples) - 1
+    neighbours = np.empty_like(order)
+    neighbours[order] = order[np.where((places % batch_size == 0) & (last > places), last, places - 1)]
+    return neighbours
+
+
 def seeded(seed: int, *counts: int) -> np.random.RandomState:
     """Return a RandomState, whose stream (unlike Generator's) is stable across NumPy releases."""
     return np.random.RandomState([seed, *(word for count in counts for word in divmod(count, 2**32))])

@@ -13,6 +13,9 @@ class Packable(Protocol):
     @property
     def shared(self) -> int: ...
 
+    @property
+    def tied(self) -> bool: ...
+
     def __len__(self) -> int: ...
 
 
@@ -24,7 +27,10 @@ def computed_tokens(pack: Sequence[Packable]) -> int:
 
 
 def micro_batches(examples: Iterable[Item], budget: int) -> Iterator[list[Item]]:
-    """Pack in order, without padding, up to `budget` tokens. A longer example goes alone."""
+    """Pack in order, without padding, up to `budget` tokens. A longer example goes alone.
+
+    Tied examples stay in one micro-batch, unless they alone are over the budget.
+    """
     pack: list[Item] = []
     tokens = 0
     for example in examples:
@@ -39,8 +45,20 @@ def micro_batches(examples: Iterable[Item], budget: int) -> Iterator[list[Item]]
         yield pack
 
 
+def tied_runs(examples: Sequence[Item]) -> list[Sequence[Item]]:
+    """Cut before each example that is not tied to the one before it."""
+    firsts = [index for index, example in enumerate(examples) if not (index and example.tied)]
+    return [examples[first:end] for first, end in pairwise([*firsts, len(examples)])]
+
+
+def divided_ties(examples: Sequence[Item], budget: int) -> list[Item]:
+    """The tied examples that `micro_batches` cannot keep together."""
+    runs = (run for run in tied_runs(examples) if len(run) > 1 and computed_tokens(run) > budget)
+    return [example for run in runs for example in run]
+
+
 def split_evenly(examples: Sequence[Item], ways: int) -> list[list[Item]]:
-    """Divide into `ways` parts of similar cost, keeping the order. Some may be empty."""
+    """Divide into `ways` parts of similar cost, keeping the order. Some may be empty. Tied examples stay together."""
     if ways == 1:
         return [list(examples)]
     choices = [_balanced(examples, ways, max(map(len, examples), default=0))]
@@ -49,6 +67,7 @@ def split_evenly(examples: Sequence[Item], ways: int) -> list[list[Item]]:
             _balanced(examples, ways, min(example.shared for example in examples[1:])),
             _contiguous_runs(examples, ways),
         ]
+    choices = [choice for choice in choices if not any(part and part[0].tied for part in choice)]
     return min(choices, key=lambda choice: max(map(computed_tokens, choice)))
 
 
@@ -66,14 +85,16 @@ def _cheapest_cut(pack: Sequence[Packable], tokens: int, budget: int) -> int:
         tokens -= len(pack[place]) - pack[place].shared
         if best is not None and (2 * tokens < budget or not pack[best].shared):
             break
-        if tokens <= budget and (best is None or pack[place].shared < pack[best].shared):
+        if tokens <= budget and not pack[place].tied and (best is None or pack[place].shared < pack[best].shared):
             best = place
     return best or 1
 
 
 def _balanced(examples: Sequence[Item], ways: int, most_repeated: int) -> list[list[Item]]:
     """Assign longest first to the lightest part. Neighbours sharing over `most_repeated` tokens stay together."""
-    firsts = [index for index, example in enumerate(examples) if not index or example.shared <= most_repeated]
+    firsts = [
+        index for index, each in enumerate(examples) if not index or (each.shared <= most_repeated and not each.tied)
+    ]
     groups = {range(*ends): computed_tokens(examples[slice(*ends)]) for ends in pairwise([*firsts, len(examples)])}
     loads, chosen = [0] * ways, [0] * len(examples)
     for group in sorted(groups, key=lambda group: -groups[group]):

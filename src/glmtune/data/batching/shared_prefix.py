@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from glmtune.core.example import Example
+from glmtune.data.batching.packing import tied_runs
 
 _MIN_SEGMENT = 16
 
 
 def with_shared_prefixes(examples: Sequence[Example]) -> list[Example]:
-    """Sort examples by prefix and set `shared`. If none share one, keep the order."""
+    """Sort examples by prefix and set `shared`. If none share one, keep the order. Tied examples move together."""
     arranged: list[Example] = []
     forks = [0]
-    for example in sorted(examples, key=lambda each: (each.bidirectional, each.input_ids.tobytes())):
+    runs = sorted(tied_runs(examples), key=lambda run: (run[0].bidirectional, run[0].input_ids.tobytes()))
+    for example in chain(*runs):
         alike = _common_prefix(arranged[-1], example) if arranged else 0
         while forks[-1] > alike:
             forks.pop()

@@ -40,6 +40,7 @@ class RunFolder:
         self.data_report = path / "data-report.txt"
         self.report = path / "report.html"
         self.samples = path / "samples.json"
+        self.reference = path / "reference-logprobs.npz"
         self.tensorboard = path / "tensorboard"
         self._record = path / "run.yaml"
         self._metrics = path / "metrics.jsonl"

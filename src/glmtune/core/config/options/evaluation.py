@@ -61,6 +61,9 @@ class EvalOptions(
     metric: Functions = option(OUTPUT, [], "FILE.py:NAME, a function that scores the replies; repeatable")
     batch_size: Count = option(PLAN, 16, "replies generated at once")
     compare_base: bool = option(OUTPUT, False, "also score the model without its --adapter")
+    reference: PathText | None = option(
+        RECIPE, None, "reference model or adapter (default: what training started from)", tasks=("dpo", "kto")
+    )
 
     @property
     def generates(self) -> bool:

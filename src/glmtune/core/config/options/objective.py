@@ -1,10 +1,14 @@
 """Options for the losses of preferences, rewards and distillation."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from glmtune.core.config.options.base import PLAN, RECIPE, Options, option
 from glmtune.core.config.options.fields import Fraction, NonNegative, PathText, Positive
 from glmtune.core.tasks import PREFERENCE_TASKS
+
+_DEFAULT_BETAS = {"simpo": 2.0, "grpo": 0.0}
 
 
 class ObjectiveOptions(Options):
@@ -19,6 +23,16 @@ class ObjectiveOptions(Options):
     simpo_gamma: NonNegative = option(RECIPE, 0.5, "SimPO's target margin γ", tasks=("simpo",))
     desirable_weight: Positive = option(RECIPE, 1.0, "KTO's weight of a desirable reply", tasks=("kto",))
     undesirable_weight: Positive = option(RECIPE, 1.0, "KTO's weight of an undesirable reply", tasks=("kto",))
+
+    @property
+    def settled_beta(self) -> float:
+        return _DEFAULT_BETAS.get(vars(self)["task"], 0.1) if self.beta is None else self.beta
+
+    @model_validator(mode="after")
+    def _beta_lets_it_learn(self) -> Self:
+        if self.beta == 0 and vars(self)["task"] in ("dpo", "simpo", "kto"):
+            raise ValueError("--beta 0 makes the loss constant, so nothing would be learnt: raise it, or leave it out")
+        return self
 
 
 class DistillationOptions(Options):

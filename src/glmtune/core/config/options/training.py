@@ -16,6 +16,7 @@ from glmtune.core.config.options.fields import (
     Tokens,
     split_commas,
 )
+from glmtune.core.tasks import CORPUS_TASKS
 
 
 class MethodOptions(Options):
@@ -62,11 +63,9 @@ class MethodOptions(Options):
 class RecipeOptions(Options):
     """optimisation"""
 
-    batch_size: Count = option(RECIPE, 8, "global batch size: examples per optimizer step")
-    learning_rate: NonNegative | None = option(RECIPE, None, "peak learning rate (default: by method)")
-    epochs: Positive | None = option(
-        RECIPE, None, "passes over the data (default: 3, or 1 in pre-training)", indirect=True
-    )
+    batch_size: Count = option(RECIPE, 8, "global batch size: examples, pairs or prompts per optimizer step")
+    learning_rate: NonNegative | None = option(RECIPE, None, "peak learning rate (default: by method and task)")
+    epochs: Positive | None = option(RECIPE, None, "passes over the data (default: 3 for sft, else 1)", indirect=True)
     max_steps: Count | None = option(RECIPE, None, "optimizer steps, instead of --epochs", indirect=True)
     schedule: Literal["linear", "cosine", "constant"] = option(
         RECIPE, "linear", "learning rate decay after the warm-up", alias="lr_scheduler_type"
@@ -86,7 +85,9 @@ class RecipeOptions(Options):
     adam_epsilon: Positive = option(RECIPE, 1e-8, "AdamW's epsilon")
     model_dropout: bool = option(RECIPE, False, "use the model config's dropout; the plan then affects the result")
     max_grad_norm: NonNegative = option(RECIPE, 1.0, "gradient clipping norm; 0 for off")
-    label_smoothing: Fraction = option(RECIPE, 0.0, "label smoothing, in the training loss only")
+    label_smoothing: Fraction = option(
+        RECIPE, 0.0, "label smoothing, in the training loss only", tasks=("sft", *CORPUS_TASKS)
+    )
     router_loss: NonNegative = option(
         RECIPE, 0.0, "coefficient of the loss that balances a mixture's experts, taken for each example"
     )

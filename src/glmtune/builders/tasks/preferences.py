@@ -1,0 +1,163 @@
+"""The tasks that learn from preferences: DPO, ORPO, SimPO and KTO."""
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from glmtune.builders.hardware import release_earlier_models
+from glmtune.builders.setup import Setup
+from glmtune.builders.tasks.base import RunStart, Task
+from glmtune.core.config.options import EvalOptions, TrainOptions
+from glmtune.core.config.recipe import checksum_comment
+from glmtune.core.errors import InputError
+from glmtune.core.example import Example, Group
+from glmtune.data.batching.order import first_epoch_neighbours
+from glmtune.data.dataset import Dataset, LazySequence
+from glmtune.distributed.context import DistributedContext, Poll
+from glmtune.engines.scoring import ModelScorer
+from glmtune.methods.adapter import read_adapter
+from glmtune.methods.tuned import TunedModel
+from glmtune.models.registry import open_family
+from glmtune.objectives.base import Objective
+from glmtune.objectives.kto import Kto, mismatched
+from glmtune.objectives.pairs import Dpo, Orpo, Simpo, tied_pairs
+from glmtune.planning.workload import steps_of, steps_of_scoring
+from glmtune.training.batch_source import BatchSource, DatasetBatches
+from glmtune.training.reference import ReferenceLogprobs
+from glmtune.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+
+class PairTask(Task):
+    """ORPO and SimPO, which need no reference."""
+
+    def training_work(self, schedule: Schedule, data: Dataset, held_out: Dataset | None) -> dict[str, Any]:
+        steps = steps_of(data.examples, schedule, lambda indices: tied_pairs([data.groups[each] for each in indices]))
+        return {"steps": steps, **self.scoring_work(held_out)}
+
+    def objective(self, model: TunedModel) -> Objective:
+        beta = self.options.settled_beta
+        return Orpo(beta) if self.options.task == "orpo" else Simpo(beta, self.options.simpo_gamma)
+
+    def batches(self, model: TunedModel, run: RunStart) -> BatchSource:
+        return DatasetBatches(self.groups(run.data, run.schedule), run.schedule)
+
+    def groups(self, data: Dataset, schedule: Schedule | None = None) -> Sequence[Group]:
+        """The groups of training data, which has a schedule, or of held-out data."""
+        return data.groups
+
+    def evaluate(self, model: TunedModel, data: Dataset, poll: Poll) -> dict[str, float]:
+        self.world.begin("evaluating")
+        return self.scorer(model, poll).metrics(self.objective(model), list(self.groups(data)))
+
+    def scorer(self, model: TunedModel, poll: Poll) -> ModelScorer:
+        return ModelScorer(model, self.world, poll, getattr(self.options, "share_starts", True))
+
+
+class DpoTask(PairTask):
+    """DPO. The reference's log-probabilities are computed before the first step, so no second model is kept."""
+
+    def __init__(self, options: TrainOptions | EvalOptions, setup: Setup, world: DistributedContext) -> None:
+        super().__init__(options, setup, world)
+        self.reference = ReferenceLogprobs(world)
+
+    def training_work(self, schedule: Schedule, data: Dataset, held_out: Dataset | None) -> dict[str, Any]:
+        work = super().training_work(schedule, data, held_out)
+        return work | {"scoring": work["scoring"] + steps_of_scoring(data.examples)}
+
+    def objective(self, model: TunedModel) -> Objective:
+        return Dpo(self.options.settled_beta, self.reference)
+
+    def load(self, run: RunStart) -> TunedModel:
+        record, reference = run.record, self.reference
+        start = [checksum_comment(record), record["fingerprints"]["model"], record["fingerprints"]["adapter"]]
+        reference.keep_in(run.folder.reference, [*start, record["dtype"]], fresh=run.schedule.options.overwrite)
+        counted = reference.seconds if run.checkpoint else 0.0
+        missing = reference.missing(self._still_to_come(run))
+        if missing and run.checkpoint:
+            log.info("Loading the starting weights: the reference has not scored all that this run now needs.")
+        model = run.load(None if missing else run.checkpoint)
+        if missing:
+            with run.fitted.fastest_allocator():
+                reference.compute(missing, lambda poll: self.scorer(model, poll))
+        run.state.train_seconds += reference.seconds - counted
+        if missing and run.checkpoint:
+            model = None  # type: ignore[assignment]
+            release_earlier_models()
+            return run.load(run.checkpoint)
+        return model
+
+    def before_eval(self, data: Dataset, load: Callable[[Setup], TunedModel]) -> dict[str, Any]:
+        assert isinstance(self.options, EvalOptions)
+        setup = _reference_setup(self.setup, self.options.reference)
+        name = str(setup.adapter.folder) if setup.adapter else setup.family.folder.name
+        if (setup.family, setup.adapter) == (self.setup.family, self.setup.adapter):
+            log.warning(
+                "The model is its own reference, so every margin is 0. Give its --adapter or a --reference, or read "
+                "the likelihood accuracy."
+            )
+        log.info("The reference is %s.", name)
+        model = load(setup)
+        self.reference.compute(self.groups(data), lambda poll: self.scorer(model, poll))
+        return {"reference": name}
+
+    def _still_to_come(self, run: RunStart) -> Sequence[Group]:
+        steps = range(run.state.step + 1, run.schedule.total + 1)
+        indices = list(dict.fromkeys(chain.from_iterable(map(run.schedule.indices, steps))))
+        training, held_out = self.groups(run.data, run.schedule), self.groups(run.held_out) if run.held_out else ()
+        count = len(indices)
+        return LazySequence(
+            count + len(held_out), lambda place: training[indices[place]] if place < count else held_out[place - count]
+        )
+
+
+class KtoTask(DpoTask):
+    def training_work(self, schedule: Schedule, data: Dataset, held_out: Dataset | None) -> dict[str, Any]:
+        work = Task.training_work(self, schedule, data, held_out)
+        return work | {"scoring": work["scoring"] + steps_of_scoring(_flat(self.groups(data, schedule)))}
+
+    def scored_examples(self, data: Dataset) -> Sequence[Example]:
+        return _flat(self.groups(data))
+
+    def objective(self, model: TunedModel) -> Objective:
+        options = self.options
+        return Kto(options.settled_beta, options.desirable_weight, options.undesirable_weight, self.reference)
+
+    def groups(self, data: Dataset, schedule: Schedule | None = None) -> Sequence[Group]:
+        """Each example keeps one partner for its mismatched reply, so that later epochs need no new reference."""
+        examples, count = data.examples, len(data.examples)
+        partners = None
+        if schedule and not schedule.options.data_weights:
+            partners = first_epoch_neighbours(count, schedule.options.batch_size, schedule.options.seed)
+        limit = min(self.setup.max_length, self.setup.position_limit or self.setup.max_length)
+
+        def group(index: int) -> Group:
+            partner = (index or count) - 1 if partners is None else int(partners[index])
+            return (example := examples[index]), mismatched(example, examples[partner], limit)
+
+        return LazySequence(count, group, endless=partners is None)
+
+
+def _flat(groups: Sequence[Group]) -> Sequence[Example]:
+    return LazySequence(2 * len(groups), lambda index: groups[index // 2][index % 2])
+
+
+def _reference_setup(setup: Setup, given: str | None) -> Setup:
+    """The model that `eval` compares with: `given`, or else the one that the scored model's training started from."""
+    reference, trained = copy.copy(setup), setup.adapter.manifest if setup.adapter else setup.family.folder.manifest
+    reference.adapter = None
+    name = given or (trained and (trained.start_adapter if setup.adapter else trained.base_model))
+    try:
+        if (name and (Path(name) / "config.json").is_file()) or (name and not Path(name).exists()):
+            reference.family = open_family(name)
+        elif name:
+            reference.adapter = read_adapter(name).for_family(setup.family)
+    except InputError as error:
+        raise InputError(
+            f"The reference, {name}, cannot be opened. {error}", "Give its place with --reference."
+        ) from error
+    return reference

@@ -1,0 +1,58 @@
+"""Score examples without gradients: on this rank alone, or divided among the replicas."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from glmtune.core.example import Example, Group
+from glmtune.data.batching.packing import split_evenly
+from glmtune.data.batching.shared_prefix import with_shared_prefixes
+from glmtune.devices.out_of_memory import retry_step_on_oom
+from glmtune.distributed.context import DistributedContext, Poll
+from glmtune.engines.gradients import own_poll, scheduled_micro_batches, target_logprobs
+from glmtune.methods.tuned import TunedModel
+from glmtune.objectives.base import Objective
+
+
+@dataclass(frozen=True)
+class ModelScorer:
+    """The `Scorer` of a model's present weights. Dropout is off, so shared prefixes can be computed once."""
+
+    model: TunedModel
+    world: DistributedContext
+    poll: Poll
+    shares_prefixes: bool = True
+
+    def __call__(self, examples: Sequence[Example]) -> list[Tensor]:
+        layout = self.model.plan.layout
+        own = split_evenly(self._arranged(examples), layout.replicas)[self.world.rank // layout.tensor_parallel]
+        found = retry_step_on_oom(lambda: self._by_index(own, examples[0]), "scoring", self.model, own, training=False)
+        if self.world.size > 1:
+            arrays = self.world.gather("the scores", {index: each.numpy() for index, each in found.items()})
+            found = {index: torch.from_numpy(each) for part in arrays for index, each in part.items()}
+        return [found[index] for index in range(len(examples))]
+
+    def alone(self, examples: Sequence[Example], like: Example) -> list[Tensor]:
+        """Score examples that only this replica has. Ranks in lockstep must all call it, even with none."""
+        found = self._by_index(self._arranged(examples), like)
+        return [found[index] for index in range(len(examples))]
+
+    def metrics(self, objective: Objective, groups: Sequence[Group]) -> dict[str, float]:
+        """An objective's figures for all the groups, as if they were one step."""
+        loss = objective.loss(groups, self)
+        shares = loss.metrics(loss.examples, torch.cat(self(loss.examples)))
+        return {name: float(each.sum(dtype=torch.float64)) / loss.normalizer for name, each in shares.items()}
+
+    def _arranged(self, examples: Sequence[Example]) -> list[Example]:
+        numbered = [replace(example, index=index, shared=0, tied=False) for index, example in enumerate(examples)]
+        return with_shared_prefixes(numbered) if self.shares_prefixes else numbered
+
+    def _by_index(self, own: Sequence[Example], like: Example) -> dict[int, Tensor]:
+        packs = scheduled_micro_batches(own, self.model, self.world, self.poll, like)
+        passes = target_logprobs(self.model, packs, own_poll(self.world, self.poll))
+        logprobs = torch.cat(list(chain([torch.zeros(0, device=self.model.device)], passes))).cpu()
+        by_example = logprobs.split([example.target_count for example in own]) if own else ()
+        return {example.index: each for example, each in zip(own, by_example, strict=True)}
