@@ -62,12 +62,14 @@ _make_log_records_inert()
 @_contextmanager
 def _call(kind: type[_OptionsT], config: _Config, given: dict[str, _Any]) -> _Iterator[_OptionsT]:
     """Check a call's options, before the slow import of torch, and hold any records among them until it ends."""
+    from glmtune.builders.preflight import preflight
     from glmtune.data.in_memory.arguments import name_records
     from glmtune.data.in_memory.files import holding
 
     named, sources = name_records(given)
     options = _resolve(kind, config, named, _Mistakes())
     with holding(sources):
+        preflight(options)
         yield options
 
 
@@ -115,6 +117,7 @@ def load(config: _Config = None, **options: _Any) -> "LoadedModel":
     It takes the options of `chat` but for `prompt`, and `batch_size`.
     """
     checked = _resolve(_LoadOptions, config, options, _Mistakes())
+    _import_module("glmtune.builders.preflight").preflight(checked)
     return _import_module("glmtune.commands.load").LoadedModel(checked)
 
 

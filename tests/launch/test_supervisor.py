@@ -92,7 +92,8 @@ def test_running_out_of_memory_restarts_with_a_smaller_plan(start, uninterrupted
 
 
 def test_a_refusal_is_shown_once_and_leaves_nothing(start, job, tmp_path):
-    status, out, err = start(GLMTUNE, tmp_path / "run", "--nproc", 2, job=job | {"data": "typo.json"}).finish()
+    (typo := tmp_path / "typo.json").write_text('[{"prompt": "a",]')  # Only the ranks read it.
+    status, out, err = start(GLMTUNE, tmp_path / "run", "--nproc", 2, job=job | {"data": typo}).finish()
     assert (status, err.count("typo.json"), "typo.json" in json.loads(out)["error"]) == (2, 1, True), err
     assert not (tmp_path / "run").exists()
 

@@ -17,6 +17,7 @@ from glmtune.core.config.options import ALTERNATIVES, EngineOptions, TrainOption
 from glmtune.core.config.resolve import resolve
 from glmtune.core.errors import InputError
 from glmtune.core.system.launcher_environment import OWN_LAUNCHER, rank_info, under_a_launcher
+from glmtune.planning.layouts import check_tensor_parallel_divides
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +34,7 @@ def resolve_engine(options: OptionsT) -> OptionsT:
         )
     options = _with_accelerate(options, accelerate_environment(), "accelerate's configuration")
     options = options.model_copy(update={"nproc": _processes(options)})
-    assert options.nproc
-    if options.nproc % options.tensor_parallel:
-        raise InputError(
-            f"--tensor-parallel {options.tensor_parallel} does not divide the {options.nproc} processes.",
-            "Give a multiple of it as --nproc.",
-        )
+    check_tensor_parallel_divides(options)
     return _with_deepspeed_file(options, options.deepspeed) if options.deepspeed else options
 
 

@@ -22,6 +22,7 @@ from glmtune.data.preprocessing.truncation import shorten
 from glmtune.methods.adapter import Adapter, read_adapter
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.family import Family, TemplateChoice
+from glmtune.models.loading.folder_kinds import no_model
 from glmtune.models.loading.placement import Placement
 from glmtune.models.registry import open_family
 from glmtune.planning.job import Job
@@ -233,7 +234,7 @@ def _open_family(
 ) -> Family:
     name = options.model or (adapter.base_model if adapter else None)
     if not name:
-        raise InputError("--model is missing.", "Give a hub name or a folder, as a flag or in a YAML file.")
+        raise no_model()
     tokenizer, heads = options.tokenizer, options.num_attention_heads
     if adapter and adapter.manifest and Path(name).resolve() == Path(adapter.manifest.base_model).resolve():
         tokenizer, heads = tokenizer or adapter.manifest.base_tokenizer, heads or adapter.manifest.base_attention_heads

@@ -13,6 +13,7 @@ from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
 
+from glmtune.builders.preflight import predictions_file, preflight
 from glmtune.cli import output
 from glmtune.cli.compat.flags import Translation
 from glmtune.cli.compat.translate import command_line, translate
@@ -20,7 +21,7 @@ from glmtune.cli.parser import parse
 from glmtune.cli.terminal_chat import converse
 from glmtune.core.config.command_options import command_options
 from glmtune.core.config.mistakes import Mistakes
-from glmtune.core.config.options import COMMANDS, ChatOptions, EvalOptions, Options
+from glmtune.core.config.options import COMMANDS, ChatOptions, EvalOptions, Options, PredictOptions
 from glmtune.core.config.resolve import DISPLAY_KEYS, read_config, resolve
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
 from glmtune.core.system.garbage_collection import collect_less_often
@@ -66,6 +67,9 @@ def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
     jobs = _translated_jobs(translation) if translation else [_native_job(arguments, display)]
     results = []
     for command, options in jobs:
+        if isinstance(options, PredictOptions):
+            predictions_file(options)
+        preflight(options)
         if isinstance(options, ChatOptions) and not display["json"]:
             converse(options)
             return
@@ -96,6 +100,7 @@ def _translated_jobs(translation: Translation) -> list[tuple[str, Options]]:
     log.info("%s", "\n  ".join(["This amounts to:", *(command_line(*each) for each in translation.commands)]))
     jobs = [(command, resolve(COMMANDS[command], None, given)) for command, given in translation.commands]
     if later := [name for _, options in jobs[1:] if isinstance(options, EvalOptions) for name in options.data]:
+        preflight(jobs[0][1])
         import_module("glmtune.builders.data.datasets").check_scoring_data(later, jobs[0][1])
     return jobs
 

@@ -15,6 +15,7 @@ from glmtune.builders.data.prompts import Prompts
 from glmtune.builders.data.settings import read_settings
 from glmtune.builders.hardware import managing_memory
 from glmtune.builders.planner import fit
+from glmtune.builders.preflight import predictions_file
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import RECIPE, PredictOptions
 from glmtune.core.errors import InputError, RunError, Stopped
@@ -39,10 +40,8 @@ _LESS_MEMORY = "Give a lower --memory-limit or --batch-size. The same --output r
 
 
 def run(options: PredictOptions) -> dict[str, Any]:
-    if options.output is None:
-        raise InputError("--output is missing.", "Name the file to write, such as predictions.csv.")
     warn_of_unused_options(options)
-    output = OutputFile(Path(options.output), options.overwrite)
+    output = OutputFile(predictions_file(options), options.overwrite)
     files = data_files(options, output)
     try:
         with output.locked(), output.spool() as spool, managing_memory(options, _LESS_MEMORY):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from glmtune.builders.data.settings import read_settings
+from glmtune.builders.preflight import corpus_files
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import PrepareOptions
 from glmtune.core.errors import InputError
@@ -22,17 +23,10 @@ from glmtune.data.store.building import log_notes, reporting_bad_records
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = (".bin", ".idx")
-
 
 def run(options: PrepareOptions) -> dict[str, Any]:
-    output = Path(options.output)
-    if output.is_dir():
-        raise InputError(f"--output {output} is a folder.", f"Name the files too, as in {output / 'corpus'}.")
-    prefix = output.with_suffix("") if output.suffix in _SUFFIXES else output
-    targets = [Path(f"{prefix}{suffix}") for suffix in _SUFFIXES]
-    if not options.overwrite and (taken := next(filter(Path.exists, targets), None)):
-        raise InputError(f"{taken} exists.", "Choose another --output, or pass --overwrite.")
+    targets = corpus_files(options)
+    prefix = targets[0].with_suffix("")
     sources, setup = [find_source(name, TRAINING_SPLITS) for name in options.data], Setup(options)
     reader = CorpusReader(setup.template, setup.family.architecture.vocab_size, read_settings(options))
     try:

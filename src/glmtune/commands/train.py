@@ -16,6 +16,7 @@ from glmtune.builders.hardware import managing_memory, release_earlier_models
 from glmtune.builders.launch import launch_job
 from glmtune.builders.pinned_settings import hub_versions, keep_release_1_settings, pinned_commits
 from glmtune.builders.planner import fit
+from glmtune.builders.preflight import check_run_folder
 from glmtune.builders.recipe import resolve_recipe
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.tasks.base import RunStart
@@ -74,9 +75,7 @@ def run_with_callbacks(options: TrainOptions, given: Any) -> dict[str, Any]:
 
 
 def run(options: TrainOptions, listener: Listener | None = None) -> dict[str, Any]:
-    if options.output is None:
-        raise InputError("--output is missing.", "Name a folder for the run, as a flag or in a YAML file.")
-    _check_inputs_are_elsewhere(options, RunFolder(Path(options.output)))
+    check_run_folder(options)
     return launch_job("train", options, partial(_run_rank, listener=listener), listener)
 
 
@@ -259,14 +258,3 @@ def _as_options(plan: Plan, schedule: Schedule) -> dict[str, Any]:
         "plan": plan.as_json(),
         "save_steps": schedule.options.save_steps or schedule.default_interval,
     }
-
-
-def _check_inputs_are_elsewhere(options: TrainOptions, folder: RunFolder) -> None:
-    for option, name in (("--model", options.model), ("--adapter", options.adapter)):
-        if name and any(
-            Path(name).resolve().is_relative_to(ours.resolve())
-            for ours in (folder.final, folder.best, folder.checkpoints)
-        ):
-            raise InputError(
-                f"{option} {name} is inside the run folder, which would replace it.", "Choose another --output."
-            )

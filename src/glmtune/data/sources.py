@@ -50,6 +50,15 @@ def find_source(name: str, splits: Sequence[str]) -> Source:
         raise InputError(f"{name[:300]}: cannot be read ({error.strerror or error}).", "Check the path.") from error
 
 
+def find_source_quietly(name: str, splits: Sequence[str]) -> Source:
+    """`find_source`, without its notes on which files are read."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        return find_source(name, splits)
+    finally:
+        log.disabled = was_disabled
+
+
 def _find_source(name: str, splits: Sequence[str]) -> Source:
     if is_in_memory(name):
         return _in_memory(name)

@@ -11,9 +11,10 @@ import torch
 
 from glmtune.core.errors import InputError, first_few
 from glmtune.core.storage.checksums import Damaged, check_settings, check_weights
-from glmtune.core.storage.files import did_you_mean_path, read_json_object
+from glmtune.core.storage.files import read_json_object
 from glmtune.core.storage.manifest import Manifest, read_manifest
 from glmtune.models.family import Family, release_named
+from glmtune.models.loading.folder_kinds import check_adapter_folder, holds_no_adapter
 from glmtune.weights.files import find_weight_files, read_tensors
 from glmtune.weights.mapped import row_tiles
 
@@ -164,8 +165,7 @@ class Adapter:
 
 def read_adapter(name: str | Path) -> Adapter:
     folder = Path(name)
-    if not folder.is_dir():
-        raise InputError(f"--adapter {name}: no such folder.", did_you_mean_path(folder))
+    check_adapter_folder(name)
     manifest = read_manifest(folder)
     try:
         check_settings(folder, manifest)
@@ -185,8 +185,7 @@ def read_adapter(name: str | Path) -> Adapter:
             raise InputError(f"{name} is a whole model, not an adapter.", f"Use --model {name}, without --adapter.")
         # The earliest scripts saved the frozen model beside the prefix.
         return _prefix(folder, _read(folder, "model.safetensors", "pytorch_model.bin", under=_OFFICIAL_PREFIX), config)
-    remedy = f"A run's result is in {folder / 'final'}." if (folder / "run.yaml").is_file() else "Check the path."
-    raise InputError(f"{name} holds no adapter: it has no adapter_config.json and no prefix.", remedy)
+    raise holds_no_adapter(name)
 
 
 def _may_be_an_edit(path: Path, manifest: Manifest) -> bool:

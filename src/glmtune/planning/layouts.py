@@ -24,6 +24,14 @@ def check_engine_options(options: EngineOptions, quantization: str | None) -> No
     layouts_for(options, quantization, on_gpu=False)
 
 
+def check_tensor_parallel_divides(options: EngineOptions) -> None:
+    if options.nproc and options.nproc % options.tensor_parallel:
+        raise InputError(
+            f"--tensor-parallel {options.tensor_parallel} does not divide the {options.nproc} processes.",
+            "Give a multiple of it as --nproc.",
+        )
+
+
 def _check_something_is_frozen(options: Options) -> None:
     if not (isinstance(options, TrainOptions) and options.stream_weights):
         return

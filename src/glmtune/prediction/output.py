@@ -18,7 +18,7 @@ from glmtune.core.storage.cells import Column
 from glmtune.core.storage.files import read_json_object
 from glmtune.core.storage.locks import explaining_lock_failures
 from glmtune.core.storage.spool import Spool
-from glmtune.core.storage.table_files import TABLE_SUFFIXES, TableFile, table_suffix
+from glmtune.core.storage.table_files import TableFile, check_table_name
 from glmtune.core.storage.table_formats import Columns, Row
 from glmtune.data.schemas.prompts import PromptRecord
 from glmtune.data.store.cache import cache_folder
@@ -43,10 +43,7 @@ class OutputFile:
     """A file to fill with predictions. Until it is finished, its journal holds the answers, and it is only a view."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        if table_suffix(path) not in (*TABLE_SUFFIXES, ".ndjson"):
-            raise InputError(
-                f"--output {path} does not name a format.", f"End its name with one of {', '.join(TABLE_SUFFIXES)}."
-            )
+        check_table_name(path, "--output")
         self.path, self._overwrite = path, overwrite
         self.table, self.journal = TableFile(path, "--output"), Journal(path)
 

@@ -14,7 +14,7 @@ from glmtune.core.errors import first_few
 from glmtune.core.tasks import CORPUS_TASKS
 from glmtune.data.dataset import Dataset
 from glmtune.data.formats.paired_files import TRAINING_SPLITS, VALIDATION_SPLITS
-from glmtune.data.sources import Source, find_source, has_validation
+from glmtune.data.sources import Source, find_source, find_source_quietly, has_validation
 
 log = logging.getLogger(__name__)
 
@@ -109,11 +109,5 @@ def _has_other_split(name: str) -> bool:
 
 
 def _file_names(name: str, splits: tuple[str, ...]) -> list[str]:
-    """List the files of `splits`, without logging."""
-    logger = logging.getLogger(find_source.__module__)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        source = find_source(name, splits)
-    finally:
-        logger.disabled = was_disabled
+    source = find_source_quietly(name, splits)
     return [*(file.name for file in source.files), *source.prefixes]

@@ -35,6 +35,13 @@ def table_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def check_table_name(path: Path, option: str) -> None:
+    if table_suffix(path) not in (*TABLE_SUFFIXES, ".ndjson"):
+        raise InputError(
+            f"{option} {path} does not name a format.", f"End its name with one of {', '.join(TABLE_SUFFIXES)}."
+        )
+
+
 class TableFile:
     """A table to write. Create it before the slow work: it refuses an unwritable path."""
 

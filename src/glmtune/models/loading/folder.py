@@ -13,13 +13,13 @@ from glmtune.core.errors import InputError
 from glmtune.core.storage.checksums import LICENCE_FILES, check_settings, check_weights
 from glmtune.core.storage.files import read_json_object
 from glmtune.core.storage.manifest import read_manifest
+from glmtune.models.loading.folder_kinds import WEIGHT_FILES, check_model_folder
 from glmtune.models.loading.hub import SMALL_FILES, cached_snapshot, download
-from glmtune.models.loading.shards import find_shard_folder, find_shards
+from glmtune.models.loading.shards import find_shards
 from glmtune.weights.files import can_be_mapped, find_weight_files, read_tensors
 
 log = logging.getLogger(__name__)
 
-_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
 _PREDICTION_FILE = "mtp.safetensors"
 """Some releases keep their multi-token-prediction layer here, and not all list it in their index."""
 
@@ -48,19 +48,9 @@ class ModelFolder:
             self._tokenizer = download("--tokenizer", tokenizer, SMALL_FILES, wanted)
             self.tokenizer_commit = self._tokenizer.name
         self.name = name if self._on_hub else str(self.path.resolve())
-        if not self.path.is_dir():
-            raise InputError(f"--model {name} is a file.", "Name the folder that holds config.json.")
+        self.shard_folder = check_model_folder(name, self.path)
         self.manifest = read_manifest(self.path)
-        saved_as_adapter = self.manifest is not None and self.manifest.method in ("lora", "ptuning")
-        if saved_as_adapter or (self.path / "adapter_config.json").is_file():
-            raise InputError(f"{name} holds an adapter, not a model.", f"Use --model BASE --adapter {name}.")
         check_settings(self.path, self.manifest)
-        has_hub_weights = any(any(self.path.glob(pattern)) for pattern in _WEIGHT_FILES)
-        self.shard_folder = None if has_hub_weights else find_shard_folder(self.path)
-        if not self.config_path.is_file() and not self.shard_folder:
-            final = self.path / "final"
-            remedy = f"A run's result is in {final}." if final.is_dir() else "Name the folder that holds it."
-            raise InputError(f"{name} has no config.json.", remedy)
         self.config: dict[str, Any] = read_json_object(self.config_path) if self.config_path.is_file() else {}
         if attention_heads and not self.shard_folder and attention_heads != self.config.get("num_attention_heads"):
             raise InputError(
@@ -91,7 +81,7 @@ class ModelFolder:
     def weight_files(self) -> list[Path]:
         if self.shard_folder:
             return find_shards(self.shard_folder)
-        for pattern in _WEIGHT_FILES if self._on_hub else []:
+        for pattern in WEIGHT_FILES if self._on_hub else []:
             if not any(self.path.glob(pattern)):
                 log.info("Fetching %s of %s.", pattern, self.name)
             # The weights must belong to the config already read.

@@ -15,12 +15,17 @@ SMALL_FILES = ("*.json", "*.model", "*.txt", "*.jinja", "*.tiktoken", *LICENCE_F
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN to a token that may read it."
 
 
+def check_hub_name(option: str, name: str) -> None:
+    """Refuse a name that is no folder here, if no hub could have it either."""
+    if not _HUB_NAME.fullmatch(name):
+        raise InputError(f"{option} {name}: no such folder.", did_you_mean_path(Path(name)))
+
+
 def download(option: str, name: str, patterns: Sequence[str], revision: str | None, show_bars: bool = False) -> Path:
     """Download the matching files, and return their folder, which is named after its commit."""
     from huggingface_hub import snapshot_download
 
-    if not _HUB_NAME.fullmatch(name):
-        raise InputError(f"{option} {name}: no such folder.", did_you_mean_path(Path(name)))
+    check_hub_name(option, name)
     try:
         with _progress_bars(shown=show_bars):
             folder = snapshot_download(

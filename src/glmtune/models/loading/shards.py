@@ -5,7 +5,6 @@ from pathlib import Path
 
 from glmtune.core.errors import InputError
 from glmtune.core.storage.files import read_text
-from glmtune.weights.files import check_whole
 
 _PATTERN = "mp_rank_*_model_states.pt"
 
@@ -26,6 +25,8 @@ def find_shard_folder(folder: Path) -> Path | None:
 
 def find_shards(folder: Path, at_least: int = 1) -> list[Path]:
     """Return the shards in rank order, each checked to be complete."""
+    from glmtune.weights.files import check_whole  # It imports torch.
+
     ranks = [int(rank) for path in folder.glob(_PATTERN) if (rank := path.name.split("_")[2]).isdigit()]
     paths = [folder / _PATTERN.replace("*", f"{rank:02}") for rank in range(max([at_least - 1, *ranks]) + 1)]
     for path in paths:
