@@ -31,6 +31,11 @@ UNPADDED = Contender("transformers and peft, one example at a time", ("unpadded_
 BUCKETED = Contender("transformers and peft, in buckets by length", ("bucketed_loop.py",), is_stock=True)
 TRL_ONE_BY_ONE = Contender("TRL, batch 1, accumulated", ("with_trl.py",), _TRL)
 TRL_WHOLE_BATCH = Contender("TRL, whole batch, gradient checkpointing", ("with_trl.py", "--whole-batch"), _TRL)
+UNPADDED_DPO = Contender("transformers and peft, one sequence at a time", ("unpadded_dpo.py",), is_stock=True)
+TRL_PAIR_BY_PAIR = Contender("TRL, one pair at a time, accumulated", ("preferences_with_trl.py",), _TRL)
+TRL_ALL_REPLIES = Contender(
+    "TRL, whole batch, gradient checkpointing", ("preferences_with_trl.py", "--whole-batch"), _TRL
+)
 LLAMA_FACTORY = Contender("LLaMA-Factory, batch 1, accumulated", ("with_llamafactory.py",), ("llamafactory==0.9.5",))
 
 

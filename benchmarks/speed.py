@@ -1,4 +1,4 @@
-"""Training speed against TRL, LLaMA-Factory and a plain padded loop. Exits 1 if they disagree or a target is missed."""
+"""Training speed against TRL, LLaMA-Factory and plain loops. Exits 1 if they disagree or a target is missed."""
 
 import argparse
 import compileall
@@ -11,7 +11,19 @@ from pathlib import Path
 from statistics import median
 
 import contenders
-from contenders import BUCKETED, GLMTUNE, LLAMA_FACTORY, PADDED, TRL_ONE_BY_ONE, TRL_WHOLE_BATCH, UNPADDED, Contender
+from contenders import (
+    BUCKETED,
+    GLMTUNE,
+    LLAMA_FACTORY,
+    PADDED,
+    TRL_ALL_REPLIES,
+    TRL_ONE_BY_ONE,
+    TRL_PAIR_BY_PAIR,
+    TRL_WHOLE_BATCH,
+    UNPADDED,
+    UNPADDED_DPO,
+    Contender,
+)
 from harness import GIB, HERE, WORK, model, python, uneven_records
 
 RECIPE = {"epochs": 1, "learning_rate": 2e-4, "schedule": "constant", "warmup_steps": 0}
@@ -28,7 +40,8 @@ class Job:
     rivals: list[Contender]
     times_the_fastest: float = 1.0
     times: dict[Contender, float] = field(default_factory=dict)
-    alpaca_records: int = 32
+    count: int = 32
+    """How many of the file's records are used."""
     memory_error: float | None = None
     """How far the predicted peak may be from the measured one."""
 
@@ -36,6 +49,8 @@ class Job:
 PREFIX = {"method": "ptuning", "prefix_length": 128}
 ON_A_GPU = {"batch_size": 32, "device": "cuda", "dtype": "bfloat16"}
 ATTENTION = {"batch_size": 8, "lora_targets": "q_proj,k_proj,v_proj,o_proj"}
+DPO = {"task": "dpo", "beta": 0.1, "batch_size": 8}
+KTO = {"task": "kto", "beta": 0.1, "batch_size": 4, "max_length": 512}
 JOBS = {
     "chat": Job(
         "smollm",
@@ -45,10 +60,14 @@ JOBS = {
         1.5,
         {TRL_WHOLE_BATCH: 4},
     ),
-    "sql": Job("smollm", "spider", {"batch_size": 32}, [LLAMA_FACTORY, TRL_ONE_BY_ONE], 4),
-    "moe": Job("granite", "alpaca", ATTENTION, [UNPADDED], 1.5, alpaca_records=8, memory_error=0.05),
+    "sql": Job("smollm", "spider", {"batch_size": 32}, [LLAMA_FACTORY, TRL_ONE_BY_ONE], 4, count=64),
+    "dpo-sql": Job("smollm", "spider", DPO, [UNPADDED_DPO], 4, count=16, memory_error=0.05),
+    "dpo-chat": Job("smollm", "pairs", DPO, [TRL_PAIR_BY_PAIR], 2.5, count=16, memory_error=0.05),
+    # TRL takes the reference point over a micro-batch, so it agrees only with the whole batch in one.
+    "kto": Job("smollm", "labelled", KTO, [TRL_ALL_REPLIES], count=12, memory_error=0.05),
+    "moe": Job("granite", "alpaca", ATTENTION, [UNPADDED], 1.5, count=8, memory_error=0.05),
     "moe-experts": Job(
-        "granite", "alpaca", ATTENTION | {"lora_experts": True}, [UNPADDED], 3, alpaca_records=8, memory_error=0.05
+        "granite", "alpaca", ATTENTION | {"lora_experts": True}, [UNPADDED], 3, count=8, memory_error=0.05
     ),
     "chatglm-lora": Job("chatglm", 8, {"batch_size": 4}, [PADDED]),
     "chatglm-ptuning": Job("chatglm", 8, {"batch_size": 4} | PREFIX, [PADDED]),
@@ -65,15 +84,23 @@ def records_of(job, files):
     if isinstance(job.records, int):
         return uneven_records(job.records)
     text = getattr(files, job.records).read_text(encoding="utf-8")
-    if job.records == "alpaca":
-        rows = json.loads(text)[: job.alpaca_records]
-    else:
-        rows = [json.loads(line) for line in text.split("\n") if line]
-        random.Random(0).shuffle(rows)
-        rows = [{"prompt": f"{row['context']}\n{row['question']}", "response": row["answer"]} for row in rows[:64]]
+    rows = (spider_rows(text, job.options.get("task")) if job.records == "spider" else json.loads(text))[: job.count]
     path = WORK / f"{job.records}.json"
     path.write_text(json.dumps(rows))
     return path
+
+
+def spider_rows(text, task):
+    """For DPO, the rejected reply is the answer to another question."""
+    rows = [json.loads(line) for line in text.split("\n") if line]
+    random.Random(0).shuffle(rows)
+    prompts, answers = [f"{row['context']}\n{row['question']}" for row in rows], [row["answer"] for row in rows]
+    if task == "dpo":
+        return [
+            {"prompt": prompt, "chosen": answer, "rejected": other}
+            for prompt, answer, other in zip(prompts, answers, answers[::-1], strict=True)
+        ]
+    return [{"prompt": prompt, "response": answer} for prompt, answer in zip(prompts, answers, strict=True)]
 
 
 def compare(name, job, files, rounds):
@@ -155,7 +182,9 @@ if __name__ == "__main__":
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)} (default: those for a CPU)")
     parser.add_argument("--gpu", action="store_true", help="the jobs for a GPU, which download nothing")
     parser.add_argument("--alpaca", type=Path, help="LLaMA-Factory's alpaca_en_demo.json, for `chat` and `moe*`")
-    parser.add_argument("--spider", type=Path, help="Spider as JSONL with context, question and answer, for `sql`")
+    parser.add_argument("--spider", type=Path, help="Spider as JSONL with context, question and answer, for `*sql`")
+    parser.add_argument("--pairs", type=Path, help="LLaMA-Factory's dpo_en_demo.json, for `dpo-chat`")
+    parser.add_argument("--labelled", type=Path, help="LLaMA-Factory's kto_en_demo.json, for `kto`")
     parser.add_argument("--rounds", type=int, default=3)
     chosen = parser.parse_args()
     names = chosen.jobs or [name for name in JOBS if (name in ON_A_CPU) != chosen.gpu]

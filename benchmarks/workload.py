@@ -10,6 +10,7 @@ import torch
 from glmtune.builders.data.datasets import load_training_data
 from glmtune.builders.recipe import resolve_recipe
 from glmtune.builders.setup import Setup
+from glmtune.builders.tasks.registry import make_task
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.plan import Plan
 from glmtune.methods.registry import make_method
@@ -43,12 +44,14 @@ def write_for_peers(job, options, setup):
 
 def main(job, for_peers):
     options, setup = opened(job)
-    stored = load_training_data(options, setup)[0].examples
-    schedule = Schedule(options, len(stored))
-    examples = [stored[index] for step in range(1, schedule.total + 1) for index in schedule.indices(step)]
+    data = load_training_data(options, setup)[0]
+    schedule = Schedule(options, len(data.groups))
+    groups = data.groups if options.task == "sft" else make_task(options, setup).groups(data, schedule)
+    order = [index for step in range(1, schedule.total + 1) for index in schedule.indices(step)]
+    examples = [example for index in order for example in groups[index]]
     rows = [
         {name: getattr(example, name).tolist() for name in ("input_ids", "target_ids", "positions")}
-        | {"bidirectional": example.bidirectional}
+        | {"bidirectional": example.bidirectional, "reward": example.reward}
         for example in examples
     ]
     (job / "examples.json").write_text(json.dumps(rows))
@@ -61,7 +64,8 @@ def main(job, for_peers):
         in_layers += network.config.num_experts_per_tok * sum(map(math.prod, mixture.shapes.values()))
     targets = sum(example.target_count for example in examples)
     in_head = architecture.hidden_size * architecture.vocab_size
-    flops = {"flops_of_a_token": 4 * in_layers, "flops_of_the_head": 4 * in_head * targets}
+    each = {"sft": 4, "dpo": 6, "kto": 5}[options.task]  # With the reference, and KTO's mismatched half going forward.
+    flops = {"flops_of_a_token": each * in_layers, "flops_of_the_head": each * in_head * targets}
     print(json.dumps({"tokens": sum(map(len, examples)), **flops}))
 
 
