@@ -21,7 +21,7 @@ class ReadSettings:
     skip_bad_records: bool = field(repr=False)
     requires_reasoning_column: bool = field(repr=False)
     data_workers: int | None = field(default=None, repr=False)
-    prompt_column: Sequence[str] = ()
+    prompt_column: tuple[str, ...] = ()
     response_column: str | None = None
     chosen_column: str | None = None
     rejected_column: str | None = None

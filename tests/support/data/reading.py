@@ -8,6 +8,7 @@ import logging
 from glmtune.builders.data.datasets import load_training_data
 from glmtune.builders.data.settings import read_settings
 from glmtune.builders.setup import Setup
+from glmtune.core.chat.conversation import Judged
 from glmtune.core.config.options import DataOptions, TrainOptions
 from glmtune.data.formats.paired_files import TRAINING_SPLITS
 from glmtune.data.report import DataReport, Omission
@@ -44,12 +45,15 @@ class Reader:
         found = [item for item in every if not isinstance(item, Omission)]
         self.found = found
         self.lines = [each.origin.rpartition(":")[2] for each in found]
-        return [
-            each.text
-            if isinstance(each, Document)
-            else [m.role[0] + ("*" if m.trained else ":") + m.text for m in each.messages]
-            for each in found
-        ]
+        return list(map(_shown, found))
+
+
+def _shown(item):
+    if isinstance(item, Judged):
+        return [[*_shown(side), label] for side, label in zip(item.conversations, item.labels, strict=True)]
+    if isinstance(item, Document):
+        return item.text
+    return [m.role[0] + ("*" if m.trained else ":") + m.text for m in item.messages]
 
 
 def table(rows=(HEADER, *ROWS), **dialect):

@@ -20,7 +20,7 @@ def read_settings(options: FileOptions, trained: TrainedColumns | None = None) -
         judged="pairs" if task in PAIR_TASKS else "labels" if task == "kto" else None,
         requires_reasoning_column=is_alone and not isinstance(options, EvalOptions),
         trained=trained,
-        **_same_names(ReadSettings, options),
+        **_same_names(ReadSettings, options) | {"prompt_column": tuple(getattr(options, "prompt_column", ()))},
     )
 
 

@@ -32,7 +32,10 @@ def encode_judged(tokenizer: RecordTokenizer, adapted: Judged) -> list[Encoded] 
         most = max(len(side.messages) for side in sides)
         return tokenizer.too_long(origin, most, "over ") or tokenizer.no_room(origin)
     if not all(map(template.is_one_sequence, sides)):
-        raise BadRecord("has a reply of several turns, which this chat template cannot write as one sequence")
+        raise BadRecord(
+            "has a reply of several turns, which this chat template cannot write as one sequence; "
+            "end each reply with its first turn"
+        )
     fitted = [Fitted(template.encode(side)) for side in sides]
     if _are_equal(fitted):
         return Omission(origin, "its replies are equal once tokenized")

@@ -9,7 +9,7 @@ from functools import lru_cache
 from glmtune.core.errors import InputError
 from glmtune.data.formats.records import Fields
 from glmtune.data.formats.tables import REPEATED_NAME
-from glmtune.data.schemas.layouts import Columns, Layout, Text
+from glmtune.data.schemas.layouts import Layout, Text
 
 _OTHER_WORDS = {
     "question": "问题 問題 问 問 提问 提問 题目 问句",
@@ -27,8 +27,6 @@ _OTHER_WORDS = {
     "conversations": "conversation 对话",
     "user": "用户 用戶",
     "assistant": "助手",
-    "chosen": "优选 优选回答 偏好回答 好回答 好的回答 更好的回答 采纳回答",
-    "rejected": "拒绝 拒绝回答 差回答 差的回答 坏回答 较差的回答 更差的回答",
 }
 _MEANING = {word: name for name, words in _OTHER_WORDS.items() for word in words.split()}
 _DESCRIBING = re.compile(r"|id|idx|index|url|title|date|timestamp|source|lang(uage)?|meta(data)?|编号|序号|标题|来源")
@@ -91,8 +89,8 @@ class LayoutDetector:
     def _classify(self, columns: tuple[str, ...]) -> _Known:
         words = {plain(column): column for column in columns}
         fitting = [each for each in self._candidates if all(plain(name) in words for name in each.required)]
-        fitting = [each for each in fitting if not (isinstance(each, Columns) and words.keys() & each.never_with)]
-        fitting.sort(key=lambda each: isinstance(each, Columns) and bool(words.keys() & each.yields_to))
+        fitting = [each for each in fitting if words.keys().isdisjoint(getattr(each, "never_with", ()))]
+        fitting.sort(key=lambda each: bool(words.keys() & getattr(each, "yields_to", ())))
         matches = [match for layout in fitting if (match := self._match(layout, columns))]
         has_replies = not words.keys().isdisjoint(("messages", "conversations", "completion"))
         is_preference = any(pair <= words.keys() for pair in _PREFERENCE_PAIRS)

@@ -23,7 +23,7 @@ from glmtune.data.schemas.layouts import Columns, Layout
 from glmtune.data.schemas.media import check_media
 from glmtune.data.schemas.preferences.known import holds_its_replies, preference_layouts
 from glmtune.data.schemas.preferences.layouts import prompt_layout
-from glmtune.data.schemas.preferences.other_tasks import OtherTasks
+from glmtune.data.schemas.preferences.other_tasks import FOR_PAIRS, OtherTasks
 from glmtune.data.schemas.unknown_layouts import unknown_layout, unmatched
 from glmtune.data.schemas.unused_fields import warn_of_left_out
 from glmtune.data.settings import ReadSettings
@@ -47,6 +47,8 @@ class _Found:
     layouts: dict[str, None] = field(default_factory=dict)
     unused: dict[str, None] = field(default_factory=dict)
     has_reasoning: bool = False
+    second_replies: set[str | None] = field(default_factory=set)
+    """Of each supervised record, the column that may hold a rejected reply."""
 
 
 class ItemReader:
@@ -54,6 +56,7 @@ class ItemReader:
 
     def __init__(self, files: Sequence[DataFile], settings: ReadSettings) -> None:
         self._files, self._settings = files, settings
+        self._candidates, self._others = _candidates(settings), OtherTasks(settings)
         self.notes = Notes()
         self.layouts: dict[tuple[tuple[str, ...], str], set[str]] = {}
         """The optional columns that were joined to the prompt, for each pair of prompt and reply columns found."""
@@ -73,13 +76,13 @@ class ItemReader:
         for number, file in enumerate(self._files):
             if self._sampler.is_done:
                 return
-            settings = self._settings.without_columns() if file.entry else self._settings
-            detector, others = LayoutDetector(_candidates(settings), file.name), OtherTasks(settings, file.name)
-            reading = ReadContext.of(file, self._settings, partial(_is_header, detector, others), self.notes)
+            candidates = _candidates(self._settings.without_columns()) if file.entry else self._candidates
+            detector = LayoutDetector(candidates, file.name)
+            reading = ReadContext.of(file, self._settings, partial(_is_header, detector, self._others), self.notes)
             self._current = number, reading
-            yield from self._read_file(reading, detector, others)
+            yield from self._read_file(reading, detector)
 
-    def _read_file(self, reading: ReadContext, detector: LayoutDetector, others: OtherTasks) -> Iterator[Item]:
+    def _read_file(self, reading: ReadContext, detector: LayoutDetector) -> Iterator[Item]:
         found, first, omitted = _Found(), None, 0
         waiting: list[Record] = []  # What a record lacks is known only once another has shown the layout.
         for record in self._records(reading):
@@ -88,7 +91,7 @@ class ItemReader:
                 omitted += 1
                 yield record
                 continue
-            match = self._match(record, detector, others, first)
+            match = self._match(record, detector, first, found)
             first = first or match
             if not match:
                 waiting.append(record)
@@ -102,22 +105,30 @@ class ItemReader:
                 found.layouts[match.layout.name] = None
                 yield self._item(record, match, found, reading.is_table)
         if not first and (waiting or not (omitted or self._sampler.is_active)):
-            raise unknown_layout(reading.name, waiting, self._settings, refusal=others.refusal)
+            raise unknown_layout(reading.name, waiting, self._settings, refusal=self._others.refusal)
         if first:
             self._check_reasoning_column(reading.name, found)
+            if found.second_replies and None not in found.second_replies:
+                what = f"This looks like preference data, with a rejected reply in {found.second_replies.pop()!r}"
+                self.notes.count(what, reading.name, logging.WARNING, FOR_PAIRS)
             columns = f" Columns not used: {first_few(found.unused, 8)}." if found.unused else ""
             self.notes.say(f"{reading.name}: {found.records} records ({' and '.join(found.layouts)}).{columns}")
 
-    def _match(self, record: Record, detector: LayoutDetector, others: OtherTasks, first: Match | None) -> Match | None:
+    def _match(self, record: Record, detector: LayoutDetector, first: Match | None, found: _Found) -> Match | None:
         match, is_preference = detector.find(record.fields)
         if self._settings.judged:
-            return match if match and holds_its_replies(match, record.fields, first) else None
+            # A null may have made a layout win that the values rule out. The first one then reports the null.
+            matches = filter(None, (match, detector.by_names(tuple(record.fields))))
+            return next((each for each in matches if holds_its_replies(each, record.fields, first)), None)
         if self._are_columns_chosen(match):
             return match
-        if is_preference and (refusal := others.refusal(record, is_preference)):
+        if is_preference and (refusal := self._others.refusal(record, is_preference)):
             raise refusal
-        if match and self._settings.is_sft and (doubt := others.doubt(record.fields)):
-            self.notes.count(doubt[0], record.origin, logging.WARNING, doubt[1])
+        if match and self._settings.is_sft:
+            found.second_replies.add(self._others.second_reply(record.fields))
+            if column := self._others.negative_label(record.fields):
+                what = f"A reply is learnt although its {column!r} is negative"
+                self.notes.count(what, record.origin, logging.WARNING, "If this is preference data, use --task kto.")
         return match
 
     def _records(self, reading: ReadContext) -> Iterator[Record | Omission]:

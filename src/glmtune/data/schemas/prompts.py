@@ -19,6 +19,8 @@ from glmtune.data.schemas.converter import Converter
 from glmtune.data.schemas.known_layouts import candidate_layouts, prompt_layouts
 from glmtune.data.schemas.layouts import Columns, Layout
 from glmtune.data.schemas.media import check_media
+from glmtune.data.schemas.preferences.known import holds_its_replies, pair_prompt_layouts
+from glmtune.data.schemas.preferences.layouts import prompt_layout
 from glmtune.data.schemas.unknown_layouts import unknown_layout, unmatched
 from glmtune.data.schemas.unused_fields import warn_of_left_out
 from glmtune.data.settings import ReadSettings
@@ -39,15 +41,20 @@ class PromptRecord(NamedTuple):
 class _Detector:
     """Finds the prompts of one file."""
 
-    def __init__(self, layouts: tuple[list[Layout], list[Layout], list[Layout]], name: str) -> None:
-        self._tiers = [LayoutDetector(each, name) for each in layouts]
+    def __init__(
+        self, layouts: tuple[list[Layout], list[Layout], list[Layout]], pairs: list[Layout], name: str
+    ) -> None:
+        self._tiers = [LayoutDetector(each, name) for each in (pairs, *layouts)]
         self.first: Match | None = None
 
     def is_header(self, names: Iterable[str]) -> bool:
         return any(tier.by_names(tuple(names)) for tier in self._tiers)
 
     def find(self, fields: Fields) -> Match | None:
-        named, known, lone = self._tiers
+        pairs, named, known, lone = self._tiers
+        if (match := pairs.find(fields)[0]) and holds_its_replies(match, fields, self.first):
+            self.first = self.first or match
+            return match
         match = named.find(fields)[0]
         if not match or any(fields[match.columns[name]] is None for name in match.layout.required):
             # A table that merges two layouts has nulls in the other one's columns.
@@ -64,6 +71,7 @@ class PromptReader:
 
     def __init__(self, settings: ReadSettings) -> None:
         self._settings, self._layouts = settings, prompt_layouts(settings)
+        self._pairs = pair_prompt_layouts(settings)
         self.notes = Notes()
         self.columns: dict[str, Column] = {}
         self.share_done: Callable[[], float] = lambda: 0.0
@@ -72,7 +80,7 @@ class PromptReader:
 
     def read_file(self, file: DataFile) -> Iterator[PromptRecord]:
         detector, whole = (
-            _Detector(self._layouts, file.name),
+            _Detector(self._layouts, self._pairs, file.name),
             LayoutDetector(candidate_layouts(self._settings), file.name),
         )
         reading = ReadContext.of(file, self._settings, whole.has_replies, self.notes)
@@ -80,14 +88,16 @@ class PromptReader:
         self.share_done = lambda: reading.share_done()
         convert: _Convert | None = self._convert
         if file.entry:
-            detector = _Detector(prompt_layouts(self._settings.without_columns()), file.name)
+            detector = _Detector(prompt_layouts(self._settings.without_columns()), [], file.name)
             convert = EntryMapper(file.entry, reading).convert
         for each in self._read(self._converted(read_records(reading), convert), file.name, detector):
             self._add_columns(each.row, reading.columns)
             yield each
 
     def read_records(self, records: Iterable[Record], name: str) -> Iterator[PromptRecord]:
-        for each in self._read(self._converted(records, self._convert), name, _Detector(self._layouts, name)):
+        for each in self._read(
+            self._converted(records, self._convert), name, _Detector(self._layouts, self._pairs, name)
+        ):
             self._add_columns(each.row, {})
             yield each
 
@@ -149,7 +159,7 @@ class PromptReader:
 
     def _describe(self, match: Match, name: str) -> None:
         """Say which columns make the prompt, and warn if training had more of them."""
-        layout, trained = match.layout, self._settings.trained
+        layout, trained = prompt_layout(match.layout) or match.layout, self._settings.trained
         parts = (*layout.before, *layout.prompt, *layout.after) if isinstance(layout, Columns) else layout.required
         used = [match.columns[part] for part in parts if part in match.columns]
         self.notes.say(f"{name}: the prompt is read from {first_few(map(repr, used), 8)}.")

@@ -1,6 +1,7 @@
 """The preference layouts recognized by column names. The first that fits wins."""
 
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 
 from glmtune.data.formats.records import Fields
@@ -13,6 +14,7 @@ from glmtune.data.schemas.values import unpacked
 from glmtune.data.settings import ReadSettings
 
 _REPLIES = ("response", "output", "answer", "completion")
+_CHINESE = (("优选", "拒绝"), ("偏好", "拒绝"), ("采纳", "拒绝"), ("好", "差"), ("好", "坏"), ("更好", "更差"))
 _PAIRS = (
     ("chosen", "rejected"),
     ("preferred_output", "non_preferred_output"),
@@ -20,16 +22,26 @@ _PAIRS = (
     *((f"{word}_chosen", f"{word}_rejected") for word in (*_REPLIES, "text")),
     *(("chosen", "reject"), ("accepted", "rejected"), ("preferred", "rejected"), ("preferred", "dispreferred")),
     ("response_j", "response_k"),
+    *((good + word, bad + word) for good, bad in _CHINESE for word in ("", "回答", "回复", "答案", "的回答", "的回复")),
     # In ms-swift's layout, the chosen reply is where a supervised record has its own.
     *(("response", "rejected_response"), ("messages", "rejected_response"), ("messages", "rejected_messages")),
 )
-_LABELS = ("kto_tag", "label")
+_LABELS = ("kto_tag", "label", "标签")
 
 
 def preference_layouts(settings: ReadSettings) -> list[Layout]:
     """The layouts to try in turn: with the names of the result's training, then with the user's or the known ones."""
     ways = [as_trained(settings), settings] if settings.trained else [settings]
-    return list(dict.fromkeys(layout for each in ways for layout in _layouts(each)))
+    return [layout for each in dict.fromkeys(ways) for layout in _layouts(each)]
+
+
+def pair_prompt_layouts(settings: ReadSettings) -> list[Layout]:
+    """The layouts that find the prompt of a pair, to be answered. None if one column was named as the one to learn."""
+    named = as_trained(settings)
+    if settings.response_column or (named.response_column and not named.chosen_column) or named.text_column:
+        return []
+    layouts = preference_layouts(replace(settings, judged="pairs"))
+    return [each for each in layouts if isinstance(each, Pair) and len(each.replies) > 1]
 
 
 def holds_its_replies(match: Match, fields: Fields, first: Match | None = None) -> bool:
@@ -44,6 +56,7 @@ def holds_its_replies(match: Match, fields: Fields, first: Match | None = None) 
     return isinstance(listed, list) and len(listed) > 1 and not is_message_list(listed[:1])
 
 
+@lru_cache(maxsize=16)
 def _layouts(settings: ReadSettings) -> list[Layout]:
     if settings.judged == "pairs":
         return [*_pairs(settings)]

@@ -54,7 +54,7 @@ class Pair:
 
     def _parts(self, fields: Fields, left_out: Fields, origin: str) -> tuple[Conversation, list[Turns]]:
         values = self._values(fields)
-        sides = [self._side(name, value, left_out) for name, value in values]
+        sides = [self._side(name, value, fields, left_out) for name, value in values]
         if self.prompt and not all(map(_has_prompt, sides)):
             asked = _without_repeated_reply(self._asked(fields, left_out, origin), sides)
             return asked, [_after(asked.messages, side) for side in sides]
@@ -74,14 +74,20 @@ class Pair:
             raise BadRecord(f"{name!r} lists {len(listed)} replies, not a chosen and a rejected one")
         return [(name, value) for value in listed]
 
-    def _side(self, name: str, value: Any, left_out: Fields) -> Turns:
+    def _side(self, name: str, value: Any, fields: Fields, left_out: Fields) -> Turns:
         if entries := _entries(value):
             return MessageReader(name, self.reasoning, left_out).read(entries)
         if name == "rejected_response" and isinstance(value, list) and len(value) == 1:  # As ms-swift allows.
             [value] = value
         check_parts(value, repr(name))
         text = "" if value == [] else as_written(value, name)
-        return read_transcript(text) or [text_reply(text)]
+        return (self._may_be_transcript(text, fields) and read_transcript(text)) or [text_reply(text)]
+
+    def _may_be_transcript(self, text: str, fields: Fields) -> bool:
+        """Beside a prompt that it does not repeat, a dialogue is a reply like any other."""
+        if not self.prompt or is_metadata(column := self.prompt.required[0]):
+            return True
+        return isinstance(asked := fields[column], str) and asked.strip() in text
 
     def _asked(self, fields: Fields, left_out: Fields, origin: str) -> Conversation:
         assert self.prompt
@@ -114,6 +120,14 @@ class Labelled:
     @property
     def optional(self) -> tuple[str, ...]:
         return self.layout.optional
+
+    @property
+    def yields_to(self) -> tuple[str, ...]:
+        return self.layout.yields_to if isinstance(self.layout, Columns) else ()
+
+    @property
+    def never_with(self) -> tuple[str, ...]:
+        return self.layout.never_with if isinstance(self.layout, Columns) else ()
 
     def read(self, fields: Fields, left_out: Fields, origin: str) -> Judged:
         label = read_label(fields[self.label], self.label)

@@ -1,6 +1,7 @@
 """Tell which task a record is for, when it is not for the one in use."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from glmtune.core.errors import InputError
 from glmtune.data.formats.records import Fields, Record
@@ -10,20 +11,19 @@ from glmtune.data.schemas.layouts import Columns, Text
 from glmtune.data.schemas.preferences.known import holds_its_replies, preference_layouts
 from glmtune.data.schemas.preferences.labels import as_label
 from glmtune.data.schemas.preferences.layouts import Labelled, Pair
+from glmtune.data.schemas.values import unpacked
 from glmtune.data.settings import ReadSettings
 
-_FOR_PAIRS = "Use --task dpo, orpo or simpo."
+FOR_PAIRS = "Use --task dpo, orpo or simpo."
 
 
 class OtherTasks:
-    """Recognizes the records of one file by the usual column names of each task."""
+    """Recognizes records by the usual column names of each task."""
 
-    def __init__(self, settings: ReadSettings, file: str) -> None:
+    def __init__(self, settings: ReadSettings) -> None:
         self._settings = settings
-        usual = replace(settings, is_sft=True, trained=None, text_column=None, history_column=None)
-        usual = replace(usual, response_column=None, chosen_column=None, rejected_column=None, label_column=None)
-        self._supervised = LayoutDetector(candidate_layouts(usual), file)
-        self._judged = LayoutDetector(preference_layouts(replace(usual, judged="labels")), file)
+        usual = replace(settings.without_columns(), is_sft=True, text_column=None, prompt_column=settings.prompt_column)
+        self._supervised, self._judged = _detectors(replace(usual, judged="labels", encoding=None, converter=None))
 
     def is_header(self, columns: tuple[str, ...]) -> bool:
         return bool(
@@ -44,10 +44,10 @@ class OtherTasks:
             way = f"--response-column {match.columns[match.layout.replies[0]]!r}" if is_column else "a --converter"
             return InputError(
                 f"{record.origin} is preference data, with a chosen and a rejected reply.",
-                f"{_FOR_PAIRS} To learn only the chosen replies with --task sft, give {way}.",
+                f"{FOR_PAIRS} To learn only the chosen replies with --task sft, give {way}.",
             )
         if is_preference:
-            return InputError(f"{record.origin} is preference data.", f"{_FOR_PAIRS} For labels, use --task kto.")
+            return InputError(f"{record.origin} is preference data.", f"{FOR_PAIRS} For labels, use --task kto.")
         supervised = judged and not match and _by_names(self._supervised, tuple(record.fields))
         if not supervised:
             return None
@@ -60,24 +60,29 @@ class OtherTasks:
             f"Use --task sft. If it is preference data with other column names, give {options}.",
         )
 
-    def doubt(self, fields: Fields) -> tuple[str, str] | None:
-        """A warning and its remedy, for a record that is read as supervised data but may be preference data."""
-        if not (match := self._preference(fields)):
+    def second_reply(self, fields: Fields) -> str | None:
+        """The column of a supervised record that looks as if it held a rejected reply."""
+        if not (match := self._preference(fields)) or not isinstance(match.layout, Pair):
             return None
-        if isinstance(layout := match.layout, Pair):
-            what = "a second reply" if len(layout.replies) > 1 else "a list that is learnt as JSON"
-            return f"{match.columns[layout.replies[-1]]!r} is {what}", f"If this is preference data: {_FOR_PAIRS}"
-        assert isinstance(layout, Labelled)
-        column = match.columns[layout.label]
-        if as_label(fields[column]):
+        column = match.columns[match.layout.replies[-1]]
+        return column if len(match.layout.replies) > 1 or len(unpacked(fields[column])) == 2 else None
+
+    def negative_label(self, fields: Fields) -> str | None:
+        """The column of a supervised record that looks as if it called the reply undesirable."""
+        if not (match := self._preference(fields)) or not isinstance(match.layout, Labelled):
             return None
-        return f"A reply is learnt although its {column!r} is negative", "If this is preference data, use --task kto."
+        return None if as_label(fields[column := match.columns[match.layout.label]]) else column
 
     def _preference(self, fields: Fields) -> Match | None:
         match = _by_names(self._judged, tuple(fields))
         if match and isinstance(match.layout, Labelled):
             return match if as_label(fields[match.columns[match.layout.label]]) is not None else None
         return match if match and holds_its_replies(match, fields) else None
+
+
+@lru_cache(maxsize=4)
+def _detectors(settings: ReadSettings) -> tuple[LayoutDetector, LayoutDetector]:
+    return LayoutDetector(candidate_layouts(settings), ""), LayoutDetector(preference_layouts(settings), "")
 
 
 def _by_names(detector: LayoutDetector, columns: tuple[str, ...]) -> Match | None:
