@@ -56,6 +56,7 @@ _Config = str | _os.PathLike[str] | None
 
 # huggingface_hub reports library versions with each download unless this is set.
 _os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+_os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Or `datasets` reports each use to another host.
 _make_log_records_inert()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from glmtune.core.config.engine_files import accelerate_environment
 from glmtune.core.config.options import TrainOptions, flag
+from glmtune.core.hub_names import HubName
 from glmtune.models.loading.folder import ModelFolder
 
 log = logging.getLogger(__name__)
@@ -13,21 +14,28 @@ log = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
+def keep_hub(options: TrainOptions, stored: Record | None) -> TrainOptions:
+    """Give a resumed run the hub that it began with, unless the command names one."""
+    return options.model_copy(update={"hub": options.hub or _hub(stored)}) if stored else options
+
+
 def pinned_commits(options: TrainOptions, stored: Record | None) -> tuple[str | None, str | None]:
     """The commits of the model and the tokenizer that the run began with, where the command still names those."""
-    if not stored:
+    if not stored or options.hub not in (None, _hub(stored)):
         return None, None
     versions = _versions(stored)
     same_model = options.model in (None, stored.get("model")) and options.revision in (None, versions.get("revision"))
     tokenizer = versions.get("tokenizer_commit") if options.tokenizer == stored.get("tokenizer") else None
-    return _commit(stored.get("revision")) if same_model else None, _commit(tokenizer)
+    revision = stored.get("revision")
+    pinned = str(revision) if revision and _hub(stored) == "modelscope" else _commit(revision)
+    return pinned if same_model else None, _commit(tokenizer)
 
 
 def hub_versions(options: TrainOptions, folder: ModelFolder, stored: Record | None) -> dict[str, str]:
     """The model's branch or tag and the `--tokenizer`'s commit, to record in run.yaml."""
     asked = None if _commit(options.revision) else options.revision
     asked = asked or _versions(stored or {}).get("revision")
-    versions = {"revision": folder.commit and asked, "tokenizer_commit": folder.tokenizer_commit}
+    versions = {"revision": folder.revision and asked, "tokenizer_commit": folder.tokenizer_commit}
     return {name: value for name, value in versions.items() if value}
 
 
@@ -45,6 +53,10 @@ def keep_release_1_settings(options: TrainOptions, stored: Record | None) -> Tra
     for name, value in kept.items():
         log.warning("The run began with %s %s, and keeps that, not %s.", flag(name), value, getattr(options, name))
     return options.model_copy(update=kept)
+
+
+def _hub(stored: Record) -> HubName:
+    return "modelscope" if stored.get("hub") == "modelscope" else "huggingface"
 
 
 def _versions(stored: Record) -> Record:

@@ -31,7 +31,7 @@ from glmtune.data.formats.paired_files import SCORING_SPLITS, TRAINING_SPLITS, V
 from glmtune.data.sources import find_source_quietly
 from glmtune.exporting.destination import Destination
 from glmtune.models.loading.folder_kinds import check_adapter_folder, check_model_folder, no_model
-from glmtune.models.loading.hub import check_hub_name
+from glmtune.models.loading.hub import check_hub_name, is_hub_adapter
 from glmtune.planning.layouts import check_engine_options, check_tensor_parallel_divides
 from glmtune.training.checkpoint.run_folder import RunFolder
 
@@ -111,7 +111,7 @@ def _check_model(options: ModelOptions) -> None:
     if not (options.model or options.adapter):
         raise no_model()
     for adapter in options.adapter if isinstance(options.adapter, list) else filter(None, [options.adapter]):
-        if "=" not in adapter:  # `serve` takes NAME=FOLDER.
+        if "=" not in adapter and not is_hub_adapter(adapter):  # `serve` takes NAME=FOLDER.
             check_adapter_folder(adapter)
     if options.model and Path(options.model).exists():
         check_model_folder(options.model, Path(options.model))
@@ -130,7 +130,7 @@ def _check_data(options: FileOptions) -> None:
         wanted = [(options.data, SCORING_SPLITS)]
     for names, splits in wanted:
         for name in filter(_needs_no_download, names):
-            find_source_quietly(name, splits)
+            find_source_quietly(name, splits, getattr(options, "hub", None))
 
 
 def _needs_no_download(name: str) -> bool:

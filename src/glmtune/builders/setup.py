@@ -15,14 +15,17 @@ from glmtune.core.config.options import DecodingOptions, MethodName, ModelOption
 from glmtune.core.config.options.data import FileOptions
 from glmtune.core.errors import BadRecord, InputError, nearest
 from glmtune.core.example import Example
+from glmtune.core.hub_names import HubName
 from glmtune.core.plan import Plan
 from glmtune.core.storage.manifest import Manifest
 from glmtune.data.preprocessing.long_records import Clipper
 from glmtune.data.preprocessing.truncation import shorten
+from glmtune.hubs.choice import chosen_hub
 from glmtune.methods.adapter import Adapter, read_adapter
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.family import Family, TemplateChoice
 from glmtune.models.loading.folder_kinds import no_model
+from glmtune.models.loading.hub import adapter_folder
 from glmtune.models.loading.placement import Placement
 from glmtune.models.registry import open_family
 from glmtune.planning.job import Job
@@ -38,7 +41,7 @@ class ModelSetup:
 
     def __init__(self, options: ModelOptions, commit: str | None = None, tokenizer_commit: str | None = None) -> None:
         """The commits are the hub revisions that a resumed run began with."""
-        adapter = read_adapter(options.adapter) if options.adapter else None
+        adapter = read_adapter(adapter_folder(options.adapter, options.hub)) if options.adapter else None
         self.family = family = _open_family(options, adapter, commit, tokenizer_commit)
         self.adapter = adapter.for_family(family) if adapter else None
         self.quantization = _quantization(options, family, adapter)
@@ -98,7 +101,8 @@ class Setup(ModelSetup):
             labels=self.labels,
             max_length=self._trained_length,
             base_model=folder.name,
-            base_revision=folder.commit,
+            base_revision=folder.revision,
+            base_hub=folder.hub if folder.revision else None,
             base_shape=self.family.architecture.shape,
             base_fingerprint=folder.fingerprint,
             base_release=self.family.architecture.release,
@@ -238,10 +242,20 @@ def _open_family(
     tokenizer, heads = options.tokenizer, options.num_attention_heads
     if adapter and adapter.manifest and Path(name).resolve() == Path(adapter.manifest.base_model).resolve():
         tokenizer, heads = tokenizer or adapter.manifest.base_tokenizer, heads or adapter.manifest.base_attention_heads
-    revision = commit or options.revision or (adapter.base_revision if adapter and name == adapter.base_model else None)
+    trained_hub, trained_revision = _origin(adapter) if adapter and name == adapter.base_model else (None, None)
+    hub = chosen_hub(options.hub or trained_hub)
+    # One hub's commits and tags mean nothing on the other.
+    revision = commit or options.revision or (trained_revision if hub == (trained_hub or "huggingface") else None)
     if options.revision and Path(name).exists():
         log.warning("--revision is for a model on the hub, so it has no effect on the folder %s.", name)
-    return open_family(name, tokenizer, heads, revision, tokenizer_commit)
+    return open_family(name, tokenizer, heads, revision, tokenizer_commit, hub)
+
+
+def _origin(adapter: Adapter) -> tuple[HubName | None, str | None]:
+    """The hub that an adapter's base came from, where that is recorded, and its revision there."""
+    if adapter.manifest and adapter.base_revision:
+        return adapter.manifest.base_hub or "huggingface", adapter.base_revision
+    return None, adapter.base_revision
 
 
 def _quantization(options: ModelOptions, family: Family, adapter: Adapter | None) -> str | None:

@@ -24,6 +24,7 @@ from glmtune.exporting.destination import RESULT_FILE, Destination
 from glmtune.exporting.formats.base import ExportFormat, write_json
 from glmtune.exporting.formats.registry import choose_format
 from glmtune.exporting.model_card import write_model_card
+from glmtune.models.loading.hub import adapter_folder
 from glmtune.weights.quantization.releases import RELEASE_FORMATS
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def run(options: ExportOptions) -> dict[str, Any]:
 
 def _with_training_quantization(options: ExportOptions) -> ExportOptions:
     """Quantize the base as in training, because the adapter has learnt to correct those rounding errors."""
-    manifest = read_manifest(Path(options.adapter)) if options.adapter else None
+    manifest = read_manifest(adapter_folder(options.adapter, options.hub)) if options.adapter else None
     trained = manifest and (manifest.base_quantization or (f"int{manifest.base_bits}" if manifest.base_bits else None))
     if trained in RELEASE_FORMATS:  # That is how the base's files are, and nothing that can be done to another base.
         trained = None

@@ -118,7 +118,7 @@ def _unless_all_failed(result: dict[str, Any]) -> dict[str, Any]:
 def data_files(options: PredictOptions, output: OutputFile | None) -> list[DataFile]:
     files: list[DataFile] = []
     for name in options.data:
-        source = find_source(name, SCORING_SPLITS)
+        source = find_source(name, SCORING_SPLITS, options.hub)
         if source.prefixes:
             raise InputError(f"{source.prefixes[0]} is a tokenized corpus, with no prompts.", "Give a file of records.")
         if not output:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def run(options: PrepareOptions) -> dict[str, Any]:
     targets = corpus_files(options)
     prefix = targets[0].with_suffix("")
-    sources, setup = [find_source(name, TRAINING_SPLITS) for name in options.data], Setup(options)
+    sources, setup = [find_source(name, TRAINING_SPLITS, options.hub) for name in options.data], Setup(options)
     reader = CorpusReader(setup.template, setup.family.architecture.vocab_size, read_settings(options))
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)

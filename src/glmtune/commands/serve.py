@@ -87,7 +87,11 @@ def _open_models(options: ServeOptions) -> dict[str, Setup]:
 
 def _base_of(setup: Setup) -> str:
     folder = setup.family.folder
-    return f"{folder.name} at commit {folder.commit}" if folder.commit else folder.name
+    return (
+        f"{folder.name} at {'commit' if folder.commit else 'revision'} {folder.revision}"
+        if folder.revision
+        else folder.name
+    )
 
 
 def _named(adapter: str) -> tuple[str, str]:

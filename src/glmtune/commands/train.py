@@ -14,7 +14,7 @@ from glmtune.builders.data.datasets import load_training_data, training_manifest
 from glmtune.builders.engine_settings import zero_tuning
 from glmtune.builders.hardware import managing_memory, release_earlier_models
 from glmtune.builders.launch import launch_job
-from glmtune.builders.pinned_settings import hub_versions, keep_release_1_settings, pinned_commits
+from glmtune.builders.pinned_settings import hub_versions, keep_hub, keep_release_1_settings, pinned_commits
 from glmtune.builders.planner import fit
 from glmtune.builders.preflight import check_run_folder
 from glmtune.builders.recipe import resolve_recipe
@@ -95,8 +95,9 @@ def _train(
     stored = None if options.overwrite else world.from_main("for the run's record", folder.read_record)
     started = stored["started"] if stored and isinstance(stored.get("started"), date) else date.today()
     started = world.from_main("for the date", lambda: started)
-    options = keep_release_1_settings(options, stored)
+    options = keep_hub(keep_release_1_settings(options, stored), stored)
     setup = Setup(options, started, ModelSetup(options, *pinned_commits(options, stored)))
+    options = options.model_copy(update={"hub": setup.family.folder.hub})
     if stored and not stored.get("thinking") and options.thinking == "auto":
         setup.thinking = None  # A run that began before there was a choice goes on with the template's default.
     data, held_out = load_training_data(options, setup)
@@ -118,7 +119,7 @@ def _train(
     }
     record = make_record(options, fingerprints, schedule.total, started) | _as_options(plan, schedule)
     record["thinking"] = setup.thinking
-    record["revision"] = setup.family.folder.commit
+    record["revision"] = setup.family.folder.revision
     record["versions"] |= hub_versions(options, setup.family.folder, stored)
     check_ranks_match(record, held_out.fingerprint() if held_out and world.size > 1 else None, world)
 

@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glmtune.core.config.in_memory import is_in_memory, records_path
-from glmtune.core.errors import InputError, first_few, first_line
+from glmtune.core.errors import InputError, first_few
+from glmtune.core.hub_names import HubName
 from glmtune.core.storage.files import did_you_mean_path
-from glmtune.core.system.extras import import_extra
 from glmtune.core.system.messages import escape_line
 from glmtune.data.dataset_info.entries import DatasetEntry, find_entry
+from glmtune.data.file_names import by_split, is_data_file
 from glmtune.data.formats.paired_files import PAIRED_SUFFIXES, SCORING_SPLITS, VALIDATION_SPLITS, has_split
-from glmtune.data.formats.readers import data_suffixes, suffix_of
+from glmtune.data.formats.readers import data_suffixes
 from glmtune.data.formats.records import DataFile
+from glmtune.data.hub_datasets import HUB_DATASET, fetch_dataset
+from glmtune.hubs.choice import chosen_hub
 
 log = logging.getLogger(__name__)
 
-_HUB = re.compile(r"hf:(?://datasets/)?([^:@]+)(?::([^:@]+))?(?:@([\w.]+))?")
 _INDEXED_SUFFIXES = (".idx", ".bin")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice)\b|(dataset_infos?|dataset_dict|state)\.json$", re.IGNORECASE)
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|eval|test)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -42,31 +42,31 @@ class Source:
         return list(dict.fromkeys([*(file.path for file in self.files), *pairs]))
 
 
-def find_source(name: str, splits: Sequence[str]) -> Source:
-    """Resolve `name`. If it has splits, take the first of `splits` that exists."""
+def find_source(name: str, splits: Sequence[str], hub: HubName | None = None) -> Source:
+    """Resolve `name`. If it has splits, take the first of `splits` that exists. `hub` is `--hub`."""
     try:
-        return _find_source(name, splits)
+        return _find_source(name, splits, chosen_hub(hub))
     except OSError as error:
         raise InputError(f"{name[:300]}: cannot be read ({error.strerror or error}).", "Check the path.") from error
 
 
-def find_source_quietly(name: str, splits: Sequence[str]) -> Source:
+def find_source_quietly(name: str, splits: Sequence[str], hub: HubName | None = None) -> Source:
     """`find_source`, without its notes on which files are read."""
     was_disabled, log.disabled = log.disabled, True
     try:
-        return find_source(name, splits)
+        return find_source(name, splits, hub)
     finally:
         log.disabled = was_disabled
 
 
-def _find_source(name: str, splits: Sequence[str]) -> Source:
+def _find_source(name: str, splits: Sequence[str], hub: HubName) -> Source:
     if is_in_memory(name):
         return _in_memory(name)
     if listed := find_entry(name):
-        return _of_entry(name, *listed)
+        return _of_entry(name, *listed, hub)
     path = Path(name)
-    if hub := _HUB.fullmatch(name):
-        return Source(name, _download(name, hub[1], hub[2], hub[3], splits))
+    if HUB_DATASET.fullmatch(name):
+        return Source(name, fetch_dataset(name, splits, hub))
     if not path.is_file() and any(Path(name + suffix).is_file() for suffix in _INDEXED_SUFFIXES):
         return Source(name, prefixes=(name,))
     if path.is_dir():
@@ -78,7 +78,8 @@ def _find_source(name: str, splits: Sequence[str]) -> Source:
     else:
         paths = [match for match in map(Path, sorted(glob.glob(name, recursive=True))) if match.is_file()]  # noqa: PTH207
     if not paths:
-        on_hub = f" A dataset on the hub is written hf:{name}." if re.fullmatch(r"[\w-]+/[\w-]+", name) else ""
+        spelt = f"{'ms' if hub == 'modelscope' else 'hf'}:{name}"
+        on_hub = f" A dataset on the hub is written {spelt}." if re.fullmatch(r"[\w-]+/[\w-]+", name) else ""
         raise InputError(f"{name}: no such file.", did_you_mean_path(path) + on_hub)
     prefixes = dict.fromkeys(str(each.with_suffix("")) for each in paths if each.suffix in _INDEXED_SUFFIXES)
     files = [
@@ -90,10 +91,10 @@ def _find_source(name: str, splits: Sequence[str]) -> Source:
     return Source(name, tuple(files), tuple(prefixes))
 
 
-def _of_entry(name: str, folder: Path, entry: DatasetEntry) -> Source:
+def _of_entry(name: str, folder: Path, entry: DatasetEntry, hub: HubName) -> Source:
     """The files of an entry in `dataset_info.json`. It takes all of a folder, whatever split their names suggest."""
-    if on_hub := entry.hub_name(prefers_modelscope=False):
-        files = _find_source(on_hub, [entry.split]).files
+    if on_hub := entry.hub_name(prefers_modelscope=hub == "modelscope"):
+        files = _find_source(on_hub, [entry.split], hub).files
     else:
         path = folder / str(entry.file_name)
         if not (paths := _data_files(path) if path.is_dir() else [path] * path.is_file()):
@@ -118,7 +119,7 @@ def has_validation(name: str) -> bool:
 
 
 def absolute_name(name: str) -> str:
-    return name if _HUB.fullmatch(name) or is_in_memory(name) else str(Path(name).absolute())
+    return name if HUB_DATASET.fullmatch(name) or is_in_memory(name) else str(Path(name).absolute())
 
 
 def _in_folder(folder: Path, splits: Sequence[str]) -> list[Path]:
@@ -150,39 +151,9 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    suffixes = (*data_suffixes(), ".idx")
-    return [path for path in _files(folder) if suffix_of(path) in suffixes and not _ABOUT_THE_DATA.match(path.name)]
+    return list(filter(is_data_file, _files(folder)))
 
 
 def _by_split(folder: Path) -> dict[str, list[Path]]:
-    """Group files by the split in their names. Empty if none is named for training."""
-    named = {path: _split_named(str(path.relative_to(folder))) for path in _data_files(folder)}
-    found: dict[str, list[Path]] = {}
-    for path, split in named.items() if "train" in named.values() else ():
-        found.setdefault(split or "train", []).append(path)
-    return found
-
-
-def _split_named(name: str) -> str | None:
-    words = _SPLIT_IN_NAME.findall(name.lower())
-    return {"tr": "train", "te": "test"}.get(words[-1][:2], "val") if words else None
-
-
-def _download(
-    name: str, repository: str, config: str | None, split: str | None, splits: Sequence[str]
-) -> tuple[DataFile, ...]:
-    datasets = import_extra("datasets", "hub", f"--data {name}")
-    try:
-        loaded = datasets.load_dataset(repository, config)
-    except Exception as error:  # It raises its file system's and its HTTP library's errors as well as its own.
-        raise InputError(
-            f"{name}: the hub did not give it: {first_line(error)}",
-            "Write hf:OWNER/NAME[:CONFIG][@SPLIT]. Behind a firewall, set HF_ENDPOINT to a mirror.",
-        ) from error
-    suitable = (each for wanted in splits for each in loaded if _split_named(each) == wanted)
-    chosen = split or next(suitable, splits[0])
-    if chosen not in loaded:
-        raise InputError(f"{name} has no split {chosen!r}. It has {first_few(loaded, 12)}.", "Choose one with @SPLIT.")
-    paths = [Path(file["filename"]) for file in loaded[chosen].cache_files]
-    shown = f"{name.partition('@')[0]}@{chosen}"
-    return tuple(DataFile(f"{shown}[{part}]" if len(paths) > 1 else shown, path) for part, path in enumerate(paths))
+    found = by_split(str(path.relative_to(folder)) for path in _data_files(folder))
+    return {split: [folder / name for name in names] for split, names in found.items()}

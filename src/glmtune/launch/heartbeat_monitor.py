@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _BUSY_SHARE = 0.05
 _SIGNS_OF_WAITING = ("torch/distributed/", "torch/autograd/", "deepspeed/comm/")
 # Code that waits for a disk, a download or a file lock, never for other ranks.
-_SIGNS_OF_IO = (files.__file__, checksums.__file__, "/shutil.py", "/filelock/", "/huggingface_hub/")
+_SIGNS_OF_IO = (files.__file__, checksums.__file__, "/shutil.py", "/filelock/", "/huggingface_hub/", "/modelscope_hub/")
 _WARN_AFTER_SECONDS = 120.0
 
 

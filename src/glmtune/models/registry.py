@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pkgutil import resolve_name
 
+from glmtune.core.hub_names import HubName
 from glmtune.models.family import Family
 from glmtune.models.loading.folder import ModelFolder
 
@@ -28,7 +29,8 @@ def open_family(
     attention_heads: int | None = None,
     revision: str | None = None,
     tokenizer_revision: str | None = None,
+    hub: HubName | None = None,
 ) -> Family:
-    folder = ModelFolder(name, tokenizer, attention_heads, revision, tokenizer_revision)
+    folder = ModelFolder(name, tokenizer, attention_heads, revision, tokenizer_revision, hub)
     family = next(family for family, matches in _FAMILIES if matches(folder))
     return resolve_name(f"glmtune.models.{family}")(folder)

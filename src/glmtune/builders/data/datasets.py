@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def load_dataset(
     names: Sequence[str], splits: Sequence[str], options: DataOptions, setup: Setup, purpose: str = "Evaluation"
 ) -> Dataset:
-    sources = [find_source(name, splits) for name in names]
+    sources = [find_source(name, splits, options.hub) for name in names]
     if options.task not in CORPUS_TASKS:
         return _dataset(_select(sources, options, setup), purpose, sources, setup)
     return corpora.load_scored(sources, splits, options, setup, purpose)
@@ -46,13 +46,13 @@ def load_fraction(sources: Sequence[Source], options: RunEvalOptions, setup: Set
 def check_scoring_data(names: Sequence[str], options: DataOptions) -> None:
     """Check, before training, the data that will be evaluated after it."""
     for name in names:
-        if not check_records([find_source(name, SCORING_SPLITS)], read_settings(options)):
+        if not check_records([find_source(name, SCORING_SPLITS, options.hub)], read_settings(options)):
             raise InputError(f"{name}: the evaluation data has no targets.", "It needs a record with a reply.")
 
 
 def load_training_data(options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
     """Return the training and evaluation datasets."""
-    sources = [find_source(name, TRAINING_SPLITS) for name in options.data]
+    sources = [find_source(name, TRAINING_SPLITS, options.hub) for name in options.data]
     load = _load_replies if options.task not in CORPUS_TASKS else corpora.load_training
     training, held_out = load(sources, options, setup)
     validation = options.eval_data

@@ -74,10 +74,12 @@ def _find(options: RunEvalOptions, setup: Setup) -> RunData:
         share, word = ("val", "validation") if shares[1] else ("test", "test")
         data = corpora.load_share(_training_sources(options), share, options, setup)
         return RunData(data, f"the {word} share of {names}, by --split {options.split}")
-    unseen = list(filter(has_validation, options.data)) or list(filter(_has_other_split, options.data))
+    unseen = list(filter(has_validation, options.data)) or [
+        name for name in options.data if _has_other_split(name, options)
+    ]
     if not unseen:
         return _training_data(options.data, options, setup)
-    files = [each for name in unseen for each in _file_names(name, _UNSEEN_FIRST)]
+    files = [each for name in unseen for each in _file_names(name, _UNSEEN_FIRST, options)]
     return RunData(
         load_dataset(unseen, _UNSEEN_FIRST, options.model_copy(update={"split": None}), setup), first_few(files)
     )
@@ -101,13 +103,13 @@ def _training_data(names: list[str], options: RunEvalOptions, setup: Setup) -> R
 
 
 def _training_sources(options: RunEvalOptions) -> list[Source]:
-    return [find_source(name, TRAINING_SPLITS) for name in options.data]
+    return [find_source(name, TRAINING_SPLITS, options.hub) for name in options.data]
 
 
-def _has_other_split(name: str) -> bool:
-    return _file_names(name, _UNSEEN_FIRST) != _file_names(name, TRAINING_SPLITS)
+def _has_other_split(name: str, options: RunEvalOptions) -> bool:
+    return _file_names(name, _UNSEEN_FIRST, options) != _file_names(name, TRAINING_SPLITS, options)
 
 
-def _file_names(name: str, splits: tuple[str, ...]) -> list[str]:
-    source = find_source_quietly(name, splits)
+def _file_names(name: str, splits: tuple[str, ...], options: RunEvalOptions) -> list[str]:
+    source = find_source_quietly(name, splits, options.hub)
     return [*(file.name for file in source.files), *source.prefixes]

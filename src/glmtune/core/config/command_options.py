@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -67,6 +68,8 @@ def command_options(
         os.fspath(model) if isinstance(model, os.PathLike) else model,
     ):
         values.pop("revision", None)  # It belongs to the file's model.
+    if given.get("hub") not in (None, values.get("hub") or "huggingface") and _is_of_one_hub(values.get("revision")):
+        values.pop("revision")  # It belongs to the file's hub.
     options = merge(kind, values, places, given, mistakes, _absent(kind, values, given) if is_a_job else ())
     if isinstance(options, _USE_A_RESULT):
         adapters = options.adapter if isinstance(options.adapter, list) else [options.adapter]
@@ -76,6 +79,11 @@ def command_options(
     if output and (suffix := Path(output).suffix.lower()) in _FILE_SUFFIXES:
         log.warning("--output %s will be a folder, not a %s file.", output, suffix)
     return options
+
+
+def _is_of_one_hub(revision: Any) -> bool:
+    """Whether only one hub has this revision: a commit, or ModelScope's default branch."""
+    return bool(re.fullmatch(r"[0-9a-f]{40}|master", str(revision)))
 
 
 def _absent(kind: type[Options], values: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:

@@ -9,6 +9,7 @@ from glmtune.core.chat.reasoning import ThinkingMode
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.config.options import MethodName
 from glmtune.core.errors import InputError
+from glmtune.core.hub_names import HubName
 from glmtune.core.storage.files import read_json_object
 from glmtune.core.storage.migration import MANIFEST_FORMAT
 
@@ -31,7 +32,9 @@ class Manifest(BaseModel):
     max_length: int | None = None
     base_model: str
     base_revision: str | None = None
-    """The commit, if the base came from the hub."""
+    """If the base came from a hub: its commit on Hugging Face, or its branch or tag on ModelScope."""
+    base_hub: HubName | None = None
+    """None for a folder. Older results have only a revision, and came from Hugging Face."""
     base_shape: dict[str, str | int]
     base_fingerprint: str
     base_release: str | None = None

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 
 from glmtune.core.errors import InputError
+from glmtune.core.hub_names import HubName
 from glmtune.core.storage.checksums import LICENCE_FILES, check_settings, check_weights
 from glmtune.core.storage.files import read_json_object
 from glmtune.core.storage.manifest import read_manifest
+from glmtune.hubs.choice import chosen_hub
+from glmtune.hubs.modelscope import revision_name
 from glmtune.models.loading.folder_kinds import WEIGHT_FILES, check_model_folder
-from glmtune.models.loading.hub import SMALL_FILES, cached_snapshot, download
+from glmtune.models.loading.hub import SMALL_FILES, cached_snapshot, download, outage_of
 from glmtune.models.loading.shards import find_shards
 from glmtune.weights.files import can_be_mapped, find_weight_files, read_tensors
 
@@ -34,19 +37,23 @@ class ModelFolder:
         attention_heads: int | None = None,
         revision: str | None = None,
         tokenizer_revision: str | None = None,
+        hub: HubName | None = None,
     ) -> None:
         """`tokenizer` and `attention_heads` supply what a model-parallel checkpoint lacks."""
+        self.hub = hub = chosen_hub(hub)
         self._on_hub = not Path(name).exists()
-        self.path = download("--model", name, SMALL_FILES, revision) if self._on_hub else Path(name)
-        self.commit = self.path.name if self._on_hub else None
+        self.path = download("--model", name, SMALL_FILES, revision, hub) if self._on_hub else Path(name)
+        self.commit = self.path.name if self._on_hub and hub == "huggingface" else None
+        self.revision = self.commit or (revision_name(revision) if self._on_hub else None)
+        """What fetches this model again: Hugging Face's commit, or ModelScope's branch or tag. None for a folder."""
         self.tokenizer_commit: str | None = None
         self.attention_heads = attention_heads
         self._outline: dict[str, torch.Tensor] | None = None
         self._tokenizer = self.path if tokenizer is None else Path(tokenizer)
         if tokenizer is not None and not self._tokenizer.exists():
-            wanted = self.commit if tokenizer == name else tokenizer_revision
-            self._tokenizer = download("--tokenizer", tokenizer, SMALL_FILES, wanted)
-            self.tokenizer_commit = self._tokenizer.name
+            wanted = self.revision if tokenizer == name else tokenizer_revision
+            self._tokenizer = download("--tokenizer", tokenizer, SMALL_FILES, wanted, hub)
+            self.tokenizer_commit = self._tokenizer.name if hub == "huggingface" else None
         self.name = name if self._on_hub else str(self.path.resolve())
         self.shard_folder = check_model_folder(name, self.path)
         self.manifest = read_manifest(self.path)
@@ -86,9 +93,11 @@ class ModelFolder:
                 log.info("Fetching %s of %s.", pattern, self.name)
             # The weights must belong to the config already read.
             names = _names_in_index(self.path / f"{pattern.replace('*', '')}.index.json")
-            download("--model", self.name, [pattern, _PREDICTION_FILE, *names], self.commit, show_bars=True)
+            download("--model", self.name, [pattern, _PREDICTION_FILE, *names], self.revision, self.hub, show_bars=True)
             if any(self.path.glob(pattern)) or any((self.path / name).is_file() for name in names):
                 break
+        if self._on_hub and not self._local_files and (outage := outage_of(self.name, self.hub)):
+            raise outage.error(f"Part of --model {self.name}")
         paths = _find_files(self.path)
         check_weights(self.path, self.manifest)
         return paths
@@ -99,7 +108,8 @@ class ModelFolder:
         if (own := _licences_in(self.path)) or not self.manifest:
             return own
         base = Path(self.manifest.base_model)
-        found = base if base.is_dir() else cached_snapshot(self.manifest.base_model, self.manifest.base_revision)
+        on_hub = self.manifest.base_model, self.manifest.base_revision, self.manifest.base_hub
+        found = base if base.is_dir() else cached_snapshot(*on_hub)
         return _licences_in(found) if found else []
 
     @property

@@ -27,7 +27,8 @@ def make_record(
     for name in ("data", "eval_data"):
         values[name] = [absolute_name(path) for path in values[name]]
     for name in ("adapter", "output"):
-        values[name] = values[name] and str(Path(values[name]).absolute())
+        if values[name] and (name == "output" or Path(values[name]).exists()):  # An adapter may be a hub's.
+            values[name] = str(Path(values[name]).absolute())
     if options.converter:
         values["converter"] = absolute_reference(options.converter)
     versions = {"glmtune": VERSION} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}

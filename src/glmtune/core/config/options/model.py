@@ -6,7 +6,8 @@ from pydantic import BeforeValidator
 
 from glmtune.core.chat.reasoning import ThinkingMode
 from glmtune.core.config.options.base import PLAN, RECIPE, Options, option
-from glmtune.core.config.options.fields import Count, HubName, MaskToken, PathText, Text
+from glmtune.core.config.options.fields import Count, MaskToken, PathText, Text
+from glmtune.core.hub_names import HubName
 
 
 def _on_or_off(value: Any) -> Any:
@@ -22,7 +23,9 @@ class ModelOptions(Options):
     hub: HubName | None = option(
         RECIPE, None, "where names are fetched from (default: as in training, or by $USE_MODELSCOPE_HUB)", indirect=True
     )
-    adapter: PathText | None = option(RECIPE, None, "folder of a LoRA adapter or a P-tuning prefix", indirect=True)
+    adapter: PathText | None = option(
+        RECIPE, None, "LoRA adapter or P-tuning prefix: folder or hub name", indirect=True
+    )
     template: str = option(RECIPE, "auto", "chat template: tokenizer, plain, chatglm, chatglm2, chatglm3, glm4 or glm")
     mask_token: MaskToken | None = option(RECIPE, None, "GLM-10B's mask token (default: [sMASK])")
     quantize: Literal["int8", "int4", "nf4"] | None = option(RECIPE, None, "quantize the frozen linear layers")
