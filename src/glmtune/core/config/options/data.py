@@ -64,7 +64,7 @@ class FileOptions(Options):
     data: Paths = option(
         RECIPE,
         ...,
-        "file, folder, glob, Megatron prefix, hf:NAME or dataset_info.json:NAME; repeatable",
+        "file, folder, glob, Megatron prefix, hf:NAME, ms:NAME or dataset_info.json:NAME; repeatable",
         indirect=True,
         min_length=1,
     )
