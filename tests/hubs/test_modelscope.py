@@ -15,7 +15,7 @@ from support import hub as huggingface
 from support import modelscope
 
 NAME = "someone/tiny-1.5"
-SCRIPT = {"tiny-1.5.py": "raise SystemExit", "license.py": "1 / 0", "requirements/plugin.txt": "plugin"}
+SCRIPT = {"tiny-1.5.py": "raise SystemExit", "license.py": "1 / 0", "plugins/requirements.txt": "plugin"}
 JOB = {"batch_size": 2, "schedule": "constant", "warmup_steps": 0, "learning_rate": 0.01, "sample_replies": 0}
 
 

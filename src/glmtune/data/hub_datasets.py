@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 HUB_DATASET = re.compile(r"(hf://datasets/|hf:|ms:)([^:@]+)(?::([^:@]+))?(?:@([\w.]+))?")
 _SPELLING = "OWNER/NAME[:SUBSET][@SPLIT]"
+_NOT_DATA = ("configuration.json", "requirements.txt")
 _MAX_DESCRIPTION_BYTES = 2**18
 
 Splits = dict[str, list[str]]
@@ -91,6 +92,7 @@ def _from_modelscope(
     description = f"{repository_name.partition('/')[2]}.json"
     described = _subsets_in_description(repository, description)
     paths = [path for path in paths if described is None or path != description]
+    paths = [path for path in paths if PurePosixPath(path).name not in _NOT_DATA]
     if subsets := _subsets_in_card(repository) or described:
         if (subset := subset or (min(subsets) if len(subsets) == 1 else "default")) not in subsets:
             raise InputError(
