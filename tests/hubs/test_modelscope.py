@@ -131,6 +131,7 @@ LAYOUTS = {
         ("card:zh", ["zh/1.jsonl"]),
         ("card:zh@validation", ["held.jsonl"]),
         ("card:en", ["en/3.jsonl"]),
+        ("card/zh", ["zh/1.jsonl", "zh/old/2.jsonl"]),
         ("card", "no subset 'default'. It has zh, en"),
         ("older", ["a.csv"]),
         ("older@test", ["b.csv"]),

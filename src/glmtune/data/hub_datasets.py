@@ -25,7 +25,7 @@ from glmtune.hubs.modelscope import Repository
 log = logging.getLogger(__name__)
 
 HUB_DATASET = re.compile(r"(hf://datasets/|hf:|ms:)([^:@]+)(?::([^:@]+))?(?:@([\w.]+))?")
-_SPELLING = "OWNER/NAME[:SUBSET][@SPLIT]"
+_SPELLING = "OWNER/NAME[/FOLDER][:SUBSET][@SPLIT]"
 _NOT_DATA = ("configuration.json", "requirements.txt")
 _MAX_DESCRIPTION_BYTES = 2**18
 
@@ -39,13 +39,15 @@ def fetch_dataset(name: str, splits: Sequence[str], hub: HubName | None) -> tupl
     assert match
     scheme, repository, subset, split = match.groups()
     is_local = Path(repository).exists()
+    parts = [repository] if is_local else repository.strip("/").split("/", 2)
+    repository, folder = "/".join(parts[:2]), "".join(parts[2:])
     if scheme == "ms:" or (scheme == "hf:" and not is_local and chosen_hub(hub) == "modelscope"):
-        return _from_modelscope(name, repository, subset, split, splits)
+        return _from_modelscope(name, repository, folder, subset, split, splits)
     datasets = import_extra("datasets", "hub", f"--data {name}")
     outage = None if is_local else huggingface_outage()
     try:
         with _offline(datasets) if outage else nullcontext():
-            loaded = datasets.load_dataset(repository, subset)
+            loaded = datasets.load_dataset(repository, subset, data_dir=folder or None)
     except Exception as error:  # It raises its file system's and its HTTP library's errors as well as its own.
         if outage:
             raise outage.error(name) from error
@@ -85,7 +87,7 @@ def _choose_split(name: str, existing: Collection[str], split: str | None, split
 
 
 def _from_modelscope(
-    name: str, repository_name: str, subset: str | None, split: str | None, splits: Sequence[str]
+    name: str, repository_name: str, folder: str, subset: str | None, split: str | None, splits: Sequence[str]
 ) -> tuple[DataFile, ...]:
     repository = Repository(name, repository_name, "dataset")
     paths = [path for path in sorted(repository.sizes) if is_data_file(Path(path)) and "/." not in f"/{path}"]
@@ -93,7 +95,8 @@ def _from_modelscope(
     described = _subsets_in_description(repository, description)
     paths = [path for path in paths if described is None or path != description]
     paths = [path for path in paths if PurePosixPath(path).name not in _NOT_DATA]
-    if subsets := _subsets_in_card(repository) or described:
+    paths = [path for path in paths if not folder or path.startswith(f"{folder}/")]
+    if not folder and (subsets := _subsets_in_card(repository) or described):
         if (subset := subset or (min(subsets) if len(subsets) == 1 else "default")) not in subsets:
             raise InputError(
                 f"{name} has no subset {subset!r}. It has {first_few(subsets, 12)}.", f"Write ms:{_SPELLING}."
@@ -110,8 +113,8 @@ def _from_modelscope(
     chosen = sorted({path for files in matches.values() for path in files})
     if others := sorted(set(paths) - set(chosen)):
         log.info("%s: reading %s, and not %s.", name, first_few(chosen), first_few(others))
-    folder = repository.fetch(chosen, show_bars=True)
-    return tuple(DataFile(escape_line(f"ms:{repository_name}/{path}"), folder / path) for path in chosen)
+    cached = repository.fetch(chosen, show_bars=True)
+    return tuple(DataFile(escape_line(f"ms:{repository_name}/{path}"), cached / path) for path in chosen)
 
 
 def _matching(pattern: str, paths: list[str]) -> list[str]:
