@@ -15,6 +15,13 @@ def test_inspect_tells_lengths_duplicates_and_overlap(llama, tmp_path):
     result = glmtune.inspect(model=llama, data=data, eval_data=held, max_length=30)
     assert [result[f"length_{name}"] for name in ("min", "median", "max")] == [lengths[0], lengths[2], lengths[5]]
     assert [result[key] for key in ("truncated_share", "duplicates", "overlap", "prompt_overlap")] == [1 / 6, 2, 1, 2]
+    assert (result["records"]["duplicates"], result["records"]["truncated"]) == (
+        [f"{data}:3", f"{data}:4"],
+        [f"{data}:6"],
+    )
+    width, counts = result["length_histogram"].values()
+    assert counts == [sum((length - 1) // width == bar for length in lengths) for bar in range(len(counts))]
+    assert sum(counts) == 6
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def show(command: str, result: dict[str, Any]) -> None:
         return
     _show_rows(result.get("rows", []))
     for name, value in result.items():
-        if value is not None and name not in ("rows", "records"):
+        if value is not None and name not in ("rows", "records", "length_histogram"):
             print(escape_line(f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}"))
 
 

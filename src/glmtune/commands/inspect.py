@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from glmtune.core.errors import InputError
 from glmtune.core.example import NO_TARGET, Example
 from glmtune.core.tasks import CORPUS_TASKS, PAIR_TASKS, PREFERENCE_TASKS
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
-from glmtune.data.dataset import Dataset
+from glmtune.data.dataset import Dataset, RecordStats
 from glmtune.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_ROWS = 5
 _EXAMPLES_COMPARED = 5000
 _TOKENS_DECODED = 2**18
+_HISTOGRAM_BARS, _RECORDS_LISTED = 32, 100
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -74,6 +75,29 @@ def _statistics(data: Dataset, held_out: Dataset | None) -> dict[str, Any]:
         "eval_examples": len(held_out.groups) if held_out else None,
         "overlap": int(np.isin(other.digests, own.digests).sum()) if other else None,
         "prompt_overlap": int(np.isin(other.prompt_digests, own.prompt_digests).sum()) if other else None,
+        "length_histogram": _histogram(own),
+        "records": _flagged_records(data, own),
+    }
+
+
+def _histogram(stats: RecordStats) -> dict[str, Any]:
+    """Count the lengths before truncation, in bars of `width` tokens that start at 1."""
+    width = -(-int(stats.lengths.max()) // _HISTOGRAM_BARS)
+    return {"width": width, "counts": np.bincount(np.maximum(stats.lengths.astype(np.int64) - 1, 0) // width).tolist()}
+
+
+def _flagged_records(data: Dataset, stats: RecordStats) -> dict[str, Any]:
+    """Name the first records that are bad, skipped, truncated or repeated."""
+    report = data.report
+    skipped = (f"{place}: {reason}" for reason, places in report.skipped.items() for place in places)
+    repeated = np.setdiff1d(np.arange(len(stats.digests)), np.unique(stats.digests, return_index=True)[1])
+    has_places = len(data.conversations) == len(stats.digests)  # A corpus keeps no place for its documents.
+    return {
+        "bad_count": len(report.bad),
+        "bad": report.bad[:_RECORDS_LISTED],
+        "skipped": list(islice(skipped, _RECORDS_LISTED)),
+        "truncated": list(report.truncated[:_RECORDS_LISTED]),
+        "duplicates": [data.conversations[index].origin for index in repeated[: _RECORDS_LISTED * has_places]],
     }
 
 
