@@ -144,6 +144,9 @@ def test_eval_scores_calls_in_the_model_s_own_notation(shared, template_model, s
     assert [found["metrics"][key] for key in ("call_match", "call_name_match", "unwanted_calls")] == [0.5, 0.5, 1]
     assert tiny.read_jsonl(tmp_path / "p.jsonl")[2]["prediction"] == 'set_oven\n{"degrees": 187}'
     assert [each["record"][-1] for each in found["worst"]] == ["2", "3"]
+    says(folder, [written("", OVEN, FERRY), written("At noon."), written("", OVEN)])
+    fewer = glmtune.evaluate(model=folder, data=data, generate=True, worst_replies=1, max_length=2048)
+    assert fewer["worst"] == found["worst"][:1]
 
     loop = {"messages": [user("When?"), reply("", FERRY), result(0, "12:00"), reply("At noon.")], "tools": TOOLS}
     says(folder, [written("At noon."), written("At noon."), written("", FERRY), written("", OVEN)])

@@ -85,7 +85,7 @@ def _run_rank(options: EvalOptions, world: DistributedContext) -> dict[str, Any]
     scores: list[dict[str, Any]] = [{"metrics": {}}] * 2
     if cases:
         replies = [each.replies for each in (tuned, base) if each]
-        scores = judge(cases, prompts, replies, setup.template, setup.labels, own_metrics, table)
+        scores = judge(cases, prompts, replies, setup.template, setup.labels, own_metrics, table, options.worst_replies)
     return {
         **about_the_data,
         **tuned.figures,

@@ -26,6 +26,7 @@ def judge(
     trained_labels: Collection[str],
     own_metrics: Sequence[UserMetric],
     table: TableFile | None,
+    worst: int,
 ) -> list[dict[str, Any]]:
     """Return the result keys for each model's replies: the tuned model's, then any base model's."""
     parsed = [
@@ -44,7 +45,7 @@ def judge(
 
     summaries = [Summary(cases, *own, template, trained_labels) for own in zip(parsed, stopped, strict=True)]
     results = [summary.as_json() for summary in summaries]
-    results[0]["worst"] = summaries[0].worst()
+    results[0]["worst"] = summaries[0].worst(worst)
     for result, replies, whose in zip(results, parsed, ("", " for the base model"), strict=False):
         for metric in own_metrics:
             try:

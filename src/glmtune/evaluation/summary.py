@@ -27,7 +27,6 @@ _RIGHT_AND_CLOSE: dict[Kind, tuple[str, str]] = {
     "prose": ("exact_match", "rouge-l"),
 }
 """For each kind, the score that says whether a reply is right, and the one that ranks the wrong ones."""
-_WORST = 5
 
 
 @dataclass(frozen=True)
@@ -71,13 +70,13 @@ class Summary:
         confusion = {"confusion": self._confusion.as_json()} if self._confusion else {}
         return {"metrics": _means(self._records) | over_labels, "kinds": kinds, **confusion}
 
-    def worst(self) -> list[dict[str, str]]:
-        """A few wrong replies: the worst of each kind in turn, since scores of different kinds do not compare."""
+    def worst(self, count: int) -> list[dict[str, str]]:
+        """The `count` worst replies, of each kind in turn, since scores of different kinds do not compare."""
         ranked = []
         for kind, records in self._kinds.items():
             right, close = _RIGHT_AND_CLOSE[kind]
             wrong = [(each.scores[close], at, each) for at, each in enumerate(records) if not each.scores[right]]
-            ranked.append([each for *_, each in sorted(wrong)[:_WORST]])
+            ranked.append([each for *_, each in sorted(wrong)[:count]])
         return [
             {
                 "record": each.case.asked.origin,
@@ -85,7 +84,7 @@ class Summary:
                 "reference": each.case.reference.shown,
                 "prediction": each.reply.shown,
             }
-            for each in [each for row in zip_longest(*ranked) for each in row if each][:_WORST]
+            for each in [each for row in zip_longest(*ranked) for each in row if each][:count]
         ]
 
 

@@ -59,6 +59,7 @@ class EvalOptions(
         OUTPUT, None, "file for the replies: .jsonl, .json, .csv, .tsv, .xlsx or .parquet"
     )
     metric: Functions = option(OUTPUT, [], "FILE.py:NAME, a function that scores the replies; repeatable")
+    worst_replies: Index = option(OUTPUT, 5, "wrong replies to list, the worst first")
     batch_size: Count = option(PLAN, 16, "replies generated at once")
     compare_base: bool = option(OUTPUT, False, "also score the model without its --adapter")
     reference: PathText | None = option(
