@@ -19,6 +19,7 @@ from glmtune.planning.estimator.estimate import MemoryEstimate
 from glmtune.reporting import page, trackers
 from glmtune.reporting.facts import DataFacts, RunFacts, SampleReply
 from glmtune.reporting.findings import find_problems
+from glmtune.reporting.status import status_text
 from glmtune.training.best import EVAL_SET
 from glmtune.training.callback import Callback
 from glmtune.training.checkpoint.run_folder import EVENTS_SUFFIX, RunFolder
@@ -97,6 +98,7 @@ class _ReportCallback(Callback):
         del rows  # A long run has many.
         if step:
             self._restore_first_replies()
+        self._write_status()
         self._open_trackers(step)
         try:
             yield
@@ -146,9 +148,14 @@ class _ReportCallback(Callback):
             facts.samples, facts.sampled_step, facts.samples_note = sampler.samples, sampler.step, sampler.note
             write_atomically(self._folder.report, page.render(facts))
             written = True
+        self._write_status()
         now = time.monotonic()
         self._next_page = now + max(_SECONDS_BETWEEN_PAGES, 0 if is_first else _MIN_TRAINING_RATIO * (now - started))
         return written
+
+    def _write_status(self) -> None:
+        with self._warn_on_error(str(self._folder.report)):  # One warning covers both files.
+            write_atomically(self._folder.status, status_text(self._facts))
 
     def _restore_first_replies(self) -> None:
         """Read back the replies from before training, whose weights a resumed run may no longer have."""

@@ -10,6 +10,8 @@ from glmtune.core.storage.manifest import MANIFEST, read_manifest
 
 log = logging.getLogger(__name__)
 
+LOCK_FILE, STATUS_FILE = ".glmtune-lock", ".glmtune-status.json"
+
 
 def option_that_loads(saved: Path) -> str | None:
     """Which option loads a saved folder: `adapter` or `model`. None without a manifest."""

@@ -19,6 +19,7 @@ from glmtune.core.storage.files import json_text, read_json_object, read_text, w
 from glmtune.core.storage.locks import explaining_lock_failures
 from glmtune.core.storage.manifest import MANIFEST, Manifest
 from glmtune.core.storage.migration import RUN_FORMAT
+from glmtune.core.storage.run_results import LOCK_FILE, STATUS_FILE
 from glmtune.training.checkpoint import saved_folders
 from glmtune.training.checkpoint.mirrored_file import MirroredFile
 
@@ -41,6 +42,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.samples = path / "samples.json"
         self.reference = path / "reference-logprobs.npz"
+        self.status = path / STATUS_FILE
         self.tensorboard = path / "tensorboard"
         self._record = path / "run.yaml"
         self._metrics = path / "metrics.jsonl"
@@ -50,7 +52,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Lock the folder. The operating system frees the lock if the process dies."""
-        lock_file, is_new = self.path / ".glmtune-lock", not self.path.exists()
+        lock_file, is_new = self.path / LOCK_FILE, not self.path.exists()
         lock = FileLock(lock_file)
         with explaining_lock_failures(self.path, "training into"):
             self.path.mkdir(parents=True, exist_ok=True)
