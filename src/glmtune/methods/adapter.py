@@ -13,6 +13,7 @@ from glmtune.core.errors import InputError, first_few
 from glmtune.core.storage.checksums import Damaged, check_settings, check_weights
 from glmtune.core.storage.files import read_json_object
 from glmtune.core.storage.manifest import Manifest, read_manifest
+from glmtune.methods.swift_adapters import as_peft_config, training_arguments, weights_folder
 from glmtune.models.family import Family, release_named
 from glmtune.models.loading.folder_kinds import check_adapter_folder, holds_no_adapter
 from glmtune.weights.files import find_weight_files, read_tensors
@@ -39,6 +40,8 @@ class Adapter:
     manifest: Manifest | None
     damage: Damaged | None = None
     """A checksum failure. `check_tensors` raises it, unless an earlier check can name the wrong setting or tensor."""
+    system: str | None = None
+    """The system prompt that ms-swift trained it with."""
 
     @property
     def base_model(self) -> str | None:
@@ -177,8 +180,9 @@ def read_adapter(name: str | Path) -> Adapter:
         return replace(_peft(folder, manifest), damage=damage)
     if manifest and manifest.method == "ptuning":
         return _prefix(folder, _read(folder, "prefix.safetensors"), {}, manifest)
-    if (folder / "adapter_config.json").is_file():
-        return _peft(folder, manifest)
+    if (weights_folder(folder) / "adapter_config.json").is_file():
+        adapter = _peft(weights_folder(folder), manifest)
+        return adapter if manifest else _as_swift_trained(adapter, training_arguments(folder))
     if (folder / "config.json").is_file():
         config = read_json_object(folder / "config.json")
         if not config.get("pre_seq_len"):
@@ -186,6 +190,19 @@ def read_adapter(name: str | Path) -> Adapter:
         # The earliest scripts saved the frozen model beside the prefix.
         return _prefix(folder, _read(folder, "model.safetensors", "pytorch_model.bin", under=_OFFICIAL_PREFIX), config)
     raise holds_no_adapter(name)
+
+
+def _as_swift_trained(adapter: Adapter, arguments: dict[str, Any]) -> Adapter:
+    """Apply ms-swift's record of the training. Its config names the base by a path in the trainer's own cache."""
+    config, model, system = adapter.config, arguments.get("model"), arguments.get("system")
+    if isinstance(model, str) and not Path(adapter.base_model or "", "config.json").is_file():
+        config = config | {"base_model_name_or_path": model}
+    if system and isinstance(system, str):
+        log.info(
+            "%s was trained with a system prompt, which is the default. --system '' leaves it out.", adapter.folder
+        )
+        adapter = replace(adapter, system=system)
+    return replace(adapter, config=config)
 
 
 def _may_be_an_edit(path: Path, manifest: Manifest) -> bool:
@@ -197,7 +214,7 @@ def _may_be_an_edit(path: Path, manifest: Manifest) -> bool:
 
 def _peft(folder: Path, manifest: Manifest | None) -> Adapter:
     path = folder / "adapter_config.json"
-    config = read_json_object(path)
+    config = as_peft_config(read_json_object(path))
     if config.get("peft_type") not in ("LORA", "PREFIX_TUNING"):
         raise InputError(f"{path}: peft_type is {config.get('peft_type')}.", "glmtune reads LoRA and prefix tuning.")
     tensors = _read(folder, "adapter_model.safetensors", "adapter_model.bin")
@@ -217,7 +234,10 @@ def _peft(folder: Path, manifest: Manifest | None) -> Adapter:
     if updates and not any(tensor.any() for tensor in updates):
         log.warning("%s is untrained: all its B matrices are zero, so it changes nothing.", folder)
     # Scripts that saved the trainable parameters themselves left peft's name for the adapter in.
-    return Adapter(folder, "lora", {name.replace(".default.", "."): t for name, t in tensors.items()}, config, manifest)
+    tensors = {name.replace(".default.", "."): tensor for name, tensor in tensors.items()}
+    if not any(name.startswith("base_model.") for name in tensors):  # As ms-swift's own tuner saves them.
+        tensors = {FILE_PREFIX + name: tensor for name, tensor in tensors.items()}
+    return Adapter(folder, "lora", tensors, config, manifest)
 
 
 def _prefix(

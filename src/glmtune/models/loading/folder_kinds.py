@@ -30,7 +30,8 @@ def check_adapter_folder(name: str | Path) -> None:
     folder = Path(name)
     if not folder.is_dir():
         raise InputError(f"--adapter {name}: no such folder.", did_you_mean_path(folder))
-    if not (read_manifest(folder) or any((folder / each).is_file() for each in ("adapter_config.json", "config.json"))):
+    configs = ("adapter_config.json", "default/adapter_config.json", "config.json")
+    if not (read_manifest(folder) or any((folder / each).is_file() for each in configs)):
         raise holds_no_adapter(name)
 
 
@@ -41,4 +42,7 @@ def no_model() -> InputError:
 def holds_no_adapter(name: str | Path) -> InputError:
     folder = Path(name)
     remedy = f"A run's result is in {folder / 'final'}." if (folder / "run.yaml").is_file() else "Check the path."
+    # As LLaMA-Factory and ms-swift lay out their runs.
+    if saved := [*folder.glob("checkpoint-*/adapter_config.json"), *folder.glob("v*/checkpoint-*/adapter_config.json")]:
+        remedy = f"Name one of its checkpoints, such as {max(saved, key=lambda path: path.stat().st_mtime).parent}."
     return InputError(f"{name} holds no adapter: it has no adapter_config.json and no prefix.", remedy)
