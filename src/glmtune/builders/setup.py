@@ -2,13 +2,15 @@
 
 import logging
 import shutil
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-from glmtune.builders.adapter_template import TEMPLATE_FILE, adapter_template
+from glmtune.builders.chat_templates import TEMPLATE_FILE, adapter_template, default_system, named_template
 from glmtune.core.chat.columns import TrainedColumns
 from glmtune.core.chat.conversation import Conversation, Message
+from glmtune.core.chat.named_templates import PREFIX
 from glmtune.core.chat.reasoning import ThinkingMode
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.config.options import DecodingOptions, MethodName, ModelOptions, PrepareOptions, TrainOptions, flag
@@ -66,10 +68,17 @@ class Setup(ModelSetup):
         trained = (adapter.manifest if adapter else None) or family.folder.manifest
         template = trained.template if trained and options.template == "auto" else options.template
         self._own_template = adapter_template(adapter.folder, family, options.template) if adapter else None
-        template = "tokenizer" if self._own_template else template
-        self._check_template_name(template)
+        self.system = _or_trained(options.system, "system", trained)
+        if options.system is None and not trained:
+            self.system = (adapter.system if adapter else None) or default_system(template)
         mask_token = options.mask_token or (trained.mask_token if trained else None)
-        self.template = family.template(TemplateChoice(template, today or date.today(), mask_token, self._own_template))
+        choice = TemplateChoice(template, today or date.today(), mask_token, self._own_template)
+        if template.startswith(PREFIX):
+            self.template = named_template(family, choice, has_system=bool(self.system))
+        else:
+            choice = replace(choice, name="tokenizer") if self._own_template else choice
+            self._check_template_name(choice.name)
+            self.template = family.template(choice)
         if options.allow_special_tokens:
             self.template.allow_special_tokens()
         self._resolve_thinking(options, trained)
@@ -77,7 +86,6 @@ class Setup(ModelSetup):
         self._recall_data(options, None if isinstance(options, TrainOptions | PrepareOptions) else trained)
         if options.mask_token and not self.template.mask_token:
             log.warning("--mask-token is for GLM-10B, so it has no effect here.")
-        self.system = _or_trained(options.system, "system", trained)
         self.prompt_prefix = _or_trained(options.prompt_prefix, "prompt_prefix", trained)
         if self.system:
             self._check_takes_system()

@@ -26,7 +26,9 @@ class ModelOptions(Options):
     adapter: PathText | None = option(
         RECIPE, None, "LoRA adapter or P-tuning prefix: folder or hub name", indirect=True
     )
-    template: str = option(RECIPE, "auto", "chat template: tokenizer, plain, chatglm, chatglm2, chatglm3, glm4 or glm")
+    template: str = option(
+        RECIPE, "auto", "chat template: tokenizer, plain, chatglm, chatglm2, chatglm3, glm4, glm or llamafactory:NAME"
+    )
     mask_token: MaskToken | None = option(RECIPE, None, "GLM-10B's mask token (default: [sMASK])")
     quantize: Literal["int8", "int4", "nf4"] | None = option(RECIPE, None, "quantize the frozen linear layers")
     tokenizer: PathText | None = option(RECIPE, None, "path or hub name, if --model has no tokenizer", indirect=True)
