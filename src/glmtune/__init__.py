@@ -8,6 +8,7 @@ file. It returns what the command prints under `--json`. Torch is imported only 
 `data` and `eval_data` also take a list of records, a pandas frame or a `datasets.Dataset`.
 
 Given a training file, `evaluate`, `predict`, `load`, `chat`, `export` and `serve` use the result of its run.
+The file may be one of LLaMA-Factory's.
 """
 
 import os as _os
@@ -23,7 +24,6 @@ from glmtune.core.config import options as _options
 from glmtune.core.config.command_options import command_options as _resolve
 from glmtune.core.config.mistakes import Mistakes as _Mistakes
 from glmtune.core.config.options.prediction import LoadOptions as _LoadOptions
-from glmtune.core.config.resolve import OptionsT as _OptionsT
 from glmtune.core.errors import GlmtuneError, InputError, RunError, Stopped
 from glmtune.core.system.messages import make_log_records_inert as _make_log_records_inert
 from glmtune.core.version import VERSION as _VERSION
@@ -60,22 +60,34 @@ _os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Or `datasets` report
 _make_log_records_inert()
 
 
+def _jobs(kind: type[_options.Options], config: _Config, given: dict[str, _Any]) -> list[_Any]:
+    """The options of a call's job. A LLaMA-Factory file may ask for an evaluation after training, or in its place."""
+    if config is not None:
+        from glmtune.cli.compat.llama_factory.arguments import from_python
+        from glmtune.cli.compat.translate import checked_jobs
+
+        command = next((name for name, each in _options.COMMANDS.items() if each is kind), "chat")
+        if translation := from_python(command, config, given):
+            return [options for _, options in checked_jobs(translation, _options.COMMANDS | {command: kind})]
+    return [_resolve(kind, config, given, _Mistakes())]
+
+
 @_contextmanager
-def _call(kind: type[_OptionsT], config: _Config, given: dict[str, _Any]) -> _Iterator[_OptionsT]:
+def _call(kind: type[_options.Options], config: _Config, given: dict[str, _Any]) -> _Iterator[list[_Any]]:
     """Check a call's options, before the slow import of torch, and hold any records among them until it ends."""
     from glmtune.builders.preflight import preflight
     from glmtune.data.in_memory.arguments import name_records
     from glmtune.data.in_memory.files import holding
 
     named, sources = name_records(given)
-    options = _resolve(kind, config, named, _Mistakes())
+    jobs = _jobs(kind, config, named)
     with holding(sources):
-        preflight(options)
-        yield options
+        preflight(jobs[0])
+        yield jobs
 
 
 def _run(module: str, kind: type[_options.Options], config: _Config, given: dict[str, _Any]) -> dict[str, _Any]:
-    with _call(kind, config, given) as options:
+    with _call(kind, config, given) as [options]:
         return _import_module(f"glmtune.commands.{module}").run(options)
 
 
@@ -84,8 +96,14 @@ def train(config: _Config = None, *, callbacks: _Sequence[object] = (), **option
 
     Each of `callbacks` is a function that takes each step's `Event`, or an object with some of `Callback`'s hooks.
     """
-    with _call(_options.TrainOptions, config, options) as checked:
-        return _import_module("glmtune.commands.train").run_with_callbacks(checked, callbacks)
+    with _call(_options.TrainOptions, config, options) as jobs:
+        result, *later = (
+            _import_module("glmtune.commands.train").run_with_callbacks(job, callbacks)
+            if isinstance(job, _options.TrainOptions)
+            else _import_module("glmtune.commands.evaluate").run(job)
+            for job in jobs
+        )
+    return result | ({"evaluations": later} if later else {})
 
 
 def plan(config: _Config = None, **options: _Any) -> dict[str, _Any]:
@@ -106,7 +124,7 @@ def predict(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 
     Without `output`, the result also has the lists `predictions`, `reasoning`, `tool_calls` and `errors`.
     """
-    with _call(_options.PredictOptions, config, options) as checked:
+    with _call(_options.PredictOptions, config, options) as [checked]:
         if checked.output is None:
             return _import_module("glmtune.commands.load").predict_once(checked)
         return _import_module("glmtune.commands.predict").run(checked)
@@ -117,7 +135,7 @@ def load(config: _Config = None, **options: _Any) -> "LoadedModel":
 
     It takes the options of `chat` but for `prompt`, and `batch_size`.
     """
-    checked = _resolve(_LoadOptions, config, options, _Mistakes())
+    [checked] = _jobs(_LoadOptions, config, options)
     _import_module("glmtune.builders.preflight").preflight(checked)
     return _import_module("glmtune.commands.load").LoadedModel(checked)
 

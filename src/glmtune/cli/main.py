@@ -15,20 +15,17 @@ from pathlib import Path
 
 from glmtune.builders.preflight import predictions_file, preflight
 from glmtune.cli import output
-from glmtune.cli.compat.flags import Translation
-from glmtune.cli.compat.translate import command_line, translate
+from glmtune.cli.compat.translate import checked_jobs, translate
 from glmtune.cli.parser import parse
 from glmtune.cli.terminal_chat import converse
 from glmtune.core.config.command_options import command_options
 from glmtune.core.config.mistakes import Mistakes
-from glmtune.core.config.options import COMMANDS, ChatOptions, EvalOptions, Options, PredictOptions
-from glmtune.core.config.resolve import DISPLAY_KEYS, read_config, resolve
+from glmtune.core.config.options import COMMANDS, ChatOptions, Options, PredictOptions
+from glmtune.core.config.resolve import DISPLAY_KEYS, read_config
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
 from glmtune.core.system.garbage_collection import collect_less_often
 from glmtune.core.system.launcher_environment import rank_info
 from glmtune.core.system.messages import messages_on_stderr, say
-
-log = logging.getLogger(__name__)
 
 _MODULES = {name: name for name in COMMANDS} | {"eval": "evaluate"}
 
@@ -64,7 +61,7 @@ def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
     is_main = not (place := rank_info()) or place.rank == 0
     logging.getLogger("glmtune").setLevel(logging.INFO if is_main else logging.ERROR)
     translation = translate(arguments)
-    jobs = _translated_jobs(translation) if translation else [_native_job(arguments, display)]
+    jobs = checked_jobs(translation) if translation else [_native_job(arguments, display)]
     results = []
     for command, options in jobs:
         if isinstance(options, PredictOptions):
@@ -91,18 +88,6 @@ def _native_job(arguments: Sequence[str], display: dict[str, bool]) -> tuple[str
     for name in DISPLAY_KEYS:
         display[name] = bool(call.given.pop(name, in_file.get(name)))
     return call.command, command_options(COMMANDS[call.command], call.config, call.given, mistakes)
-
-
-def _translated_jobs(translation: Translation) -> list[tuple[str, Options]]:
-    """Validate every job up front, so that a mistake in the last does not wait for training."""
-    for note in translation.notes:
-        log.info("%s", note)
-    log.info("%s", "\n  ".join(["This amounts to:", *(command_line(*each) for each in translation.commands)]))
-    jobs = [(command, resolve(COMMANDS[command], None, given)) for command, given in translation.commands]
-    if later := [name for _, options in jobs[1:] if isinstance(options, EvalOptions) for name in options.data]:
-        preflight(jobs[0][1])
-        import_module("glmtune.builders.data.datasets").check_scoring_data(later, jobs[0][1])
-    return jobs
 
 
 def _outcome(error: BaseException) -> tuple[int, str]:

@@ -27,10 +27,15 @@ def apply_deepspeed_file(
 ) -> None:
     """Take the flag `name`, and let its file's settings replace those in `options`."""
     options["batch_size"] = per_device * accumulation * replicas
-    path = flags.take(name, Path)
-    if path is None:
-        return
-    file = read_deepspeed_file(path, flags.typed(name))
+    if path := flags.take(name, Path):
+        flags.notes += apply_deepspeed_path(path, flags.typed(name), options, per_device, accumulation, replicas)
+
+
+def apply_deepspeed_path(
+    path: Path, named_by: str, options: dict[str, Any], per_device: int, accumulation: int, replicas: int
+) -> list[str]:
+    """Let a DeepSpeed file's settings replace those in `options`, and return the note that says so."""
+    file = read_deepspeed_file(path, named_by)
     stated = {key: value for key, value in file.options.items() if key not in ("zero_stage", "offload")}
     stated["batch_size"] = file.batch_size(replicas, per_device, accumulation)
     if options.get("dtype") in file.half_is_off:
@@ -40,6 +45,5 @@ def apply_deepspeed_file(
         other: None for key, other in (("max_steps", "epochs"), ("warmup_steps", "warmup_ratio")) if key in changed
     }
     options |= changed | replaced | {"deepspeed": str(path)}
-    if changed:
-        settings = ", ".join(f"{flag(key)} {value}" for key, value in changed.items())
-        flags.notes.append(f"{path} overrides the flags, and sets {settings}.")
+    settings = ", ".join(f"{flag(key)} {value}" for key, value in changed.items())
+    return [f"{path} overrides the flags, and sets {settings}."] if changed else []

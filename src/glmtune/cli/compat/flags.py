@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from glmtune.core.config.mistakes import Mistakes
 from glmtune.core.config.options import ALTERNATIVES, COMMANDS, canonical_name, flag
 from glmtune.core.config.resolve import suggestion
 from glmtune.core.errors import InputError
@@ -21,6 +22,11 @@ class Translation:
     commands: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     """Each glmtune command with its options, in the order that they run."""
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    config: str | None = None
+    """The native YAML file of the first command, if it has one."""
+    mistakes: Mistakes | None = None
+    """What has been refused so far, to be listed with the first command's own mistakes."""
 
 
 class Flags:

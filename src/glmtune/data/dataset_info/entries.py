@@ -1,8 +1,7 @@
 """An entry of `dataset_info.json`: where a data set is, and what its columns and roles are called."""
 
-import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,8 +9,6 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from glmtune.core.errors import InputError, first_few, nearest
 from glmtune.core.storage.files import read_json_object
-
-log = logging.getLogger(__name__)
 
 _REFERENCE = re.compile(r"((?:.*[/\\])?dataset_info\.json)(?::(.+))?")
 _NOT_READ = {
@@ -71,6 +68,12 @@ class DatasetEntry(_Names):
     columns: ColumnNames = ColumnNames()
     tags: Tags = Tags()
 
+    def unknown_keys(self) -> Iterator[tuple[str, str | None]]:
+        """Yield each key that has no meaning, with the one that it may misspell."""
+        for part in (self, self.columns, self.tags):
+            for key in sorted((part.model_extra or {}).keys() - {*_NOT_READ, "file_sha1"}):
+                yield key, nearest(key, type(part).model_fields)
+
     def is_header(self, names: Sequence[str]) -> bool:
         """Whether a row of a table holds the names of its columns."""
         columns = self.columns
@@ -121,10 +124,6 @@ def _checked(written: Any, place: str) -> DatasetEntry:
             f"{place}: split {entry.split} is not the name of a split on a hub.",
             "Leave it out. num_samples and --max-samples take part of a data set.",
         )
-    for part in (entry, entry.columns, entry.tags):
-        for key in sorted((part.model_extra or {}).keys() - {*_NOT_READ, "file_sha1"}):
-            likely = nearest(key, type(part).model_fields)
-            log.warning("%s: %s has no meaning there.%s", place, key, f" Did you mean {likely}?" if likely else "")
     columns = entry.columns
     defaults = {"chosen": "chosen", "rejected": "rejected"} if entry.ranking else {}
     if not (columns.prompt or columns.query):

@@ -35,6 +35,9 @@ class EntryMapper:
             tags.assistant_tag: "assistant",
             tags.user_tag: "user",
         }
+        for key, likely in entry.unknown_keys():
+            what, remedy = f"dataset_info.json's key {key[:60]!r} has no meaning", f"Did you mean {likely}?"
+            reading.notes.count(what, reading.name, logging.WARNING, remedy if likely else "")
 
     def map(self, records: Iterable[Record]) -> Iterator[Record | Omission]:
         """Raises `InputError` if no record has a column that is needed."""
