@@ -22,6 +22,7 @@ from glmtune.exporting.checks.logits import LogitCheck
 from glmtune.exporting.checks.streamed import StreamedModel
 from glmtune.exporting.destination import RESULT_FILE, Destination
 from glmtune.exporting.formats.base import ExportFormat, write_json
+from glmtune.exporting.formats.gguf import GgufDescription, GgufModel
 from glmtune.exporting.formats.registry import choose_format
 from glmtune.exporting.model_card import write_model_card
 from glmtune.models.loading.hub import adapter_folder
@@ -46,6 +47,9 @@ def run(options: ExportOptions) -> dict[str, Any]:
     sources = [family.folder.path, *([adapter.folder] if adapter else [])]
     destination = Destination(options.output, options.overwrite, sources)
     setup = Setup(options, model=model)
+    framing = PromptDefaults(setup.system, setup.prompt_prefix, setup.usage)
+    gguf = GgufDescription(family, setup.template, framing) if export_format is GgufModel else None
+    precision = (options.gguf_type or "f16") if gguf else options.dtype
     if adapter:
         adapter.warn_of_other_weights(family)
     elif not family.folder.manifest:
@@ -54,21 +58,24 @@ def run(options: ExportOptions) -> dict[str, Any]:
     with managing_memory(options, _LESS_MEMORY), destination.working() as scratch:
         trained = StreamedModel(family, adapter, setup.quantization, choose_device(options), scratch)
         _check_memory(trained, options)
-        dtype = _merged_dtype(trained, options.dtype) if is_merged else torch.float32
-        export = export_format(trained, setup.template, dtype, setup.save)
+        dtype = _merged_dtype(trained, options.dtype) if is_merged and not gguf else torch.float32
+        arguments = trained, setup.template, dtype, setup.save
+        export = GgufModel(*arguments, gguf, precision) if gguf else export_format(*arguments)
         result: dict[str, Any] = {"content": export.content, "layout": export.layout}
-        result["dtype"] = str(dtype).removeprefix("torch.")
+        result["dtype"] = precision if gguf else str(dtype).removeprefix("torch.")
         if is_merged:
-            size = sum(tensor.nbytes for tensor in export.tensors.values())
-            destination.check_has_room(size)
-            log.info("Writing %s of weights in %s, and checking them.", show_size(size), result["dtype"])
-        check = LogitCheck(trained, _sample_prompts(setup), options.dtype, options.tolerance)
+            destination.check_has_room(export.nbytes, "--gguf-type q8_0" if gguf else "a --dtype of 16 bits")
+            log.info("Writing %s of weights in %s, and checking them.", show_size(export.nbytes), result["dtype"])
+        check = LogitCheck(trained, _sample_prompts(setup), precision, options.tolerance)
 
         def write(folder: Path) -> None:
-            result.update(_write(export, setup, folder))
-            drift = check.measure(folder, export.unrounded, setup.quantization, scratch)
+            result.update(_write(export, setup, framing, folder))
+            if isinstance(export, GgufModel):
+                drift = check.measure_weights(export.read_back(), export.unrounded)
+            else:
+                drift = check.measure(folder, export.unrounded, setup.quantization, scratch)
             result.update(logit_drift=drift, tolerance=check.tolerance)
-            result["differences"] += differences.rounding(options.dtype, drift, check.tolerance)
+            result["differences"] += differences.rounding(precision, drift, check.tolerance)
             write_model_card(export, destination.path.name, result, folder)
             write_json(folder / RESULT_FILE, result)
 
@@ -86,8 +93,9 @@ def _with_training_quantization(options: ExportOptions) -> ExportOptions:
         trained = None
     if options.quantize and (not options.adapter or (manifest and trained != options.quantize)):
         raise InputError(
-            f"--quantize {options.quantize}: export writes floats. It only names the base of another tool's adapter.",
-            "Leave it out, and quantize the export where it is deployed.",
+            f"--quantize {options.quantize}: export writes floats to safetensors. "
+            "It only names the base of another tool's adapter.",
+            "Leave it out. For a quantized file, use --format gguf --gguf-type q8_0 or q4_0.",
         )
     if trained:
         log.info("The adapter was trained on a base in %s, so that is the base used here.", trained)
@@ -118,11 +126,13 @@ def _merged_dtype(trained: StreamedModel, wanted: str) -> torch.dtype:
     return stored.pop() if len(stored) == 1 and not trained.adapter else torch.float32
 
 
-def _write(export: ExportFormat, setup: Setup, folder: Path) -> dict[str, Any]:
+def _write(export: ExportFormat, setup: Setup, framing: PromptDefaults, folder: Path) -> dict[str, Any]:
     """Write the files, and return how prompts and decoding in other programs will differ from ours."""
     export.write(folder)
-    if export.has_chat_template:
-        framing = PromptDefaults(setup.system, setup.prompt_prefix, setup.usage)
+    same: bool | None
+    if isinstance(export, GgufModel):
+        same, found = export.description.same_prompt_ids, export.description.differences
+    elif export.has_chat_template:
         write_chat_template(folder, setup.template, framing)
         same, found = prompts.compare_prompts(folder, setup.template, framing)
     else:

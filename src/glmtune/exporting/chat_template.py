@@ -125,6 +125,12 @@ def write_chat_template(folder: Path, template: Template, framing: PromptDefault
     """Rewrite the chat template in `folder` so that it adds what training added."""
     path = folder / "chat_template.jinja"
     own = source_of(template.tokenizer) if isinstance(template, JinjaTemplate) else path.read_text(encoding="utf-8")
+    path.write_text(framing_code(template, framing) + own, encoding="utf-8", newline="\n")
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)  # `own` includes the one for tools.
+
+
+def framing_code(template: Template, framing: PromptDefaults) -> str:
+    """Return the Jinja that goes in front of the model's own template."""
     defaults = "".join(
         f"{{%- set {name} = {name} if {name} is defined else {_literal(value)} %}}\n"
         for name, value in trained_kwargs(template, framing.usage).items()
@@ -133,9 +139,7 @@ def write_chat_template(folder: Path, template: Template, framing: PromptDefault
         code.replace("TEXT", _literal(text)) if text else ""
         for code, text in ((_SYSTEM, framing.system), (_PROMPT_PREFIX, framing.prompt_prefix))
     )
-    tools = _tool_support(template, framing.usage)
-    path.write_text(defaults + system + tools + prefix + own, encoding="utf-8", newline="\n")
-    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)  # `own` includes the one for tools.
+    return defaults + system + _tool_support(template, framing.usage) + prefix
 
 
 def trained_kwargs(template: Template, usage: PromptSettings) -> dict[str, Any]:

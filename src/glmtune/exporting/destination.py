@@ -63,11 +63,12 @@ class Destination:
                 with suppress(OSError):  # Unless it now holds the export.
                     self.path.rmdir()
 
-    def check_has_room(self, needed: int) -> None:
+    def check_has_room(self, needed: int, smaller: str) -> None:
+        """Refuse an export that the disk cannot hold. `smaller` is an option that would shrink it."""
         if needed > (free := shutil.disk_usage(self.path).free):
             raise InputError(
                 f"--output {self._name}: the export needs {show_size(needed)}, and its disk has {show_size(free)}.",
-                "Free some space or choose another disk. In 16 bits (--dtype) a model takes half as much as in 32.",
+                f"Free some space or choose another disk. With {smaller}, a model takes less.",
             )
 
     def publish(self, manifest: Manifest, write: Callable[[Path], None]) -> None:

@@ -48,9 +48,10 @@ def base_requirements(export: ExportFormat, quantization: str | None) -> list[st
 
 
 def rounding(dtype: str, drift: float, tolerance: float) -> list[str]:
+    lossless = "--dtype float32" if "float" in dtype else "--gguf-type f32"
     found = (
         f"Rounding to {dtype} changes its logits by up to {drift:.2g}, where at most {tolerance:.2g} is usual. "
-        "Much of a small update can be lost that way. --dtype float32 keeps all of it."
+        f"Much of a small update can be lost that way. {lossless} keeps all of it."
     )
     return [found] if drift > tolerance else []
 

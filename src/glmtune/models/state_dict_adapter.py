@@ -35,6 +35,10 @@ class StateDictAdapter:
         """Return what other programs expect in an export, although the network has no place for it."""
         return {}
 
+    def passed_through(self) -> list[str]:
+        """Return the names of the stored tensors that the network is without, such as a tower's or an MTP layer's."""
+        return []
+
     def lora_from_files(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> PeftLora:
         """Translate a stored LoRA adapter to the network's names."""
         return config, tensors

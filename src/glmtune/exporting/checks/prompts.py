@@ -1,7 +1,9 @@
-"""Compare the prompts that an export gives in stock transformers with those of training."""
+"""Compare the prompts that an export gives in another program with those of training."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +37,22 @@ _AFTER_TOOLS = {
 }
 _REASONED = [Message("user", "Why?"), Message("assistant", "So.", reasoning="Hmm."), Message("user", "Go on.")]
 _IDS_SHOWN = 6
+PromptIds = Callable[..., Any]
+"""Takes OpenAI's messages and tools, and the template's arguments by name. Returns the prompt's token ids."""
 
 
 def compare_prompts(folder: Path, template: Template, framing: PromptDefaults) -> tuple[bool, list[str]]:
     """Return whether stock `apply_chat_template` gives the token ids of training, and what differs."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    ids = partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
+    control = tokenizer.convert_ids_to_tokens(min(template.stop_ids))
+    return compare_ids("apply_chat_template", ids, control, template, framing)
+
+
+def compare_ids(
+    program: str, ids: PromptIds, control: str, template: Template, framing: PromptDefaults
+) -> tuple[bool, list[str]]:
+    """As `compare_prompts`, for any program's `ids`. `control` is the name of a control token."""
     chats = {name: Conversation(tuple(messages)) for name, messages in SAMPLES.items()}
     if template.has_tool_format or framing.usage.tools != "none":
         chats |= {name: _with_tools(messages, framing.usage) for name, messages in _AFTER_TOOLS.items()}
@@ -48,13 +61,12 @@ def compare_prompts(folder: Path, template: Template, framing: PromptDefaults) -
     if isinstance(template, JinjaTemplate) and (switch := template.writer.switch):
         for word, value in (("on", switch.on), ("off", switch.off)):
             chats[f"thinking {word}"] = Conversation((_ASKED,), template_kwargs=json.dumps({switch.name: value}))
-    compared = {name: _difference(tokenizer, template, framing, chat) for name, chat in chats.items()}
-    found = [f"For {name}, apply_chat_template {how}." for name, how in compared.items() if how]
-    control = tokenizer.convert_ids_to_tokens(min(template.stop_ids))
+    compared = {name: _difference(ids, template, framing, chat) for name, chat in chats.items()}
+    found = [f"For {name}, {program} {how}." for name, how in compared.items() if how]
     naming = Conversation((Message("user", f"What is {control} for?"),))
-    if not found and not template.allows_special_tokens and _difference(tokenizer, template, framing, naming):
+    if not found and not template.allows_special_tokens and _difference(ids, template, framing, naming):
         return True, [
-            f"apply_chat_template turns a control token's name in a message, such as {control}, into that token. "
+            f"{program} turns a control token's name in a message, such as {control}, into that token. "
             "Training kept it as text."
         ]
     return not found, found
@@ -72,7 +84,7 @@ def _openai_messages(chat: Conversation, template: Template) -> list[Entry]:
     return ToolFormat("argument", "mapping", result_role="tool").entries(chat.messages)[0]
 
 
-def _difference(tokenizer: Any, template: Template, framing: PromptDefaults, chat: Conversation) -> str | None:
+def _difference(ids: PromptIds, template: Template, framing: PromptDefaults, chat: Conversation) -> str | None:
     try:
         framed = framing.usage.applied_to(chat.framed(framing.system, None))
         framed = template.with_tools(framed) if chat.uses_tools else framed
@@ -82,7 +94,7 @@ def _difference(tokenizer: Any, template: Template, framing: PromptDefaults, cha
     entries, tools = _openai_messages(chat, template), json.loads(chat.messages[0].tools or "null")
     kwargs = json.loads(chat.template_kwargs or "{}")
     try:
-        stock = tokenizer.apply_chat_template(entries, tools, add_generation_prompt=True, return_dict=False, **kwargs)
+        stock = ids(entries, tools, **kwargs)
     except Exception as error:  # Jinja and transformers have no common error type.
         return f"fails ({first_line(error)})"
     if stock == trained:
@@ -90,8 +102,8 @@ def _difference(tokenizer: Any, template: Template, framing: PromptDefaults, cha
     start = _prefix_length(stock, trained)
     end = _prefix_length(stock[start:][::-1], trained[start:][::-1])
 
-    def shown(ids: list[int]) -> str:
-        part = ids[start : len(ids) - end]
+    def shown(whole: list[int]) -> str:
+        part = whole[start : len(whole) - end]
         more = f" and {len(part) - _IDS_SHOWN} more" if len(part) > _IDS_SHOWN else ""
         return f"{part[:_IDS_SHOWN]}{more} ({template.decode(part, show_special=True)!r})"
 

@@ -22,6 +22,7 @@ from glmtune.models.loading.unloaded import unloaded_weights
 from glmtune.models.loading.weight_store import LazyWeights
 from glmtune.ops.experts.routed import experts_per_block
 from glmtune.ops.precision import without_tf32
+from glmtune.weights.lazy import LazyTensor
 from glmtune.weights.writing import DeferredTensor
 
 _POSITIONS_COMPARED = 16
@@ -43,6 +44,12 @@ class StreamedModel:
         """This model's network, without an adapter, over other weights."""
         other = copy.copy(self)
         other.model = TunedModel(self.family, Method(), self.model.plan).load(LazyWeights(weights))
+        network = other.model.network
+        for name in dict(network.module.named_parameters(remove_duplicate=False)):
+            if name in weights and name not in network.slots:  # A tied head, which a merge can untie.
+                path, _, attribute = name.rpartition(".")
+                own = nn.Parameter(LazyTensor(weights[name], network.device), requires_grad=False)
+                setattr(network.module.get_submodule(path), attribute, own)
         return other
 
     def working_bytes(self, prompts: int) -> int:

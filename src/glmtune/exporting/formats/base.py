@@ -21,7 +21,7 @@ class ExportFormat(ABC):
     """One kind of export: a stream of lazy tensors, and the files that it goes into."""
 
     content: ClassVar[Literal["model", "lora", "prefix"]]
-    layout: ClassVar[Layout] = "original"
+    layout: ClassVar[Layout | Literal["gguf"]] = "original"
     has_chat_template: ClassVar[bool] = False
 
     trained: StreamedModel
@@ -44,8 +44,13 @@ class ExportFormat(ABC):
     def write(self, folder: Path) -> None:
         """Write `tensors` and the settings that go with them."""
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights in the files."""
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
     def loading_code(self) -> str:
-        """Return the Python example for the model card."""
+        """Return the example for the model card."""
         return "model = peft.PeftModel.from_pretrained(base_model, FOLDER)"
 
     def caveats(self) -> list[str]:

@@ -27,7 +27,9 @@ output = model.generate(**inputs, max_new_tokens=256, do_sample=False)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip())"""
 
 
-class _MergedModel(ExportFormat):
+class MergedModel(ExportFormat):
+    """The base class of the formats that hold a whole model."""
+
     content = "model"
 
     def stored_tensors(self) -> StateDict:
@@ -49,7 +51,7 @@ class _MergedModel(ExportFormat):
             if name in own or not stays_tied
         }
         if self.layout != self.family.layouts[0]:
-            return tensors  # A family's other layout has the network's own names.
+            return tensors  # Any other layout starts from the network's own names.
         adapter = self.family.state_dict_adapter
         return {**adapter.to_files(network, tensors), **adapter.extra_tensors(tensors, self.dtype)}
 
@@ -66,7 +68,7 @@ class _MergedModel(ExportFormat):
         write_json(folder / GENERATION_FILE, generation | {"eos_token_id": stops if stops[1:] else stops[0]})
 
 
-class TransformersModel(_MergedModel):
+class TransformersModel(MergedModel):
     """A model that stock transformers loads, with no remote code."""
 
     layout = "transformers"
@@ -90,7 +92,7 @@ class TransformersModel(_MergedModel):
         return _TRANSFORMERS_CODE.format(auto_class=model_class(config).__name__)
 
 
-class OriginalModel(_MergedModel):
+class OriginalModel(MergedModel):
     """A model in its published layout, for its own code."""
 
     def write(self, folder: Path) -> None:

@@ -261,6 +261,9 @@ class TransformersStateDictAdapter(StateDictAdapter):
         usual = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype
         return {**stored, **_as_transformers_saves(network, others), **self._files.passed_through(usual)}
 
+    def passed_through(self) -> list[str]:
+        return list(self._files.layout.passed) if self._files else []
+
     def lora_from_files(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> PeftLora:
         """Leave out what another tool's adapter has for a tower, which no text reaches."""
         if not self._files or not self._towers:

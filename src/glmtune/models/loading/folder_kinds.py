@@ -20,6 +20,10 @@ def check_model_folder(name: str, path: Path) -> Path | None:
     has_hub_weights = any(any(path.glob(pattern)) for pattern in WEIGHT_FILES)
     shard_folder = None if has_hub_weights else find_shard_folder(path)
     if not (shard_folder or (path / "config.json").is_file() or (manifest and "config.json" in manifest.checksums)):
+        if any(path.glob("*.gguf")):
+            raise InputError(
+                f"{name} holds a GGUF file, which glmtune only writes.", "Name the model that it came from."
+            )
         final = path / "final"
         remedy = f"A run's result is in {final}." if final.is_dir() else "Name the folder that holds it."
         raise InputError(f"{name} has no config.json.", remedy)

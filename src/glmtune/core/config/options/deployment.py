@@ -20,6 +20,14 @@ class ExportOptions(PlanOptions, ModelOptions):
 
     output: PathText = option(OUTPUT, ..., "new or empty folder to write")
     overwrite: bool = option(OUTPUT, False, "replace an earlier export in --output")
+    format: Literal["safetensors", "gguf"] = option(
+        OUTPUT,
+        "safetensors",
+        "a folder for transformers and vLLM, or model.gguf and a Modelfile for llama.cpp and Ollama",
+    )
+    gguf_type: Literal["f32", "f16", "bf16", "q8_0", "q4_0"] | None = option(
+        OUTPUT, None, "type of a GGUF file's matrices (default: f16)"
+    )
     layout: Literal["auto", "transformers", "original"] = option(
         OUTPUT, "auto", "tensor names: transformers' built-in ones where the model has them, or the published ones"
     )
@@ -27,7 +35,7 @@ class ExportOptions(PlanOptions, ModelOptions):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         OUTPUT, "auto", "dtype to write; auto is lossless"
     )
-    tolerance: Positive | None = option(OUTPUT, None, "largest allowed difference in a logit (default: by --dtype)")
+    tolerance: Positive | None = option(OUTPUT, None, "largest allowed difference in a logit (default: by the type)")
 
 
 class ServerOptions(Options):

@@ -61,12 +61,14 @@ _CHATGLM3 = r"""{{- '[gMASK]<sop>' }}
 """
 
 
-def fast_tokenizer(template: ChatGLM2Template | ChatGLM3Template) -> Any:
+def fast_tokenizer(template: ChatGLM2Template | ChatGLM3Template, keeps_names_as_text: bool = True) -> Any:
+    """Build the tokenizer with its chat template. Keeping special tokens' names as text needs a normalizer."""
     is_v3 = isinstance(template, ChatGLM3Template)
-    backend = _converted(template.pieces.path)
+    backend = _converted(template.pieces.path, keeps_names_as_text)
     special = [*_OWN, *_ADDED, *(_ROLES if is_v3 else [])]
     backend.add_special_tokens(special)
     breaks = "".join(f" | replace({name!a}, {name[0] + _BREAK + name[1:]!a})" for name in special)
+    breaks *= keeps_names_as_text
     as_text = "{%- macro as_text(text) %}{{- text" + breaks + " }}{%- endmacro %}\n"
     opening = [(name, backend.token_to_id(name)) for name in ("[gMASK]", "<sop>")]
     backend.post_processor = processors.TemplateProcessing("[gMASK] <sop> $A", special_tokens=opening)
@@ -79,7 +81,7 @@ def fast_tokenizer(template: ChatGLM2Template | ChatGLM3Template) -> Any:
     )
 
 
-def _converted(path: Path) -> Tokenizer:
+def _converted(path: Path, removes_breaks: bool) -> Tokenizer:
     """Convert a SentencePiece model. Unlike transformers' converters, this always adds the first word marker."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
@@ -97,7 +99,7 @@ def _converted(path: Path) -> Tokenizer:
     ]
     backend = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
     markers = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *markers])
+    backend.normalizer = normalizers.Sequence([*[normalizers.Replace(_BREAK, "")] * removes_breaks, *markers])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
     backend.decoder = decoders.Sequence(steps)
     return backend
