@@ -28,6 +28,7 @@ from glmtune.planning.workload import ExampleSize, MicroBatch
 from glmtune.weights.quantization import layers
 
 from support import build, runs, tiny
+from support.plain import real_peak
 
 pytestmark = pytest.mark.planned
 
@@ -67,18 +68,6 @@ def config_only(tmp_path_factory):
 def plan_with_no_room(deep, long_record):
     """A function that returns the long record's plan under a limit that nothing fits."""
     return functools.cache(lambda: glmtune.plan(model=deep, data=long_record, max_length=4096, memory_limit="1MiB"))
-
-
-def real_peak(work):
-    """The peak of torch's allocations, including the kernels' scratch space."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = sorted((e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=_start)
-    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
-
-
-def _start(event):
-    return event.start_ns()
 
 
 @pytest.mark.parametrize(("shared", "beams", "mean"), [(0, 1, None), (50, 2, None), (90, 1, 10)])

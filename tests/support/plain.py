@@ -97,3 +97,15 @@ def assert_gradients_of(weights, expected, tolerance=1e-4):
         # The floor is for gradients that are zero but for rounding, such as a key's bias.
         scale = max(float(expected[name].abs().max()), 1e-2 * largest)
         assert float((weight.grad - expected[name]).abs().max()) <= tolerance * scale, name
+
+
+def real_peak(work):
+    """The peak of torch's allocations, including the kernels' scratch space."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = sorted((e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=_start)
+    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
+
+
+def _start(event):
+    return event.start_ns()

@@ -31,6 +31,10 @@ def pinned_commits(options: TrainOptions, stored: Record | None) -> tuple[str | 
     return pinned if same_model else None, _commit(tokenizer)
 
 
+def pinned_teacher_commit(teacher: str | None, stored: Record) -> str | None:
+    return _commit(_versions(stored).get("teacher_commit")) if teacher == stored.get("teacher") else None
+
+
 def hub_versions(options: TrainOptions, folder: ModelFolder, stored: Record | None) -> dict[str, str]:
     """The model's branch or tag and the `--tokenizer`'s commit, to record in run.yaml."""
     asked = None if _commit(options.revision) else options.revision

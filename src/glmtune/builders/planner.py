@@ -19,7 +19,7 @@ from glmtune.planning.costs import activations_cost, offload_cost, streaming_cos
 from glmtune.planning.disk import check_disk
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.job import Job
-from glmtune.planning.plans import fastest_plans, smallest_batches
+from glmtune.planning.plans import fastest_plans, smallest_batches, streams_teacher
 from glmtune.planning.search import choose
 
 log = logging.getLogger(__name__)
@@ -61,18 +61,19 @@ class PlanSelection:
 
 def fit(job: Job, options: PlanOptions, dtype: str, world: DistributedContext | None = None) -> PlanSelection:
     """Choose the plan. A hub model is first planned from its config, so that a refusal needs no download."""
-    world, place, folder = world or DistributedContext(), rank_info(), job.family.folder
+    world, place = world or DistributedContext(), rank_info()
+    folders = [each.family.folder for each in (job, job.teacher) if each]
     world.begin("planning")
     job = replace(job, local_processes=place.local_size if place and world.size > 1 else 1)
-    if not all(world.numbers("whether the weights are here", folder.has_weights_here)):
+    if not all(world.numbers("whether the weights are here", all(folder.has_weights_here for folder in folders))):
         _fit(job, options, dtype, world)
-    assert folder.weight_files
+    assert all(folder.weight_files for folder in folders)
     found = _fit(job, options, dtype, world)
     if found.estimate and found.room.limit:
         peak, limit = show_size(found.estimate.peak_bytes), show_size(found.room.limit)
         log.info("Plan: %s. Predicted peak %s, of %s.", found.plan.summary(), peak, limit)
     for cost in found.costs:
-        log.log(logging.INFO if options.stream_weights else logging.WARNING, "%s", cost)
+        log.log(logging.INFO if options.stream_weights or streams_teacher(options) else logging.WARNING, "%s", cost)
     return found
 
 

@@ -88,7 +88,7 @@ def check_run_folder(options: TrainOptions) -> None:
         raise InputError("--output is missing.", "Name a folder for the run, as a flag or in a YAML file.")
     folder = RunFolder(Path(options.output))
     replaced = [each.resolve() for each in (folder.final, folder.best, folder.checkpoints)]
-    for option, name in (("--model", options.model), ("--adapter", options.adapter)):
+    for option, name in (("--model", options.model), ("--adapter", options.adapter), ("--teacher", options.teacher)):
         if name and any(map(Path(name).resolve().is_relative_to, replaced)):
             raise InputError(
                 f"{option} {name} is inside the run folder, which would replace it.", "Choose another --output."
@@ -115,7 +115,8 @@ def _check_model(options: ModelOptions) -> None:
             check_adapter_folder(adapter)
     if options.model and Path(options.model).exists():
         check_model_folder(options.model, Path(options.model))
-    for option, name in (("--model", options.model), ("--tokenizer", options.tokenizer)):
+    teacher = getattr(options, "teacher", None)
+    for option, name in (("--model", options.model), ("--tokenizer", options.tokenizer), ("--teacher", teacher)):
         if name and not Path(name).exists():
             check_hub_name(option, name)
 

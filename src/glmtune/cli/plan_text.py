@@ -15,6 +15,8 @@ def plan_text(answer: dict[str, Any]) -> str:
         verdict = "It fits, with offloading, which is slow."
     if answer["fits"] and plan["streaming"]:
         verdict = "It fits, with streamed weights."
+    elif answer["fits"] and plan.get("teacher", {}).get("streaming"):
+        verdict = "It fits, with a streamed teacher."
     lines = [
         f"{verdict} Peak {show_size(answer['peak_bytes'])}{limit}, on {plan['device']} in {plan['dtype']}.".strip(),
         *([answer["margin"]] if answer["fits"] else []),  # Otherwise the cause has it.

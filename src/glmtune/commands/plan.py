@@ -11,11 +11,13 @@ from glmtune.builders.hardware import choose_device, choose_dtype, memory_budget
 from glmtune.builders.recipe import resolve_method, resolve_recipe
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.tasks.registry import make_task
+from glmtune.builders.tasks.teacher import TeacherSetup
 from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import DecodingOptions, PlanCommandOptions, TrainOptions
 from glmtune.core.errors import GlmtuneError, InputError, first_line
 from glmtune.core.plan import Plan
 from glmtune.core.system.sizes import show_size
+from glmtune.core.tasks import PAIR_TASKS
 from glmtune.devices import allocator
 from glmtune.planning.advice import advise
 from glmtune.planning.budget import explain_margin, usable_bytes
@@ -66,8 +68,12 @@ def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule]:
         notes.append(f"{why}, so every example is assumed to have --max-length {model.max_length} tokens.")
         options = resolve_method(options, model)
         schedule = Schedule(options, _ASSUMED_STEPS * options.batch_size)
-        steps = assumed_steps(model.max_length, options.batch_size, model.family.architecture.has_bidirectional_prompt)
-        work = {"steps": steps, "scoring": []}
+        bidirectional, in_pairs = model.family.architecture.has_bidirectional_prompt, options.task in PAIR_TASKS
+        work = {"steps": assumed_steps(model.max_length, options.batch_size, bidirectional, in_pairs), "scoring": []}
+        if in_pairs:
+            notes.append("The two examples of a pair are assumed to share no prompt.")
+        if options.task == "distill":
+            work["teacher"] = TeacherSetup(options).job
     work["scoring"] = work["scoring"] or work["steps"]
     return model.job(training=options, **work, local_processes=options.nproc), schedule
 

@@ -106,6 +106,7 @@ def _train(
         log.warning("--eval-steps has no effect without --eval-data or --eval-fraction.")
     check_callbacks(options, held_out)
     schedule, task = Schedule(options, len(data.groups)), make_task(options, setup, world)
+    task.resume(stored or {})
     job = partial(setup.job, **task.training_work(schedule, data, held_out))
     if not world.from_main("whether the weights are here", lambda: setup.family.folder.has_weights_here):
         fit(job(training=options), options, options.dtype, world)  # What cannot fit is refused before the download.
@@ -121,6 +122,7 @@ def _train(
     record["thinking"] = setup.thinking
     record["revision"] = setup.family.folder.revision
     record["versions"] |= hub_versions(options, setup.family.folder, stored)
+    task.add_to_record(record)
     check_ranks_match(record, held_out.fingerprint() if held_out and world.size > 1 else None, world)
 
     checkpoint = None

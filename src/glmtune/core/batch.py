@@ -22,7 +22,7 @@ class Segment:
     """Index of an earlier segment."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Batch:
     """The tensors of one micro-batch. Its segments form a tree, which is the attention mask."""
 

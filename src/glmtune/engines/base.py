@@ -20,13 +20,12 @@ from glmtune.devices import memory
 from glmtune.devices.out_of_memory import retry_step_on_oom
 from glmtune.distributed.context import DistributedContext
 from glmtune.engines.concurrent import ConcurrentMicroBatches
-from glmtune.engines.eval_loss import distributed_mean_loss, sum_over_replicas
 from glmtune.engines.gradients import MicroBatches, dummy_example, scheduled_micro_batches
 from glmtune.engines.layerwise import goes_layer_by_layer
 from glmtune.engines.optim.loss_scale import LossScale
 from glmtune.engines.protocol import NotFinite, Poll, StepResult
 from glmtune.engines.routing import StepRouting
-from glmtune.engines.scoring import ModelScorer
+from glmtune.engines.scoring import ModelScorer, distributed_mean_loss, sum_over_replicas
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective, StepLoss
 from glmtune.objectives.cross_entropy import CrossEntropyLoss
@@ -56,9 +55,8 @@ class BaseEngine(ABC):
             is_one_pass = self._model.plan.streaming and not self._model.plan.pass_tokens
             for own in ((), examples) if follows_another and not is_one_pass else (examples,):
                 packs = self._micro_batches(own, lambda: None, examples[0])
-                self._add_gradients(
-                    packs, CrossEntropyLoss(own, self._recipe.label_smoothing), 0.0, routing, lambda: None
-                )
+                loss = self._objective.trial_loss(own) or CrossEntropyLoss(own, self._recipe.label_smoothing)
+                self._add_gradients(packs, loss, 0.0, routing, lambda: None)
 
         retry_step_on_oom(work, "the trial of the largest micro-batch", self._model, examples, training=True)
         self._drop_gradients()

@@ -60,6 +60,7 @@ def target_logprobs(
     loss = loss or CrossEntropyLoss()
     with model.evaluating():
         for waiting in _passes(model, packs, model.plan.pass_tokens or EVALUATION_PASS_TOKENS):
+            loss.before_pass(model, waiting, poll)
             with _forward_pass(model, waiting, poll) as (batches, states):
                 logprobs = loss.head(model, batches).logprobs(states, _joined([batch.target_ids for batch in batches]))
             del states
@@ -69,10 +70,10 @@ def target_logprobs(
 def summed_loss(
     model: TunedModel, packs: MicroBatches, poll: Poll = lambda: None, loss: StepLoss | None = None
 ) -> torch.Tensor:
-    """The cross-entropy of all the targets, without gradients."""
+    """The cross-entropy of all the targets, without gradients; or minus the sum of what the head of `loss` gives."""
     total = torch.zeros((), dtype=torch.float64, device=model.device)
     for logprobs in target_logprobs(model, packs, poll, loss):
-        total -= logprobs.sum(dtype=torch.float64)
+        total = total - logprobs.sum(dim=0, dtype=torch.float64)
     return total
 
 
@@ -91,6 +92,7 @@ def add_gradients(
     """
     logprobs = []
     for waiting in _passes(model, packs, model.plan.pass_tokens):
+        loss.before_pass(model, waiting, poll)
         with _forward_pass(model, waiting, poll, routing, scale) as (batches, states):
             ids = _joined([batch.target_ids for batch in batches])
             weights = loss.target_weights([example for batch in batches for example in batch.examples], ids.device)
@@ -116,7 +118,7 @@ def _passes(model: TunedModel, packs: MicroBatches, most_tokens: int | None) -> 
                 yield waiting
             tokens = own
         waiting.append(Batch.of(pack, model.device))
-        if not model.plan.streaming:
+        if not model.plan.streams:
             yield waiting
     while waiting:
         yield waiting
@@ -127,11 +129,14 @@ def _forward_pass(
     model: TunedModel, waiting: list[Batch], poll: Poll, routing: StepRouting | None = None, scale: float = 0.0
 ) -> Iterator[tuple[list[Batch], torch.Tensor]]:
     """Take micro-batches from `waiting`, and yield them with their targets' hidden states. Go backward inside."""
-    observers = [routing.observer(batch) if routing else None for batch in waiting]
+    together = waiting if model.plan.streaming else waiting[:1]  # The others may wait only for a teacher's sake.
+    observers = [routing.observer(batch) if routing else None for batch in together]
     layerwise = LayerwisePass(model, poll) if goes_layer_by_layer(model.plan) else None
     with layerwise.running() if layerwise else nullcontext():
         with observed_by(observers[0]):
-            states = layerwise.target_states(waiting, observers[1:]) if layerwise else [model.target_states(waiting[0])]
+            states = (
+                layerwise.target_states(together, observers[1:]) if layerwise else [model.target_states(waiting[0])]
+            )
         batches, states = [waiting.pop(0) for _ in states], [_joined(states)]
         if routing:
             for observer in observers[: len(batches)]:

@@ -1,6 +1,6 @@
 """Score examples without gradients: on this rank alone, or divided among the replicas."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -12,9 +12,9 @@ from glmtune.data.batching.packing import split_evenly
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.devices.out_of_memory import retry_step_on_oom
 from glmtune.distributed.context import DistributedContext, Poll
-from glmtune.engines.gradients import own_poll, scheduled_micro_batches, target_logprobs
+from glmtune.engines.gradients import own_poll, scheduled_micro_batches, summed_loss, target_logprobs
 from glmtune.methods.tuned import TunedModel
-from glmtune.objectives.base import Objective
+from glmtune.objectives.base import Objective, StepLoss
 
 
 @dataclass(frozen=True)
@@ -56,3 +56,41 @@ class ModelScorer:
         logprobs = torch.cat(list(chain([torch.zeros(0, device=self.model.device)], passes))).cpu()
         by_example = logprobs.split([example.target_count for example in own]) if own else ()
         return {example.index: each for example, each in zip(own, by_example, strict=True)}
+
+
+def distributed_mean_loss(
+    model: TunedModel, world: DistributedContext, examples: Sequence[Example], poll: Poll
+) -> float:
+    """The mean cross-entropy over all the targets. Every rank must call it, and gets the same number."""
+    return distributed_means(model, world, examples, poll)[0]
+
+
+def distributed_means(
+    model: TunedModel,
+    world: DistributedContext,
+    examples: Sequence[Example],
+    poll: Poll,
+    loss: StepLoss | None = None,
+    figures: int = 1,
+) -> list[float]:
+    """Like `distributed_mean_loss`, for a `loss` whose head gives each target that many figures, negated."""
+    world.begin("evaluating")
+    layout = model.plan.layout
+    places = range(world.rank // layout.tensor_parallel, len(examples), layout.replicas)
+
+    def own() -> Iterable[Example]:
+        return (examples[place] for place in places)
+
+    def work() -> torch.Tensor:
+        packs = scheduled_micro_batches(own(), model, world, poll, examples[0])
+        return summed_loss(model, packs, own_poll(world, poll), loss)
+
+    totals = retry_step_on_oom(work, "an evaluation", model, own, training=False).expand(figures).tolist()
+    sums = [sum_over_replicas(world, model, "the loss", total) for total in totals]
+    targets = sum_over_replicas(world, model, "the targets", sum(example.target_count for example in own()))
+    return [each / targets for each in sums]
+
+
+def sum_over_replicas(world: DistributedContext, model: TunedModel, what: str, own: float) -> float:
+    """Add up one number from each data-parallel replica, rounded alike on every rank."""
+    return sum(world.numbers(what, own)[:: model.plan.layout.tensor_parallel])

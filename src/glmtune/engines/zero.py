@@ -79,6 +79,7 @@ class ZeroEngine(BaseEngine):
 
         for pack in packs:
             batch = Batch.of(pack, model.device)
+            loss.before_pass(model, [batch], self._world.tick)
             own = self._engine(partial(forward, batch))
             self._engine.backward((own * weights_for(loss.target_weights(pack, model.device), own)).sum() * scale)
             logprobs.append(own.detach())

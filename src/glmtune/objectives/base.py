@@ -28,6 +28,9 @@ class StepLoss(ABC):
         self.examples = [replace(example, index=index) for index, example in enumerate(examples)]
         self.normalizer = normalizer
 
+    def before_pass(self, model: TunedModel, batches: Sequence[Batch], poll: Callable[[], None]) -> None:  # noqa: B027
+        """Called before the model's forward pass, with the micro-batches that wait for it. Some may come again."""
+
     def head(self, model: TunedModel, batches: Sequence[Batch]) -> ChunkedHead:
         """What scores the targets of these micro-batches."""
         return model.head(sum(len(batch.target_ids) for batch in batches))
@@ -51,3 +54,7 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, groups: Sequence[Group], score: Scorer) -> StepLoss:
         """The loss of a step. `score` serves what must be known of the whole step before any backward pass."""
+
+    def trial_loss(self, examples: Sequence[Example]) -> StepLoss | None:
+        """A loss for blank examples that takes a real step's memory, if the cross-entropy would take less."""
+        return None

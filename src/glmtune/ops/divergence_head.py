@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from glmtune.ops.chunked_head import Backward, ChunkedHead, log_softmax_in_place, plain_backward
+from glmtune.ops.chunked_head import Backward, ChunkedHead, Weights, log_softmax_in_place, plain_backward
 
 SCORES = ("loss", "divergence", "cross_entropy", "agreement")
-"""The columns of `DivergenceHead.scores`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +36,10 @@ class DivergenceHead(ChunkedHead):
         chunks = self._split(hidden, targets, self.teacher_states)
         return torch.cat([self.value_and_gradient(self.logits(rows), ids, taught)[0] for rows, ids, taught in chunks])
 
-    @torch.no_grad()
-    def scores(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """[targets, 4]: the loss and, at a temperature of 1, the divergence, the cross-entropy, and 1 where both
-        models find the same token likeliest."""
-        return torch.cat([self._scores(*each) for each in self._split(hidden, targets, self.teacher_states)])
-
-    def backward(self, hidden: Tensor, targets: Tensor, weights: Tensor, backward: Backward = plain_backward) -> Tensor:
+    def backward(
+        self, hidden: Tensor, targets: Tensor, weights: Weights, backward: Backward = plain_backward
+    ) -> Tensor:
+        assert isinstance(weights, Tensor)
         values, gradients = [], []
         for rows, ids, taught, own_weights in self._split(hidden.detach(), targets, self.teacher_states, weights):
             logits = self.logits(rows.requires_grad_())
@@ -84,6 +80,20 @@ class DivergenceHead(ChunkedHead):
             gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), share))
         return -loss, gradient
 
+    def _taught_logits(self, taught: Tensor, student_ids: int) -> Tensor:
+        return self.teacher_logits(taught)[:, :student_ids].contiguous()
+
+
+class ScoringHead(DivergenceHead):
+    """For evaluation, a head that gives each target a row of `SCORES`, negated as a log-probability is a negated loss.
+
+    All but the loss are at a temperature of 1. Agreement is 1 where both models find the same token likeliest.
+    """
+
+    @torch.no_grad()
+    def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return -torch.cat([self._scores(*each) for each in self._split(hidden, targets, self.teacher_states)])
+
     def _scores(self, rows: Tensor, targets: Tensor, taught: Tensor) -> Tensor:
         temperature, share = self.temperature, self.cross_entropy_share
         student = log_softmax_in_place(self.logits(rows))
@@ -97,9 +107,6 @@ class DivergenceHead(ChunkedHead):
             student, teacher = (_at_temperature(each, temperature) for each in (student, teacher))
             softened = _divergence(teacher.exp(), teacher, student) * temperature**2
         return torch.stack([(1 - share) * softened + share * cross_entropy, divergence, cross_entropy, agreement], 1)
-
-    def _taught_logits(self, taught: Tensor, student_ids: int) -> Tensor:
-        return self.teacher_logits(taught)[:, :student_ids].contiguous()
 
 
 class _Value(torch.autograd.Function):

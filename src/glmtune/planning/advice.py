@@ -70,7 +70,7 @@ def _any_fit(
     leanest = (leanest_plan(job, options, plan) for plan in fastest_plans(job, options, device, dtype))
     if not (plan := next(filter(fits, leanest), None)):
         return None
-    resident = replace(plan, streaming=None, pass_tokens=None)
+    resident = replace(plan, streaming=None, pass_tokens=1 if plan.teacher else None)
     return estimator(resident if not options.stream_weights and fits(resident) else plan)
 
 
@@ -118,8 +118,10 @@ def _changes(job: Job, plan: Plan, options: PlanOptions) -> Iterator[tuple[str, 
     fixed = {name: flag(name) for name in ("micro_batch_tokens", "loss_chunk_tokens") if getattr(options, name)}
     if training and training.recompute is False:
         fixed["recompute"] = "--no-recompute"
-    if options.stream_weights is False and job.frozen_layers:
+    if options.stream_weights is False and (job.frozen_layers or job.teacher):
         fixed["stream_weights"] = "--no-stream-weights"
+    if getattr(options, "stream_teacher", None) is False:
+        fixed["stream_teacher"] = "--no-stream-teacher"
     if training and getattr(options, "offload", None) is False and plan.layout.processes == 1:
         fixed["offload"] = "--no-offload"
     if fixed:
@@ -146,13 +148,21 @@ def _other_changes(job: Job, plan: Plan) -> Iterator[tuple[str, Job, torch.dtype
         yield "--no-prefix-projection", _with(job, prefix_projection=False), plan.dtype
     if training and training.model_dropout:
         yield "--no-model-dropout", _with(job, model_dropout=False), plan.dtype
+    if teacher := job.teacher:
+        for name in _smaller_quantizations(teacher):
+            yield f"--teacher-quantize {name}", replace(job, teacher=replace(teacher, quantization=name)), plan.dtype
     if training and training.method in ("full", "freeze"):
         prefix, job = "--method lora ", _with(job, method="lora")
         yield prefix.strip(), job, plan.dtype
-    if not job.family.architecture.stored_quantization:
-        names = ["int8", *(["nf4"] if find_spec("bitsandbytes") else []), "int4"]
-        for name in names[names.index(job.quantization) + 1 :] if job.quantization in names else names:
-            yield f"{prefix}--quantize {name}", replace(job, quantization=name), plan.dtype
+    for name in _smaller_quantizations(job):
+        yield f"{prefix}--quantize {name}", replace(job, quantization=name), plan.dtype
+
+
+def _smaller_quantizations(job: Job) -> list[str]:
+    if job.family.architecture.stored_quantization:
+        return []
+    names = ["int8", *(["nf4"] if find_spec("bitsandbytes") else []), "int4"]
+    return names[names.index(job.quantization) + 1 :] if job.quantization in names else names
 
 
 def _with(job: Job, **changes: object) -> Job:

@@ -32,7 +32,8 @@ def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
 
 def slowdown(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan) -> tuple[float, float]:
     """The plan's time over that with memory to spare: if fetching overlaps computing, and if it does not."""
-    unlimited = replace(fastest, layout=estimate.plan.layout, streaming=None)
+    teacher = fastest.teacher and replace(fastest.teacher, streaming=None)
+    unlimited = replace(fastest, layout=estimate.plan.layout, streaming=None, teacher=teacher)
     time, free = timing.step_time(estimator, estimate), timing.computing_seconds(estimator, unlimited)
     if estimate.plan.device.type == "cpu" and not estimate.plan.reuses_memory:
         free /= _NEAR_THE_LIMIT
@@ -47,16 +48,16 @@ def show_slowdown(least: float, most: float) -> str:
 def streaming_cost(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan) -> str | None:
     """Say what streaming reads, how much longer the job takes, and what that figure rests on."""
     job, plan = estimator.job, estimate.plan
-    if not plan.streaming:
+    if not (streaming := plan.streaming or (plan.teacher.streaming if plan.teacher else None)):
         return None
-    source, fetched = SOURCES[plan.streaming.source], timing.step_time(estimator, estimate).fetched_bytes
+    source, fetched = SOURCES[streaming.source], timing.step_time(estimator, estimate).fetched_bytes
     if job.training:
         reads = f"{show_size(fetched)} from {source} in each step" + " of each process" * (plan.layout.processes > 1)
-    elif job.generation:
+    elif job.generation and plan.streaming:
         reads = f"{show_size(timing.token_bytes(estimator, estimate))} from {source} for each token of a reply"
     else:
         reads = f"{show_size(fetched)} from {source}"
-    rate = timing.BYTES_A_SECOND[plan.streaming.source] / 1e9
+    rate = timing.BYTES_A_SECOND[streaming.source] / 1e9
     return (
         f"Streaming reads about {reads}. With all of this plan's savings, expect {'a step' if job.training else 'it'} "
         f"to take {show_slowdown(*slowdown(estimator, estimate, fastest))} as with memory to spare. That is "
@@ -90,6 +91,13 @@ def time_costs(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Pl
         )
     if plan.narrow_dtype and not fastest.narrow_dtype:
         costs.append("Frozen weights stay in 16 bits, and are upcast for every matmul.")
+    if plan.teacher and plan.teacher.narrow_dtype and fastest.teacher and not fastest.teacher.narrow_dtype:
+        costs.append("The teacher's weights stay in 16 bits, and are upcast for every matmul.")
+    if (work := estimator.mean_step(plan)).divided_tokens:
+        costs.append(
+            f"{min(work.divided_tokens / work.tokens, 1):.0%} of the tokens are in pairs that no micro-batch holds "
+            "whole. Those take one more forward pass."
+        )
     if plan.concurrency == 1 and plan.micro_batch_tokens < fastest.micro_batch_tokens:
         size = "one example" if plan.micro_batch_tokens == 1 else f"{plan.micro_batch_tokens} tokens"
         costs.append(

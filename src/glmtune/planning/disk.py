@@ -26,7 +26,7 @@ def disk_parts(estimate: MemoryEstimate, schedule: Schedule) -> dict[str, int]:
     """All that a run writes, by its use. The model's own files are not among it."""
     return {
         "checkpoints": _checkpoint_bytes(estimate, schedule),
-        "weight_cache": estimate.streamed.cache_bytes if estimate.streamed else 0,
+        "weight_cache": sum(each.cache_bytes for each in (estimate.streamed, estimate.teacher_streamed) if each),
         "activations": estimate.offloaded_bytes * (estimate.plan.offloaded_activations == "disk"),
     }
 
@@ -62,9 +62,9 @@ def free_bytes(folder: Path) -> int:
 
 def _scratch(estimate: MemoryEstimate) -> list[_Need]:
     needs = []
-    if streamed := estimate.streamed:
-        folder = streamed.cache_folder
-        needs.append(_Need(f"the streamed weights in {folder}", folder, streamed.cache_bytes_to_write, _OTHER_CACHE))
+    if streamed := [each for each in (estimate.streamed, estimate.teacher_streamed) if each]:
+        folder, size = streamed[0].cache_folder, sum(each.cache_bytes_to_write for each in streamed)
+        needs.append(_Need(f"the streamed weights in {folder}", folder, size, _OTHER_CACHE))
     if estimate.plan.offloaded_activations == "disk":
         if not (place := offload_folder()):
             raise InputError(

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from glmtune.core.config.options import MethodOptions, TrainOptions
 from glmtune.core.plan import Plan
+from glmtune.data.batching.packing import computed_tokens, tied_runs
 from glmtune.methods.adapter import Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.registry import make_method
@@ -39,6 +40,8 @@ class Job:
     scoring: Steps = field(default_factory=list)
     generation: Generation | None = None
     local_processes: int = 1
+    teacher: "Job | None" = None
+    """The teacher of a distillation. It has no work of its own: it reads the steps and the scoring of this job."""
 
     @property
     def frozen_layers(self) -> int:
@@ -52,6 +55,11 @@ class Job:
     @cached_property
     def longest_tokens(self) -> int:
         return longest(self.steps + self.scoring + ([[self.generation.prompt]] if self.generation else [])).tokens
+
+    @cached_property
+    def longest_tie_tokens(self) -> int:
+        """The smallest micro-batch that holds any pair whole, or 0 if no examples are tied."""
+        return max((computed_tokens(run) for step in self.steps for run in tied_runs(step) if len(run) > 1), default=0)
 
     def method(self) -> Method:
         if self.training:

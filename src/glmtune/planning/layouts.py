@@ -33,7 +33,7 @@ def check_tensor_parallel_divides(options: EngineOptions) -> None:
 
 
 def _check_something_is_frozen(options: Options) -> None:
-    if not (isinstance(options, TrainOptions) and options.stream_weights):
+    if not (isinstance(options, TrainOptions) and options.stream_weights) or options.teacher:
         return
     if options.method == "full" or (options.method == "freeze" and options.freeze_layers == 0):
         given = "--method full" if options.method == "full" else "--freeze-layers 0"

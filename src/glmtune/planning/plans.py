@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from glmtune.core.config.options import PlanOptions
-from glmtune.core.plan import Plan, Streaming, Tier
+from glmtune.core.plan import Plan, Streaming, TeacherPlan, Tier
 from glmtune.planning.job import Job
 from glmtune.planning.layouts import layouts_for
 
@@ -30,7 +30,7 @@ def fastest_plans(job: Job, options: PlanOptions, device: torch.device, dtype: t
 def _fastest_plan(job: Job, options: PlanOptions, device: torch.device, dtype: torch.dtype) -> Plan:
     architecture = job.family.architecture
     chunk = max(_LOGITS_IN_A_CHUNK[device.type] // architecture.vocab_size, _SMALL_CHUNK)
-    return Plan(
+    plan = Plan(
         device=device,
         dtype=dtype,
         micro_batch_tokens=options.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type][0],
@@ -39,8 +39,26 @@ def _fastest_plan(job: Job, options: PlanOptions, device: torch.device, dtype: t
         # Whoever quantizes the layers does not want the embedding upcast.
         narrow_dtype=_narrow_dtype(job, dtype) if job.quantization or options.stream_weights else None,
         generation_batch_size=job.generation.replies if job.generation else 1,
-        streaming=Streaming(job.frozen_layers) if options.stream_weights else None,
+        streaming=Streaming(job.frozen_layers) if options.stream_weights and job.frozen_layers else None,
     )
+    return replace(plan, teacher=teacher_plans(job, options, dtype)[0]) if job.teacher else plan
+
+
+def teacher_plans(job: Job, options: PlanOptions, dtype: torch.dtype) -> list[TeacherPlan]:
+    """The ways to hold the teacher that the options allow, from the fastest to the smallest."""
+    teacher, streams = job.teacher, streams_teacher(options)
+    assert teacher
+    narrow, layers = _narrow_dtype(teacher, dtype), teacher.frozen_layers
+    resident = [*[TeacherPlan()] * (not teacher.quantization), TeacherPlan(narrow)]
+    forms = Streaming(layers), Streaming(layers, embeddings=True), Streaming(layers, True, whole_layers=False)
+    streamed = [TeacherPlan(narrow, form) for form in forms]
+    return list(dict.fromkeys(resident * (not streams) + streamed * (streams is not False)))
+
+
+def streams_teacher(options: PlanOptions) -> bool | None:
+    """None leaves it to the planner."""
+    own = getattr(options, "stream_teacher", None)
+    return options.stream_weights if own is None else own
 
 
 def cheap_savings(job: Job, options: PlanOptions, fastest: Plan) -> list[Plan]:
@@ -112,6 +130,16 @@ def may_stream(job: Job, options: PlanOptions, plan: Plan) -> bool:
 
 def leanest_plan(job: Job, options: PlanOptions, fastest: Plan) -> Plan:
     """The plan with the least memory that the options allow."""
+    if not job.teacher:
+        return leanest_student(job, options, fastest)
+    teacher = teacher_plans(job, options, fastest.dtype)[-1]
+    return leanest_student(
+        job, options, replace(fastest, teacher=teacher, pass_tokens=1 if teacher.streaming else None)
+    )
+
+
+def leanest_student(job: Job, options: PlanOptions, fastest: Plan) -> Plan:
+    """Like `leanest_plan`, but any teacher is held as in `fastest`."""
     plan = offloaded(job, tiled(job, smallest_batches(job, options, fastest)))
     if not may_stream(job, options, plan):
         return plan

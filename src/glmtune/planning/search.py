@@ -20,6 +20,8 @@ from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 _CONCURRENT_TOKENS = (512, 640, 768, 1024)
 _MOST_REPEATED_FOR_LESS_MEMORY = 1.02
 _STEPS_COMPARED = 200
+_CONCURRENT_SPEED = 1.1
+"""Assumed, to weigh two concurrent micro-batches against one that is larger."""
 _ROOM_TO_REUSE_MEMORY = 1.5
 _PASS_TOKENS = tuple(2**power for power in range(17, 7, -1))
 _MOST_OF_THE_HOST = 0.85
@@ -32,7 +34,29 @@ _MOST_OFFLOADED_FOR_SPEED = 4 * GIB
 
 def choose(estimate: MemoryEstimator, options: PlanOptions, fastest: list[Plan], room: MemoryBudget) -> MemoryEstimate:
     """Estimate the fastest plan that fits or, if none does, the nearest miss. `fastest` has a plan for each layout."""
+    best = _choose(estimate, options, fastest, room)
+    budget, usual = estimate.job.longest_tie_tokens, best.plan.micro_batch_tokens
+    if options.micro_batch_tokens or not room.holds(best):
+        return best
 
+    def seconds(found: MemoryEstimate) -> float:
+        return timing.step_time(estimate, found).seconds / (_CONCURRENT_SPEED if found.plan.concurrency > 1 else 1)
+
+    # A pair that is divided takes one more forward pass, so try the budget that holds every pair, and then halves.
+    while budget > usual:
+        larger = [replace(plan, micro_batch_tokens=budget) for plan in fastest]
+        if timing.computing_seconds(estimate, larger[0]) / _CONCURRENT_SPEED > seconds(best):
+            break
+        found = _choose(estimate, options.model_copy(update={"micro_batch_tokens": budget}), larger, room)
+        if room.holds(found) and seconds(found) <= seconds(best):
+            best = found
+            if found.plan.concurrency > 1 or found.plan.reuses_memory or found.plan in larger:
+                break
+        budget //= 2
+    return best
+
+
+def _choose(estimate: MemoryEstimator, options: PlanOptions, fastest: list[Plan], room: MemoryBudget) -> MemoryEstimate:
     def is_roomy(plan: Plan) -> bool:
         if plan.device.type != "cpu" or not room.holds_on_device(estimate.least_bytes(plan), plan.device):
             return False
@@ -40,14 +64,15 @@ def choose(estimate: MemoryEstimator, options: PlanOptions, fastest: list[Plan],
 
     if (concurrent := _concurrent_plan(estimate, options, fastest[0])) and is_roomy(concurrent):
         return estimate(concurrent)
-    found = _Search(estimate, options, room).among(fastest)
+    search = _Search(estimate, options, room)
+    found = search.with_a_teacher(fastest) if estimate.teacher else search.among(fastest)
     return estimate(replace(found.plan, reuses_memory=True)) if is_roomy(found.plan) else found
 
 
 def _concurrent_plan(estimate: MemoryEstimator, options: PlanOptions, plan: Plan) -> Plan | None:
     training = estimate.job.training
     is_one_cpu_process = plan.device.type == "cpu" and plan.layout == ParallelLayout() and torch.get_num_threads() > 1
-    if plan.streaming or not (
+    if plan.streams or not (
         is_one_cpu_process and training and training.allows_concurrent_micro_batches and estimate.steps_by_thread[1]
     ):
         return None
@@ -80,8 +105,48 @@ class _Search:
         for fastest in layouts:
             if fastest.layout.offload and (found := self._resident(fastest)):
                 return found
-        misses = [self.estimate(plans.leanest_plan(job, options, fastest)) for fastest in layouts]
+        misses = [self.estimate(plans.leanest_student(job, options, fastest)) for fastest in layouts]
         return min(misses, key=lambda miss: (not self.room.holds_on_host(miss), miss.peak_bytes))
+
+    def with_a_teacher(self, layouts: list[Plan]) -> MemoryEstimate:
+        """Plan the student beside ever smaller forms of its teacher, for as long as that could save time."""
+        job, options, best = self.estimate.job, self.options, None
+        *larger, _ = ways = plans.teacher_plans(job, options, layouts[0].dtype)
+        for way in ways:
+            # The student is planned first, as if the teacher were fetched for each micro-batch.
+            beside = [replace(plan, teacher=way) for plan in layouts]
+            if best and timing.computing_seconds(self.estimate, beside[0]) >= self._seconds(best):
+                break
+            beside = [replace(plan, pass_tokens=1) if way.streaming and not plan.streaming else plan for plan in beside]
+            leanest = (plans.leanest_student(job, options, plan) for plan in beside)
+            if way in larger and not any(map(self._fits_on_device, leanest)):
+                continue
+            if self.room.holds(found := self.among(beside)):
+                found = self._settled_teacher(found.plan) if way.streaming else found
+                best = min(filter(None, [best, found]), key=self._seconds)
+                if way.streaming and not found.plan.streaming and not found.plan.checkpointed_layers:
+                    break  # The student lacks nothing that a smaller teacher would buy.
+        return best or found
+
+    def _settled_teacher(self, plan: Plan) -> MemoryEstimate:
+        """Spend what the student leaves: on longer passes, then on resident layers, then on host memory."""
+        teacher, options = plan.teacher, self.options
+        assert teacher and teacher.streaming
+        streaming = teacher.streaming
+        if plan.streams and not plan.streaming:
+            plan = next(filter(self._fits, (replace(plan, pass_tokens=each) for each in self._pass_sizes(plan))), plan)
+
+        def with_teacher(layers: int, source: Tier = "disk") -> Plan:
+            return replace(plan, teacher=replace(teacher, streaming=replace(streaming, layers=layers, source=source)))
+
+        has_no_limit = plans.streams_teacher(options) and not options.memory_limit
+        counts = range(streaming.layers if has_no_limit else 1, streaming.layers + 1)
+        layers = counts[bisect_left(counts, True, hi=len(counts) - 1, key=lambda each: self._fits(with_teacher(each)))]
+        if plan.device.type == "cuda":
+            pinned, host = self.estimate(with_teacher(layers, "host")), self.room.host
+            if self.room.holds(pinned) and (host is None or pinned.host_bytes <= _MOST_OF_THE_HOST * host):
+                return pinned
+        return self.estimate(with_teacher(layers))
 
     def _resident(self, fastest: Plan) -> MemoryEstimate | None:
         """The best plan of a layout in which the weights and the activations can all stay on the device."""
@@ -127,7 +192,7 @@ class _Search:
         return best
 
     def _leanest(self, fastest: Plan) -> MemoryEstimate | None:
-        return self._settled(plans.leanest_plan(self.estimate.job, self.options, fastest))
+        return self._settled(plans.leanest_student(self.estimate.job, self.options, fastest))
 
     def _with_any_activations(self, fastest: Plan) -> MemoryEstimate | None:
         """Choose how to keep activations, at the smallest sensible batches. Then try larger ones."""

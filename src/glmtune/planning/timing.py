@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from glmtune.core.plan import Plan, Tier
+from glmtune.models.loading.streamed import StreamingNeeds
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.workload import StepWork
 
 BYTES_A_SECOND: dict[Tier, float] = {"disk": 2e9, "host": 12e9}
 """From an NVMe disk or the page cache, and over PCIe 3.0 x16."""
@@ -50,56 +52,95 @@ def flops(plan: Plan) -> float:
 
 
 def step_time(estimator: MemoryEstimator, estimate: MemoryEstimate) -> StepTime:
-    plan, job = estimate.plan, estimator.job
-    counts, work = estimator.counts, estimator.mean_step(plan)
+    plan, work = estimate.plan, estimator.mean_step(estimate.plan)
     computing = computing_seconds(estimator, plan)
     if tier := plan.offloaded_activations:  # Out and back, and the pass waits for both.
         computing += 2 * estimate.offloaded_token_bytes * work.tokens / _OFFLOADED_BYTES_A_SECOND[tier]
-    if not (plan.streaming and estimate.streamed):
-        return StepTime(computing)
-    reads = work.passes * (2 if job.training else 1)
+    fetches = [(plan.streaming, _fetched_bytes(estimator, estimate))] if plan.streaming else []
+    if plan.teacher and plan.teacher.streaming:
+        fetches.append((plan.teacher.streaming, _teachers_fetched_bytes(estimator, estimate)))
+    fetching = sum(size / BYTES_A_SECOND[streaming.source] for streaming, size in fetches)
+    overlaps = bool(fetches) and all(streaming.whole_layers for streaming, _ in fetches)
+    return StepTime(computing, fetching, int(sum(size for _, size in fetches)), overlaps)
+
+
+def _fetched_bytes(estimator: MemoryEstimator, estimate: MemoryEstimate) -> float:
+    plan, job, work = estimate.plan, estimator.job, estimator.mean_step(estimate.plan)
+    assert plan.streaming and estimate.streamed
+    scorings = _scorings(estimator, work)
+    reads = work.passes * ((2 if job.training else 1) + scorings)
     if not plan.streaming.whole_layers:
-        reads = work.micro_batches * _matmuls(estimator, plan)
-    layers = sum(estimate.streamed.layer_bytes)
-    fetched = reads * layers * counts.share_used(work.tokens / max(work.passes, 1))
-    fetched += work.passes * _head_bytes(estimator, estimate)
+        reads = work.micro_batches * (_matmuls(estimator, plan) + scorings)
+    fetched = (
+        reads * sum(estimate.streamed.layer_bytes) * estimator.counts.share_used(work.tokens / max(work.passes, 1))
+    )
+    head_reads = (2 if job.training else 1) * _chunks(work, plan) if job.teacher else work.passes * (1 + scorings)
+    fetched += head_reads * _head_bytes(estimator, plan, estimate.streamed)
     if job.generation:
         together = plan.generation_batch_size
         fetched += job.generation.new_tokens * token_bytes(estimator, estimate, together) / together
-    fetching = fetched / BYTES_A_SECOND[plan.streaming.source]
-    return StepTime(computing, fetching, int(fetched), plan.streaming.whole_layers)
+    return fetched
+
+
+def _teachers_fetched_bytes(estimator: MemoryEstimator, estimate: MemoryEstimate) -> float:
+    teacher, needs, plan = estimator.teacher, estimate.teacher_streamed, estimate.plan.for_teacher()
+    assert teacher and needs and plan.streaming
+    work = estimator.mean_step(estimate.plan)
+    reads = work.passes if plan.streaming.whole_layers else work.micro_batches
+    layers = sum(needs.layer_bytes) * teacher.counts.share_used(work.tokens / max(reads, 1))
+    return reads * layers + _chunks(work, plan) * _head_bytes(teacher, plan, needs)
 
 
 def token_bytes(estimator: MemoryEstimator, estimate: MemoryEstimate, replies: int = 1) -> int:
     """The streamed bytes that are read for the next token of that many replies."""
     assert estimate.streamed
     layers = sum(estimate.streamed.layer_bytes) * estimator.counts.share_used(replies)
-    return int(layers) + _head_bytes(estimator, estimate)
+    return int(layers) + _head_bytes(estimator, estimate.plan, estimate.streamed)
 
 
-def _head_bytes(estimator: MemoryEstimator, estimate: MemoryEstimate) -> int:
+def _head_bytes(estimator: MemoryEstimator, plan: Plan, streamed: StreamingNeeds) -> int:
     """Of a streamed embedding, only a few rows are read."""
-    plan, streamed = estimate.plan, estimate.streamed.embedding_bytes if estimate.streamed else 0
-    return min(streamed, estimator.counts.head * (plan.narrow_dtype or plan.dtype).itemsize)
+    return min(streamed.embedding_bytes, estimator.counts.head * (plan.narrow_dtype or plan.dtype).itemsize)
 
 
 def computing_seconds(estimator: MemoryEstimator, plan: Plan) -> float:
     """The time without transfers. It needs no dry run of `plan`."""
-    job, counts, work, device = estimator.job, estimator.counts, estimator.mean_step(plan), plan.device.type
-    shape, matmuls, head_matmuls = job.family.architecture, _matmuls(estimator, plan), 2 if job.training else 1
+    work, teacher = estimator.mean_step(plan), estimator.teacher
+    seconds = _model_seconds(estimator, plan, work, distils=bool(teacher))
+    return seconds + (_model_seconds(teacher, plan.for_teacher(), work, distils=True) if teacher else 0)
+
+
+def _model_seconds(estimator: MemoryEstimator, plan: Plan, work: StepWork, distils: bool) -> float:
+    job, counts, device, scorings = estimator.job, estimator.counts, plan.device.type, _scorings(estimator, work)
+    shape, matmuls = job.family.architecture, _matmuls(estimator, plan) + scorings
+    head_matmuls = (2 if job.training else 1) + scorings
     unpacks = bool(plan.narrow_dtype or job.quantization)
     a_weight = _SECONDS_TO_READ_A_WEIGHT[device] + unpacks * _SECONDS_TO_UNPACK_A_WEIGHT[device]
     attention = 2 * shape.layers * shape.hidden_size * work.attended_pairs
     attention *= matmuls + _ATTENTION_BACKWARD * bool(job.training)
     arithmetic = 2 * (matmuls * counts.active * work.tokens + attention + head_matmuls * counts.head * work.targets)
     runs = max(work.micro_batches, work.tokens / (plan.feed_forward_tokens or work.tokens or 1))
-    chunks = work.passes if plan.streaming and plan.streaming.embeddings else work.targets / plan.loss_chunk_tokens
+    reads_head_once = plan.streaming and plan.streaming.embeddings and not distils
     read = runs * matmuls * counts.layers * counts.share_used(work.tokens / max(runs, 1))
-    read += max(chunks, work.passes) * head_matmuls * counts.head
+    read += (work.passes if reads_head_once else _chunks(work, plan)) * head_matmuls * counts.head
     if job.generation:
         together = plan.generation_batch_size
         read += job.generation.new_tokens * (counts.layers * counts.share_used(together) + counts.head) / together
     return arithmetic / flops(plan) + read * a_weight
+
+
+def _chunks(work: StepWork, plan: Plan) -> float:
+    return max(work.targets / plan.loss_chunk_tokens, work.passes)
+
+
+def _scorings(estimator: MemoryEstimator, work: StepWork) -> float:
+    """The forward passes without gradients that a training step's tokens take, on average."""
+    if not (training := estimator.job.training):
+        return 0
+    reference = 1 / max(training.epochs or 1, 1)  # It scores a reply once for all epochs.
+    # KTO also scores a mismatched reply for each example: with the reference, and in every step.
+    by_task = {"dpo": reference, "kto": 2 * reference + 1}.get(training.task, 0)
+    return by_task + work.divided_tokens / max(work.tokens, 1)
 
 
 def _matmuls(estimator: MemoryEstimator, plan: Plan) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from glmtune.core.example import NO_TARGET, Example
-from glmtune.data.batching.packing import computed_tokens, micro_batches
+from glmtune.data.batching.packing import computed_tokens, divided_ties, micro_batches
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.data.dataset import Examples, Samples
 from glmtune.training.schedule import Schedule
@@ -46,7 +46,7 @@ class ExampleSize:
             if room > 0:
                 parts.append((min(length, room), min(seeing, room)))
             room -= length
-        return ExampleSize(min(tokens, self.tokens), targets, bidirectional, self.origin, tuple(parts))
+        return ExampleSize(min(tokens, self.tokens), targets, bidirectional, self.origin, tuple(parts), tied=self.tied)
 
     def blank_example(self) -> Example:
         targets = np.full(self.tokens, NO_TARGET, dtype=np.int32)
@@ -99,6 +99,8 @@ class StepWork:
     micro_batches: float
     passes: float
     """How often the step goes through the layers. With streaming, several micro-batches go together."""
+    divided_tokens: float
+    """Those of tied examples that no micro-batch holds together, which take one more forward pass."""
 
 
 def steps_of(
@@ -117,7 +119,7 @@ def steps_of(
     in_steps = (drawn(schedule.indices(step)) for step in range(1, walked + 1))
     steps = [list(map(ExampleSize.of, arrange(step))) for step in in_steps]
     if walked < schedule.total:
-        longest = [ExampleSize.of(example) for example in _longest(examples, len(steps[0]))]
+        longest = [ExampleSize.of(example) for example in longest_examples(examples, len(steps[0]))]
         steps += [longest, longest[::-1]]
     return steps
 
@@ -126,17 +128,17 @@ def steps_of_scoring(examples: Sequence[Example]) -> Steps:
     if isinstance(examples, Samples):
         return _steps_of_samples(examples, 0, len(examples), len(examples))
     steps = [[ExampleSize.of(examples[index]) for index in range(min(len(examples), _MOST_EXAMPLES_WALKED))]]
-    return [*steps, [ExampleSize.of(_longest(examples, 1)[0])]] if examples else []
+    return [*steps, [ExampleSize.of(longest_examples(examples, 1)[0])]] if examples else []
 
 
-def assumed_steps(max_length: int, batch_size: int, bidirectional: bool) -> Steps:
+def assumed_steps(max_length: int, batch_size: int, bidirectional: bool, in_pairs: bool = False) -> Steps:
     """The worst step without data: full-length examples with the most targets."""
     shape = (
         ExampleSize(max_length, max(max_length // 2, 1), max_length // 2)
         if bidirectional
         else ExampleSize(max_length, max_length)
     )
-    return [[shape] * batch_size]
+    return [([shape, replace(shape, tied=True)] if in_pairs else [shape]) * batch_size]
 
 
 def heaviest(steps: Steps, budget: int, weight: Callable[[MicroBatch], float]) -> MicroBatch:
@@ -173,14 +175,15 @@ def mean_work(steps: Steps, budget: int, most_tokens: int | None) -> StepWork:
     batches = [batch for each in grouped for batch in each]
     pairs = sum(shape.tokens**2 / 2 for step in steps for shape in step)
     totals = sum(b.tokens for b in batches), sum(b.targets for b in batches), pairs, len(batches), len(grouped)
-    return StepWork(*(total / max(len(steps), 1) for total in totals))
+    divided = sum(computed_tokens(divided_ties(step, budget)) for step in steps)
+    return StepWork(*(total / max(len(steps), 1) for total in (*totals, divided)))
 
 
 def longest(steps: Steps) -> ExampleSize:
     return max((shape for step in steps for shape in step), key=len)
 
 
-def _longest(examples: Sequence[Example], count: int) -> list[Example]:
+def longest_examples(examples: Sequence[Example], count: int) -> list[Example]:
     return (
         examples.longest(count) if isinstance(examples, Examples) else sorted(examples, key=len, reverse=True)[:count]
     )

@@ -11,7 +11,7 @@ from glmtune.core.config.options import EvalOptions, TrainOptions
 from glmtune.core.example import Example
 from glmtune.data.dataset import Dataset
 from glmtune.distributed.context import DistributedContext, Poll
-from glmtune.engines.eval_loss import distributed_mean_loss
+from glmtune.engines.scoring import distributed_mean_loss
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective
 from glmtune.objectives.cross_entropy import CrossEntropy
@@ -42,6 +42,12 @@ class RunStart:
 class Task:
     def __init__(self, options: TrainOptions | EvalOptions, setup: Setup, world: DistributedContext) -> None:
         self.options, self.setup, self.world = options, setup, world
+
+    def resume(self, stored: dict[str, Any]) -> None:
+        """Take from the run.yaml of an earlier attempt what must stay as it was. This is called first."""
+
+    def add_to_record(self, record: dict[str, Any]) -> None:
+        """Add to run.yaml what identifies the task's own inputs."""
 
     def training_work(self, schedule: Schedule, data: Dataset, held_out: Dataset | None) -> dict[str, Any]:
         """The fields of the `Job` that the planner must fit."""

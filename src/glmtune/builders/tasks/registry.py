@@ -2,6 +2,7 @@
 
 from glmtune.builders.setup import Setup
 from glmtune.builders.tasks.base import Task
+from glmtune.builders.tasks.distillation import DistillationTask
 from glmtune.builders.tasks.preferences import DpoTask, KtoTask, PairTask
 from glmtune.core.config.options import EvalOptions, TrainOptions
 from glmtune.distributed.context import DistributedContext
@@ -11,6 +12,7 @@ _TASKS: dict[str, type[Task]] = {
     "orpo": PairTask,
     "simpo": PairTask,
     "kto": KtoTask,
+    "distill": DistillationTask,
 }
 
 

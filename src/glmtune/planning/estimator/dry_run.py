@@ -1,9 +1,9 @@
 """Run the real step on tensors that have shapes and no memory, so that the prediction cannot drift from the code."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,21 @@ from torch import nn
 
 from glmtune.compat.torch import FakeTensorMode, unset_fake_temporarily
 from glmtune.core.batch import Batch
+from glmtune.core.config.options import DistillationOptions
+from glmtune.core.example import Example
 from glmtune.core.parallel_layout import ParallelLayout
-from glmtune.core.plan import Plan
+from glmtune.core.plan import Plan, TeacherPlan
 from glmtune.distributed.tensor_parallel import key_value_parts, split_layers
-from glmtune.engines.gradients import accumulate_gradients, summed_loss
+from glmtune.engines.gradients import add_gradients, summed_loss
 from glmtune.engines.optim.adamw import AdamW
+from glmtune.engines.teacher import Teacher
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.loading.placement import Placement
 from glmtune.models.loading.weight_store import FakeWeights
 from glmtune.models.network import Network
+from glmtune.objectives.base import StepLoss
+from glmtune.objectives.cross_entropy import CrossEntropyLoss
+from glmtune.objectives.distillation import Distillation
 from glmtune.ops.tiled_head import TiledHead
 from glmtune.planning.estimator.layer_stubs import layer_stubs, reusing_outputs, stub_packed_matmuls, traced_layers
 from glmtune.planning.estimator.matrices import bytes_if_resident
@@ -52,9 +58,16 @@ class DryRun:
     With streaming, every frozen layer is streamed, so that one dry run serves for any number of them.
     """
 
-    def __init__(self, job: Job, plan: Plan) -> None:
-        self._job, self._on_gpu = job, plan.device.type == "cuda"
-        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        mode: FakeTensorMode | None = None,
+        teacher: Callable[[Plan], "DryRun | None"] = lambda _: None,
+    ) -> None:
+        """`teacher` gives the dry run of a plan's teacher, which must have been made in the same `mode`."""
+        self._job, self._on_gpu, self._teacher = job, plan.device.type == "cuda", teacher
+        self._mode = mode or FakeTensorMode(allow_non_fake_inputs=True)
         self._trainings: dict[tuple[Plan, MicroBatch, bool], Trace] = {}
         self._scorings: dict[tuple[Plan, MicroBatch], Timeline] = {}
         # Attention dropout makes only the CPU's kernel quadratic.
@@ -100,7 +113,7 @@ class DryRun:
 
     def _as_traced(self, plan: Plan, batch: MicroBatch) -> Plan:
         """The plan without what makes no difference to one micro-batch, so that equal traces are made once."""
-        tile = plan.feed_forward_tokens
+        tile, teacher = plan.feed_forward_tokens, self._teacher(plan)
         return replace(
             plan,
             micro_batch_tokens=batch.tokens,
@@ -110,37 +123,69 @@ class DryRun:
             offloaded_activations=plan.offloaded_activations and "disk",
             pass_tokens=None,
             feed_forward_tokens=tile if tile and tile < batch.tokens else None,
+            teacher=TeacherPlan(teacher.model.plan.narrow_dtype, teacher.model.plan.streaming) if teacher else None,
         )
 
     def _trace_training(self, plan: Plan, batch: MicroBatch, every_layer: bool) -> Trace:
-        assert self._job.training
-        smoothing = self._job.training.label_smoothing
-
         short = batch if every_layer else self._with_few_chunks(plan, batch)
 
         def work() -> None:
             for weight in self.trainable.values() if batch.follows_another or plan.concurrency > 1 else ():
                 weight.grad = torch.empty_like(weight)
-            accumulate_gradients(self.model, short.blank_examples(), smoothing=smoothing)
+            examples = short.blank_examples()
+            loss = self._loss(plan, examples)
+            add_gradients(self.model, [examples], loss, 1 / max(loss.normalizer, 1))
 
         trace = self._traced(work, plan, every_layer)
         # Each target has its hidden state, that state's gradient, and a copy where the chunks' gradients are joined.
-        trace.timeline[:, PARTS.index("activations")] += 3 * (batch.targets - short.targets) * self.state_bytes
+        a_target = 3 * self.state_bytes + self._teachers_state_bytes(plan)
+        trace.timeline[:, PARTS.index("activations")] += (batch.targets - short.targets) * a_target
         return replace(trace, kept=max(trace.kept - short.targets * self.state_bytes, 0))
 
     def scoring(self, plan: Plan, batch: MicroBatch) -> Timeline:
         plan = replace(self._as_traced(plan, batch), checkpointed_layers=0, offloaded_activations=None)
         if (plan, batch) not in self._scorings:
             short = self._with_few_chunks(plan, batch)
-            timeline = self._traced(partial(summed_loss, self.model, [short.blank_examples()]), plan, False).timeline
+
+            def work() -> None:
+                distillation = self._distillation(plan)
+                loss = distillation.scoring_loss() if distillation else None
+                summed_loss(self.model, [short.blank_examples()], loss=loss)
+
+            timeline, untraced = self._traced(work, plan, False).timeline, batch.targets - short.targets
             scoring = timeline[:, PARTS.index("loss")] > 0
-            timeline[scoring, PARTS.index("activations")] += (batch.targets - short.targets) * self.state_bytes
+            timeline[scoring, PARTS.index("activations")] += untraced * self.state_bytes
+            timeline[:, PARTS.index("activations")] += untraced * self._teachers_state_bytes(plan)
             self._scorings[plan, batch] = timeline
         return self._scorings[plan, batch]
 
+    def _loss(self, plan: Plan, examples: list[Example]) -> StepLoss:
+        """The losses of preferences and rewards add only a few numbers for each target to the cross-entropy's."""
+        assert self._job.training
+        distillation = self._distillation(plan)
+        return (
+            distillation.trial_loss(examples)
+            if distillation
+            else CrossEntropyLoss(examples, self._job.training.label_smoothing)
+        )
+
+    def _distillation(self, plan: Plan) -> Distillation | None:
+        if not (teacher := self._teacher(plan)):
+            return None
+        recipe = self._job.training or DistillationOptions()
+        return Distillation(teacher.as_teacher, recipe.distill_temperature, recipe.cross_entropy_share)
+
+    @cached_property
+    def as_teacher(self) -> Teacher:
+        with self._mode:
+            return Teacher(self.model)
+
+    def _teachers_state_bytes(self, plan: Plan) -> int:
+        return teacher.state_bytes if (teacher := self._teacher(plan)) else 0
+
     def _with_few_chunks(self, plan: Plan, batch: MicroBatch) -> MicroBatch:
         """A streamed head takes all the targets at once, and shortens its own trace."""
-        is_tiled = plan.streaming and isinstance(self.model.head(1), TiledHead)
+        is_tiled = plan.streaming and not plan.teacher and isinstance(self.model.head(1), TiledHead)
         return batch if is_tiled else batch.with_targets(_CHUNKS_TRACED * plan.loss_chunk_tokens)
 
     @property
@@ -150,7 +195,10 @@ class DryRun:
 
     def _traced(self, work: Callable[[], object], plan: Plan, every_layer: bool) -> Trace:
         self.model.plan = plan
-        tracker = MemoryTracker(self._job.family.architecture.vocab_size, self.model.tensors)
+        teacher = self._teacher(plan)
+        models = [self.model, *([teacher.as_teacher.model] if teacher else [])]
+        sizes = [each._job.family.architecture.vocab_size for each in (self, teacher or self)]
+        tracker = MemoryTracker(sizes[0], (tensor for model in models for tensor in model.tensors), sizes[1])
         kept = 0
 
         def target_states(batch: Batch) -> torch.Tensor:
@@ -160,7 +208,9 @@ class DryRun:
             return states
 
         vars(self.model)["target_states"] = target_states
-        with self._mode, tracker, nullcontext() if every_layer else layer_stubs(self.model, tracker):
+        with self._mode, tracker, ExitStack() as stubs:
+            for model in () if every_layer else models:
+                stubs.enter_context(layer_stubs(model, tracker))
             work()
         for weight in self.trainable.values():
             if weight.grad is not None:

@@ -5,6 +5,7 @@ from functools import cache, cached_property
 
 import torch
 
+from glmtune.compat.torch import FakeTensorMode
 from glmtune.core.plan import EVALUATION_PASS_TOKENS, Plan, Streaming
 from glmtune.core.system.sizes import MIB
 from glmtune.data.batching.packing import split_concurrent, split_evenly
@@ -75,6 +76,7 @@ class MemoryEstimate:
     offloaded_bytes: int = 0
     """The most activations that wait off the device, over all local ranks."""
     offloaded_token_bytes: int = 0
+    teacher_streamed: StreamingNeeds | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -88,8 +90,9 @@ class MemoryEstimate:
 class MemoryEstimator:
     """Estimates one job's plans, which must share a device and a dtype."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, mode: FakeTensorMode | None = None) -> None:
+        self.job, self._mode = job, mode or FakeTensorMode(allow_non_fake_inputs=True)
+        self.teacher: MemoryEstimator | None = MemoryEstimator(job.teacher, self._mode) if job.teacher else None
         self._dry_runs: dict[object, DryRun] = {}
         self._own_steps: dict[int, Steps] = {1: job.steps}
         self._trainings: dict[Plan, tuple[MicroBatch, Phase]] = {}
@@ -105,16 +108,19 @@ class MemoryEstimator:
         return self._estimates[plan]
 
     def on_other_data(self, job: Job) -> "MemoryEstimator":
-        other = MemoryEstimator(job)
-        other._dry_runs = self._dry_runs
+        other = MemoryEstimator(job, self._mode)
+        other._dry_runs, other.teacher = self._dry_runs, self.teacher
         return other
 
     def dry_run(self, plan: Plan) -> DryRun:
         form = plan.streaming and (plan.streaming.embeddings, plan.streaming.whole_layers)
         kind = plan.narrow_dtype, plan.layout.tensor_parallel, form
         if kind not in self._dry_runs:
-            self._dry_runs[kind] = DryRun(self.job, plan)
+            self._dry_runs[kind] = DryRun(self.job, plan, self._mode, self._teachers_dry_run)
         return self._dry_runs[kind]
+
+    def _teachers_dry_run(self, plan: Plan) -> DryRun | None:
+        return self.teacher.dry_run(plan.for_teacher()) if self.teacher else None
 
     @cached_property
     def counts(self) -> MatrixCounts:
@@ -132,7 +138,7 @@ class MemoryEstimator:
     def mean_step(self, plan: Plan) -> StepWork:
         """One rank's work in a training step or, in a job that does not train, in all its scoring."""
         together = plan.pass_tokens or (None if self.job.steps else EVALUATION_PASS_TOKENS)
-        return self._mean_step(plan.layout.replicas, plan.micro_batch_tokens, together if plan.streaming else 1)
+        return self._mean_step(plan.layout.replicas, plan.micro_batch_tokens, together if plan.streams else 1)
 
     def generating(self, plan: Plan, generation: Generation) -> Phase:
         dry_run, vocabulary = self.dry_run(plan), self.job.family.architecture.vocab_size
@@ -172,18 +178,18 @@ class MemoryEstimator:
             phases["save"] = self._at_rest(plan)
         phases = {"load": self._loading(plan), **phases}
         streamed = self._streamed(plan) if plan.streaming else None
+        taught = self.teacher._streamed(plan.for_teacher()) if self.teacher and plan.for_teacher().streaming else None
         host = max(each.total for each in phases.values())
         if on_gpu:
-            reading = min(_LOADING_TILES, _model_bytes(dry_run)) + dry_run.unstreamed_bytes
+            reading = min(_LOADING_TILES, self._model_bytes(plan)) + self._unstreamed_bytes(plan)
             host = self._resident + _CUDA_ON_THE_HOST + reading + self._share(plan).on_host
-            host += streamed.host_bytes if streamed else 0
+            host += sum(each.host_bytes for each in (streamed, taught) if each)
             host += int(_PINNED_ROUNDING * offloaded) if plan.offloaded_activations == "host" else 0
         trainable = sum(weight.numel() for weight in dry_run.whole_trained)
         result = dry_run.whole_weight_bytes if job.method().trains_base else 4 * trainable
         checkpoint, ranks = result + dry_run.whole_optimizer_bytes, job.local_processes
-        return MemoryEstimate(
-            plan, phases, host * ranks, worst, trainable, result, checkpoint, streamed, offloaded * ranks, token_bytes
-        )
+        waiting = streamed, offloaded * ranks, token_bytes, taught
+        return MemoryEstimate(plan, phases, host * ranks, worst, trainable, result, checkpoint, *waiting)
 
     def _streamed(self, plan: Plan) -> StreamingNeeds:
         if (key := (plan.streaming, plan.narrow_dtype)) not in self._needs:
@@ -192,12 +198,23 @@ class MemoryEstimator:
 
     def _scoring(self, plan: Plan) -> Phase:
         dry_run, batch = self.dry_run(plan), self._scoring_batch(plan.micro_batch_tokens, plan.loss_chunk_tokens)
-        if not plan.streaming:
-            return self._at_peak(plan, dry_run.scoring(plan, batch))
+        timeline = dry_run.scoring(plan, batch)
+        if not plan.streams:
+            return self._at_peak(plan, timeline)
         tokens, targets = self._fullest_pass(0, plan.micro_batch_tokens, plan.pass_tokens or EVALUATION_PASS_TOKENS)
-        phase = self._at_peak(plan, _with_fuller_chunks(dry_run.scoring(plan, batch), plan, batch, targets))
-        waiting = max(tokens - batch.tokens, 0) + 2 * max(targets - batch.targets, 0)
-        return replace(phase, activations=phase.activations + waiting * dry_run.state_bytes)
+        waiting = self._teachers_states(plan, batch, tokens, targets)
+        if plan.streaming:
+            timeline = _with_fuller_chunks(timeline, plan, batch, targets)
+            waiting += (max(tokens - batch.tokens, 0) + 2 * max(targets - batch.targets, 0)) * dry_run.state_bytes
+        phase = self._at_peak(plan, timeline)
+        return replace(phase, activations=phase.activations + waiting)
+
+    def _teachers_states(self, plan: Plan, traced: MicroBatch, tokens: int, targets: int) -> int:
+        """What the teacher holds for the other micro-batches of a pass of that many tokens and targets."""
+        if not (teacher := self._teachers_dry_run(plan)):
+            return 0
+        in_layers = max(tokens - traced.tokens, 0) if plan.for_teacher().streaming else 0
+        return max(in_layers, targets - traced.targets, 0) * teacher.state_bytes
 
     def _find_scoring_batch(self, budget: int, chunk: int) -> MicroBatch:
         return heaviest(self.job.scoring, budget, lambda batch: batch.tokens + min(batch.targets, chunk))
@@ -211,13 +228,12 @@ class MemoryEstimator:
 
     def _loading(self, plan: Plan) -> Phase:
         """The load phase: the larger of reading the files and probing the model."""
-        dry_run, rest = self.dry_run(plan), self._at_rest(plan)
-        tiles = min(_LOADING_TILES, _model_bytes(dry_run))
+        rest, tiles = self._at_rest(plan), min(_LOADING_TILES, self._model_bytes(plan))
         reading = Phase(rest.process, rest.weights, activations=tiles)
         if plan.device.type == "cpu":  # No matmul has taken its scratch space yet.
             process = self._resident + _FIRST_USE[plan.dtype]
-            reading = Phase(process, rest.weights, activations=tiles + dry_run.unstreamed_bytes)
-        held = min(_PROBE, _model_bytes(dry_run)) + dry_run.unpacked_bytes
+            reading = Phase(process, rest.weights, activations=tiles + self._unstreamed_bytes(plan))
+        held = min(_PROBE, self._model_bytes(plan)) + max(each.unpacked_bytes for each in self._both(plan))
         probing = Phase(rest.process, rest.weights + self._share(plan).gathered, activations=held)
         return max(reading, probing, key=lambda phase: phase.total)
 
@@ -236,7 +252,11 @@ class MemoryEstimator:
             return worst, replace(phase, process=phase.process + int(holes))
         if plan.streaming:
             return self._streamed_training(plan, plan.streaming)
-        return self._one_at_a_time(plan)
+        if not plan.streams:
+            return self._one_at_a_time(plan)
+        worst, phase = self._one_at_a_time(plan)
+        waiting = self._teachers_states(plan, worst, *self.fullest_pass(plan))
+        return worst, replace(phase, activations=phase.activations + waiting)
 
     def _one_at_a_time(self, plan: Plan) -> tuple[MicroBatch, Phase]:
         if plan not in self._trainings:
@@ -253,6 +273,7 @@ class MemoryEstimator:
         phase = self._at_peak(plan, _with_fuller_chunks(trace.timeline, plan, worst, targets))
         a_token = trace.kept / worst.tokens + dry_run.state_bytes
         waiting = max(tokens - worst.tokens, 0) * a_token + 3 * max(targets - worst.targets, 0) * dry_run.state_bytes
+        waiting += self._teachers_states(plan, worst, tokens, targets)
         phase = replace(phase, activations=phase.activations + int(waiting))
         if plan.device.type == "cpu" and streaming.whole_layers:
             phase = replace(phase, process=phase.process + min(phase.activations, _KEPT_FOR_REUSE))
@@ -273,7 +294,7 @@ class MemoryEstimator:
         dry_run, budget, share = self.dry_run(plan), plan.micro_batch_tokens, self._share(plan)
         fullest = heaviest(steps, budget, lambda batch: batch.load + batch.follows_another / 2)
         phase = self._at_peak(plan, share.gradients(dry_run.training(plan, fullest)))
-        per_target = 8 * self.job.family.architecture.vocab_size
+        per_target = (12 if self.teacher else 8) * self.job.family.architecture.vocab_size
         kept_share = 1 - plan.checkpointed_layers / self.job.family.architecture.layers
         prefix = dry_run.model.prefix_length
         per_segment = prefix * dry_run.key_value_width * plan.dtype.itemsize * kept_share if prefix else 0
@@ -294,14 +315,27 @@ class MemoryEstimator:
         return rank_memory(self.dry_run(plan), plan.layout, plan.device.type == "cuda")
 
     def _at_rest(self, plan: Plan) -> Phase:
-        share, dry_run = self._share(plan), self.dry_run(plan)
-        first_use = _FIRST_USE[plan.dtype] + min(_MOST_SCRATCH[plan.dtype], _model_bytes(dry_run) // 4)
+        first_use = _FIRST_USE[plan.dtype] + min(_MOST_SCRATCH[plan.dtype], self._model_bytes(plan) // 4)
         process = memory.CUDA_CONTEXT if plan.device.type == "cuda" else self._resident + first_use
-        weights = share.weights
+        return Phase(process, self.weight_bytes(plan), optimizer=self._share(plan).optimizer)
+
+    def weight_bytes(self, plan: Plan) -> int:
+        """One rank's weights on the device, with its teacher's, and the buffers that streamed ones arrive in."""
+        weights, streamed_bytes = self._share(plan).weights, self.dry_run(plan).streamed_bytes
         if plan.streaming:
             staying = range(plan.streaming.layers, self.job.frozen_layers)
-            weights += sum(dry_run.streamed_bytes[layer] for layer in staying) + self._streamed(plan).device_buffers
-        return Phase(process, weights, optimizer=share.optimizer)
+            weights += sum(streamed_bytes[layer] for layer in staying) + self._streamed(plan).device_buffers
+        return weights + (self.teacher.weight_bytes(plan.for_teacher()) if self.teacher else 0)
+
+    def _both(self, plan: Plan) -> list[DryRun]:
+        """The dry run of the model, and that of any teacher."""
+        return list(filter(None, [self.dry_run(plan), self._teachers_dry_run(plan)]))
+
+    def _model_bytes(self, plan: Plan) -> int:
+        return max(each.weight_bytes + each.streamed_bytes.total() for each in self._both(plan))
+
+    def _unstreamed_bytes(self, plan: Plan) -> int:
+        return max(each.unstreamed_bytes for each in self._both(plan))
 
     def _at_peak(self, plan: Plan, timeline: Timeline) -> Phase:
         rest, gathered = self._at_rest(plan), self._share(plan).gathered_in_a_pass.along(timeline)
@@ -321,10 +355,6 @@ def _with_fuller_chunks(timeline: Timeline, plan: Plan, traced: MicroBatch, targ
     scaled, chunk, column = timeline.copy(), plan.loss_chunk_tokens, PARTS.index("loss")
     scaled[:, column] = timeline[:, column] * max(min(targets, chunk) / max(min(traced.targets, chunk), 1), 1)
     return scaled
-
-
-def _model_bytes(dry_run: DryRun) -> int:
-    return dry_run.weight_bytes + dry_run.streamed_bytes.total()
 
 
 def _segments(shapes: tuple[ExampleSize, ...]) -> int:

@@ -17,10 +17,10 @@ PARTS = ("gradients", "activations", "loss")
 class MemoryTracker(TorchDispatchMode):
     """Records the storages made and freed while it is active. Those as wide as the vocabulary count as the loss."""
 
-    def __init__(self, vocab_size: int, existing: Iterable[Tensor]) -> None:
+    def __init__(self, vocab_size: int, existing: Iterable[Tensor], teacher_vocab_size: int | None = None) -> None:
         super().__init__()
         self.live = 0
-        self._vocab_size = vocab_size
+        self._vocab_sizes = vocab_size, vocab_size if teacher_vocab_size is None else teacher_vocab_size
         self._events: list[tuple[int, int]] = []  # (storage's number, change in bytes)
         self._parts: list[str] = []
         self._existing = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in existing)}
@@ -52,7 +52,7 @@ class MemoryTracker(TorchDispatchMode):
         key = id(storage)
         if key not in self._numbers and key not in self._existing:
             self._numbers[key] = len(self._parts)
-            self._parts.append("loss" if self._vocab_size in tensor.shape else "activations")
+            self._parts.append("loss" if any(size in tensor.shape for size in self._vocab_sizes) else "activations")
             self._change(self._numbers[key], storage.nbytes())
             weakref.finalize(storage, self._free, key, storage.nbytes()).atexit = False
 

@@ -14,7 +14,7 @@ from glmtune.core.version import VERSION
 from glmtune.data.sources import absolute_name
 from glmtune.distributed.context import DistributedContext
 
-_CONTENT = {"model": "its weights", "adapter": "its weights", "data": "its tokens"}
+_CONTENT = {"model": "its weights", "adapter": "its weights", "teacher": "its weights", "data": "its tokens"}
 # A run that left one of these to the model or its template may go on with it stated.
 _MAY_BE_UNSTATED = ("thinking", "num_attention_heads")
 
@@ -52,7 +52,7 @@ def check_same_recipe(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
     fingerprints = stored["fingerprints"] if isinstance(stored.get("fingerprints"), dict) else {}
     for name, what in _CONTENT.items():
         explained = name == "data" and differences and stored.get(name) == wanted[name]
-        if fingerprints.get(name) != wanted["fingerprints"][name] and not explained:
+        if fingerprints.get(name) != wanted["fingerprints"].get(name) and not explained:
             if name == "data" and "thinking" not in stored and not differences:
                 raise _corrected_since_release_1(stored, wanted)
             differences.append(f"{flag(name)} was {stored.get(name)}, and {what} have changed")
