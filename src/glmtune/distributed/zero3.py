@@ -37,7 +37,7 @@ def deepspeed(device_type: str) -> Any:
 
 
 class Zero3Placement(DdpPlacement):
-    _is_hooked = False
+    _is_hooked = _is_gathered = False
 
     def local(self, tensor: Any) -> Tensor:
         return getattr(tensor, "ds_tensor", tensor).detach()
@@ -60,14 +60,15 @@ class Zero3Placement(DdpPlacement):
         return self._replica * len(self.local(weight)) if hasattr(weight, "ds_tensor") else start
 
     def _run(self, forward: Callable[[], Result]) -> Result:
-        if self._is_hooked:
-            return forward()
-        with ExitStack() as stack:
-            stack.enter_context(self._zero.GatheredParameters(self._outside_layers))
-            for layer in self._layers:
-                stack.enter_context(layer.register_forward_pre_hook(lambda module, _: _each(module, "all_gather")))
-                stack.enter_context(layer.register_forward_hook(lambda module, *_: _each(module, "partition")))
-            return forward()
+        if not self._is_hooked and not self._is_gathered:  # Until `release`, since the head comes after this pass.
+            _each(self._outside_layers, "all_gather")
+            self._is_gathered = True
+        return forward()
+
+    def release(self) -> None:
+        if self._is_gathered:
+            _each(self._outside_layers, "partition")
+            self._is_gathered = False
 
     def chunks(self, targets: int, most: int) -> list[int]:
         """Pad to as many chunks as any rank has: each pass through the head gathers it from all of them."""
@@ -77,6 +78,7 @@ class Zero3Placement(DdpPlacement):
     def hand_over(self, modules: nn.Module) -> None:
         """Leave gathering to DeepSpeed's engine, which gathers a module's weights when the module is called."""
         self._is_hooked = True
+        self._own_hooks.close()
         linear = import_module("deepspeed.runtime.zero.linear").zero3_linear_wrap
         for module in modules.modules():
             if hasattr(module, "lora_A"):  # The fused pass reads its parts' weights without calling them.
@@ -88,16 +90,20 @@ class Zero3Placement(DdpPlacement):
                     self._zero.register_external_parameter(module, weight)
 
     def _allocate(self, network: Network, device: torch.device) -> None:
-        self._zero, self._layers = deepspeed(device.type).zero, network.layers
+        self._zero, self._own_hooks = deepspeed(device.type).zero, ExitStack()
         for layer in network.layers:  # One at a time, so that the model is never whole.
             self._adopt(layer, device)
         allocate(network.module, device, skipped=network.layers)
-        self._outside_layers = [weight for weight in network.module.parameters() if not hasattr(weight, "ds_tensor")]
-        self._partition(nn.ParameterList(self._outside_layers))
+        outside = (weight for weight in network.module.parameters() if not hasattr(weight, "ds_tensor"))
+        self._outside_layers = nn.ParameterList(outside)
+        self._partition(self._outside_layers)
 
     def _adopt(self, encoder: nn.Module, device: torch.device) -> None:
+        """Shard a layer or the prefix encoder. Until `hand_over`, it is gathered for each of its calls."""
         allocate(encoder, device)
         self._partition(encoder)
+        self._own_hooks.enter_context(encoder.register_forward_pre_hook(lambda own, _: _each(own, "all_gather")))
+        self._own_hooks.enter_context(encoder.register_forward_hook(lambda own, *_: _each(own, "partition")))
 
     def _partition(self, module: nn.Module) -> None:
         offload = self._plan.layout.offload

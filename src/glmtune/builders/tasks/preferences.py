@@ -1,26 +1,23 @@
 """The tasks that learn from preferences: DPO, ORPO, SimPO and KTO."""
 
-import copy
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from glmtune.builders.hardware import release_earlier_models
 from glmtune.builders.setup import Setup
 from glmtune.builders.tasks.base import RunStart, Task
+from glmtune.builders.tasks.reference_model import reference_setup
 from glmtune.core.config.options import EvalOptions, TrainOptions
 from glmtune.core.config.recipe import checksum_comment
-from glmtune.core.errors import InputError
 from glmtune.core.example import Example, Group
 from glmtune.data.batching.order import first_epoch_neighbours
 from glmtune.data.dataset import Dataset, LazySequence
 from glmtune.distributed.context import DistributedContext, Poll
 from glmtune.engines.scoring import ModelScorer
-from glmtune.methods.adapter import read_adapter
 from glmtune.methods.tuned import TunedModel
-from glmtune.models.registry import open_family
 from glmtune.objectives.base import Objective
 from glmtune.objectives.kto import Kto, mismatched
 from glmtune.objectives.pairs import Dpo, Orpo, Simpo, tied_pairs
@@ -78,31 +75,26 @@ class DpoTask(PairTask):
         reference.keep_in(run.folder.reference, [*start, record["dtype"]], fresh=run.schedule.options.overwrite)
         counted = reference.seconds if run.checkpoint else 0.0
         missing = reference.missing(self._still_to_come(run))
-        if missing and run.checkpoint:
-            log.info("Loading the starting weights: the reference has not scored all that this run now needs.")
-        model = run.load(None if missing else run.checkpoint)
-        if missing:
+
+        def scored_with(model: TunedModel) -> TunedModel:
             with run.fitted.fastest_allocator():
-                reference.compute(missing, lambda poll: self.scorer(model, poll))
-        run.state.train_seconds += reference.seconds - counted
+                reference.compute(missing, partial(self.scorer, model))
+            return model
+
         if missing and run.checkpoint:
-            model = None  # type: ignore[assignment]
+            log.info("Loading the starting weights first: the reference has not scored all that the run now needs.")
+            scored_with(run.load(None))
             release_earlier_models()
-            return run.load(run.checkpoint)
+        model = scored_with(run.load(None)) if missing and not run.checkpoint else run.load(run.checkpoint)
+        run.state.train_seconds += reference.seconds - counted
         return model
 
     def before_eval(self, data: Dataset, load: Callable[[Setup], TunedModel]) -> dict[str, Any]:
         assert isinstance(self.options, EvalOptions)
-        setup = _reference_setup(self.setup, self.options.reference)
+        setup = reference_setup(self.setup, self.options)
         name = str(setup.adapter.folder) if setup.adapter else setup.family.folder.name
-        if (setup.family, setup.adapter) == (self.setup.family, self.setup.adapter):
-            log.warning(
-                "The model is its own reference, so every margin is 0. Give its --adapter or a --reference, or read "
-                "the likelihood accuracy."
-            )
         log.info("The reference is %s.", name)
-        model = load(setup)
-        self.reference.compute(self.groups(data), lambda poll: self.scorer(model, poll))
+        self.reference.compute(self.groups(data), partial(self.scorer, load(setup)))
         return {"reference": name}
 
     def _still_to_come(self, run: RunStart) -> Sequence[Group]:
@@ -144,20 +136,3 @@ class KtoTask(DpoTask):
 
 def _flat(groups: Sequence[Group]) -> Sequence[Example]:
     return LazySequence(2 * len(groups), lambda index: groups[index // 2][index % 2])
-
-
-def _reference_setup(setup: Setup, given: str | None) -> Setup:
-    """The model that `eval` compares with: `given`, or else the one that the scored model's training started from."""
-    reference, trained = copy.copy(setup), setup.adapter.manifest if setup.adapter else setup.family.folder.manifest
-    reference.adapter = None
-    name = given or (trained and (trained.start_adapter if setup.adapter else trained.base_model))
-    try:
-        if (name and (Path(name) / "config.json").is_file()) or (name and not Path(name).exists()):
-            reference.family = open_family(name)
-        elif name:
-            reference.adapter = read_adapter(name).for_family(setup.family)
-    except InputError as error:
-        raise InputError(
-            f"The reference, {name}, cannot be opened. {error}", "Give its place with --reference."
-        ) from error
-    return reference

@@ -40,6 +40,7 @@ _MODEL_OPTIONS = [name for name in ModelOptions.model_fields if name not in ("ad
 # Not `converter`: code is run only when the user's own command or file names it.
 _DATA_OPTIONS = [
     *(name for name in DataOptions.model_fields if name not in ("data_workers", "converter")),
+    *("beta", "simpo_gamma", "desirable_weight", "undesirable_weight"),
     *("max_length", "dtype", "data_weights", "eval_data", "eval_fraction", "eval_size", "seed"),
     *("teacher", "teacher_quantize", "distill_temperature", "cross_entropy_share"),
 ]

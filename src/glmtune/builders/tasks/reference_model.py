@@ -1,0 +1,47 @@
+"""Find the reference that `eval` compares a model with under DPO and KTO."""
+
+import copy
+import logging
+from pathlib import Path
+
+from glmtune.builders.setup import ModelSetup, Setup
+from glmtune.core.config.options import EvalOptions
+from glmtune.core.errors import InputError, first_line
+from glmtune.methods.adapter import read_adapter
+
+log = logging.getLogger(__name__)
+
+
+def reference_setup(setup: Setup, options: EvalOptions) -> Setup:
+    """`--reference`, or else what the scored model's training started from, with the scored model's template."""
+    reference, trained = copy.copy(setup), setup.adapter.manifest if setup.adapter else setup.family.folder.manifest
+    reference.adapter = None
+    try:
+        if name := options.reference:
+            if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
+                reference.adapter = read_adapter(name).for_family(setup.family)
+            else:
+                _open_model(reference, options, model=name, revision=None)
+        elif setup.adapter and trained and (name := trained.start_adapter):
+            reference.adapter = read_adapter(name).for_family(setup.family)
+        elif trained and not setup.adapter:
+            base = {"tokenizer": trained.base_tokenizer, "num_attention_heads": trained.base_attention_heads}
+            _open_model(reference, options, model=(name := trained.base_model), revision=trained.base_revision, **base)
+        elif not setup.adapter:
+            log.warning(
+                "The model is its own reference, so every margin is 0. Give its --adapter or a --reference, or read "
+                "likelihood_accuracy, which needs no reference."
+            )
+    except InputError as error:
+        raise InputError(
+            f"The reference, {name}, cannot be used. {first_line(error)}",
+            "Give the model or adapter that training started from as --reference.",
+        ) from error
+    return reference
+
+
+def _open_model(reference: Setup, options: EvalOptions, **changes: object) -> None:
+    opened = ModelSetup(options.model_copy(update={"adapter": None, **changes}))
+    if (size := opened.family.architecture.vocab_size) != (wanted := reference.family.architecture.vocab_size):
+        raise InputError(f"It has {size} tokens, and the scored model {wanted}.")
+    reference.family, reference.quantization = opened.family, opened.quantization

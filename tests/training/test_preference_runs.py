@@ -1,0 +1,150 @@
+"""Whole runs of DPO, ORPO, SimPO and KTO: the reference, resuming, `eval`, and the engines."""
+
+import math
+import shutil
+
+import pytest
+import torch
+from torch.nn.functional import logsigmoid
+
+import glmtune
+from glmtune.training.reference import ReferenceLogprobs
+
+from support import build, many, parity, runs, tiny
+
+ROWS = tiny.records(9)
+PAIRS = [
+    {"prompt": row["prompt"], "chosen": row["response"], "rejected": f"no {ROWS[number - 1]['response']}"}
+    for number, row in enumerate(ROWS)
+]
+LABELLED = [
+    {"prompt": pair["prompt"], "completion": pair["chosen" if number % 3 else "rejected"], "label": number % 3 > 0}
+    for number, pair in enumerate(PAIRS)
+]
+FIRST_LOSS = {"dpo": math.log(2), "kto": 0.5}
+
+
+@pytest.fixture(scope="module")
+def job(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("preferences")
+    pairs, labelled = tiny.write_jsonl(folder / "pairs.jsonl", PAIRS), tiny.write_jsonl(folder / "kto.jsonl", LABELLED)
+
+    def make(task, method="lora", **more):
+        data = labelled if task == "kto" else pairs
+        recipe = {"batch_size": 4, "max_steps": 4, "learning_rate": 0.01, "adam_epsilon": 1e-3, "schedule": "constant"}
+        recipe["prompt_prefix"] = "the red cat sat under the tree " * 2
+        recipe |= {"sample_replies": 0, "device": "cpu", "eval_data": data}
+        return {"model": llama, "task": task, "data": data} | recipe | build.METHODS[method] | more
+
+    return make
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """How many examples the reference has scored."""
+    counts, add = [], ReferenceLogprobs._add
+    monkeypatch.setattr(
+        ReferenceLogprobs, "_add", lambda own, new, score: counts.append(len(new)) or add(own, new, score)
+    )
+    return counts
+
+
+@pytest.mark.parametrize("task", ["dpo", "orpo", "simpo", "kto"])
+def test_it_learns_and_eval_gives_the_runs_figures(job, task, tmp_path):
+    summary = glmtune.train(**job(task, max_steps=9, output=tmp_path, **{"beta": 0.2}))
+    assert runs.losses(tmp_path)[0] == pytest.approx(FIRST_LOSS.get(task, runs.losses(tmp_path)[0]), abs=1e-5)
+    result = glmtune.evaluate(tmp_path / "run.yaml", compare_base=True)
+    for name in ("loss", "accuracy", "margin"):
+        assert result[name] == pytest.approx(summary[f"eval_{name}"], abs=1e-4)
+    assert result["examples"] == 9 and result["margin"] > result["base"]["margin"] + 0.01
+    assert result["loss"] < result["base"]["loss"] and result["accuracy"] > 0.5
+
+
+def test_the_reference_is_the_starting_adapter_as_stock_peft_runs_it(job, llama, data, tmp_path):
+    glmtune.train(model=llama, data=data, output=tmp_path / "sft", max_steps=2, learning_rate=0.05, sample_replies=0)
+    start, options = tmp_path / "sft" / "final", job("dpo", output=tmp_path / "dpo")
+    summary = glmtune.train(**options, adapter=start)
+    assert runs.losses(tmp_path / "dpo")[0] == pytest.approx(math.log(2), abs=1e-5)
+    rows = glmtune.inspect(**options, limit=9)["rows"]
+
+    @torch.no_grad()
+    def differences(adapter):
+        model, sums = parity.stock_model(llama, adapter), []
+        for row in rows:
+            logits = model(input_ids=torch.tensor([row["input_ids"]])).logits[0]
+            sums.append(-torch.nn.functional.cross_entropy(logits, torch.tensor(row["target_ids"]), reduction="sum"))
+        return torch.stack(sums[::2]) - torch.stack(sums[1::2])
+
+    final = tmp_path / "dpo" / "final"
+    wanted = -logsigmoid(0.1 * (differences(final) - differences(start))).mean().item()
+    scoring = {"adapter": final, "task": "dpo", "data": options["data"]}
+    assert summary["eval_loss"] == pytest.approx(wanted, abs=1e-5) == glmtune.evaluate(**scoring)["loss"]
+    start.rename(moved := tmp_path / "moved")
+    with pytest.raises(glmtune.InputError, match="--reference"):
+        glmtune.evaluate(**scoring)
+    assert glmtune.evaluate(**scoring, reference=moved)["loss"] == pytest.approx(wanted, abs=1e-5)
+
+
+@pytest.mark.parametrize(("task", "method"), [("dpo", "full"), ("kto", "ptuning")])
+def test_the_reference_is_computed_once_and_again_only_if_it_is_lost(job, task, method, scored, tmp_path):
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    options = job(task, method, max_steps=7, eval_data=[], save_steps=1)
+    glmtune.train(**options, output=whole)
+    assert runs.losses(whole)[0] == pytest.approx(FIRST_LOSS[task], abs=1e-5) and 9 < sum(scored) <= 18
+    glmtune.train(**options | {"max_steps": 1}, output=run)
+    glmtune.train(**options | {"max_steps": 3}, output=run)  # The longer run needs more of the reference.
+    damaged, scored[:] = shutil.copytree(run, tmp_path / "damaged"), []
+    glmtune.train(**options, output=run)
+    assert not scored
+    file = damaged / "reference-logprobs.npz"
+    file.write_bytes(file.read_bytes().replace(b"sums", b"suns", 1))
+    glmtune.train(**options, output=damaged)
+    assert scored
+    for each in (run, damaged):
+        assert_close(each, whole)
+
+
+def test_a_whole_model_is_compared_with_the_one_it_started_from(job, llama, tmp_path):
+    options = job("dpo", "full", output=tmp_path)
+    summary = glmtune.train(**options)
+    result = glmtune.evaluate(model=tmp_path / "final", task="dpo", data=options["data"])
+    assert (result["reference"], result["loss"]) == (str(llama), pytest.approx(summary["eval_loss"], abs=1e-5))
+    alone = glmtune.evaluate(model=llama, task="dpo", data=options["data"])
+    assert (alone["margin"], alone["accuracy"]) == (pytest.approx(0, abs=1e-5), 0.5)
+
+
+def assert_close(run, reference):
+    for row, expected in zip(runs.logged(run), runs.logged(reference), strict=True):
+        assert row == pytest.approx(expected, rel=1e-4, abs=2e-5)
+    torch.testing.assert_close(runs.final_weights(run), runs.final_weights(reference), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("recipe", [{}, {"trainable_tokens": "5,6"}], ids=["frozen-head", "trained-rows"])
+def test_streaming_and_divided_pairs_change_nothing(job, recipe, tmp_path):
+    plans = {"whole": {}, "divided": {"micro_batch_tokens": 1}, "streamed": {"stream_weights": True}}
+    for name, plan in plans.items():
+        glmtune.train(**job("dpo", max_steps=2, output=tmp_path / name), **recipe, **plan)
+        assert_close(tmp_path / name, tmp_path / "whole")
+
+
+def test_two_processes_equal_one(job, tmp_path):
+    """The last step of an epoch has one pair, which leaves a rank idle. A budget of 40 divides some pairs."""
+    cells = [
+        ("dpo", "lora", {"engine": "ddp", "micro_batch_tokens": 40}),
+        ("dpo", "full", {"engine": "fsdp", "micro_batch_tokens": 40}),
+        ("dpo", "lora", {"zero_stage": 3, "micro_batch_tokens": 40}),
+        ("kto", "ptuning", {"zero_stage": 3}),
+        ("orpo", "full", {"zero_stage": 2}),
+        ("simpo", "lora", {"tensor_parallel": 2}),
+        ("kto", "lora", {"engine": "fsdp", "micro_batch_tokens": 40}),
+    ]
+    jobs = [
+        job(task, method, output=tmp_path / str(number), **plan) for number, (task, method, plan) in enumerate(cells)
+    ]
+    # Made longer, it loads the starting weights and then the checkpoint.
+    first = jobs[1] | {"max_steps": 1, "eval_data": [], "output": tmp_path / "longer"}
+    many.run_jobs(2, [("train", each) for each in (*jobs, first, first | {"max_steps": 4})], tmp_path)
+    for number, (task, method, _) in enumerate(cells):
+        glmtune.train(**job(task, method, output=(alone := tmp_path / f"{task}-{method}")))
+        assert_close(tmp_path / str(number), alone)
+    assert runs.losses(tmp_path / "longer") == pytest.approx(runs.losses(tmp_path / "dpo-full"), rel=1e-4)
