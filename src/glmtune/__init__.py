@@ -41,6 +41,7 @@ __all__ = [
     "Stopped",
     "__version__",
     "chat",
+    "compare",
     "evaluate",
     "export",
     "inspect",
@@ -52,7 +53,8 @@ __all__ = [
     "train",
 ]
 
-_Config = str | _os.PathLike[str] | None
+_Path = str | _os.PathLike[str]
+_Config = _Path | None
 
 # huggingface_hub reports library versions with each download unless this is set.
 _os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -143,6 +145,17 @@ def load(config: _Config = None, **options: _Any) -> "LoadedModel":
 def inspect(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Return counts and examples of what the model will see. Reads no weights."""
     return _run("inspect", _options.InspectOptions, config, options)
+
+
+def compare(*named: _Path | _Sequence[_Path], config: _Config = None, **options: _Any) -> dict[str, _Any]:
+    """Set runs side by side, given one by one, as a list, or as `runs`. `output` names a page for their curves.
+
+    The result's `runs` has the `state` and the `results` of each, and its values of the `options` that differ.
+    """
+    if named:
+        groups = [*named, options.get("runs", [])]
+        options["runs"] = [run for each in groups for run in (each if isinstance(each, list | tuple) else [each])]
+    return _run("compare", _options.CompareOptions, config, options)
 
 
 def prepare(config: _Config = None, **options: _Any) -> dict[str, _Any]:

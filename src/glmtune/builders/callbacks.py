@@ -45,6 +45,8 @@ def check_callbacks(options: TrainOptions, held_out: Dataset | None) -> None:
         trackers.import_tensorboard()
     if options.wandb:
         trackers.import_wandb()
+    if options.swanlab:
+        trackers.import_swanlab()
 
 
 def make_callback(
@@ -173,6 +175,9 @@ class _ReportCallback(Callback):
         if project := options.wandb:
             config = options.model_dump()
             openers["Weights & Biases"] = lambda: trackers.WeightsAndBiases(folder.path, project, config, step)
+        if experiments := options.swanlab:
+            mode, config = options.swanlab_mode, options.model_dump()
+            openers["SwanLab"] = lambda: trackers.SwanLab(folder.path, experiments, mode, config, step)
         for name, opener in openers.items():
             with self._warn_on_error(name):
                 self._trackers[name] = opener()

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from glmtune.cli.compare_text import show_comparison
 from glmtune.cli.eval_text import eval_lines
 from glmtune.cli.plan_text import plan_text
 from glmtune.core.system.messages import escape_controls, escape_json, escape_line
@@ -34,6 +35,9 @@ def show(command: str, result: dict[str, Any]) -> None:
         del result["differences"]
     if command == "plan":
         print(escape_controls(plan_text(result)))
+        return
+    if command == "compare":
+        show_comparison(result)
         return
     if command == "eval":
         print(*eval_lines(result), sep="\n")

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -12,6 +13,7 @@ from pydantic.fields import FieldInfo
 from glmtune.cli.compat.flags import SWITCHES, TRUTH
 from glmtune.core.config.mistakes import Mistakes, collecting
 from glmtune.core.config.options import COMMANDS, Options, flag
+from glmtune.core.config.resolve import read_config
 from glmtune.core.config.suggestions import DISPLAY_KEYS, typo_of
 from glmtune.core.errors import InputError
 from glmtune.core.version import VERSION
@@ -51,6 +53,11 @@ def parse(arguments: Sequence[str], mistakes: Mistakes | None = None) -> Invocat
             arguments = [command, *flags]
         given = vars(_build().parse_args(arguments or ["--help"]))
         command, _ = given.pop("command"), given.pop("config")
+        if command == "compare":
+            config = positional.pop(0) if positional and _is_for_compare(positional[0]) else None
+            if positional:
+                given["runs"] = positional + given.get("runs", [])
+            return Invocation(command, config, given)
         # The file is the first word that is named like one, since a stray word may come before it.
         named = [word for word in positional if word.lower().endswith(_YAML_SUFFIXES)]
         config = next(iter(named + positional), None)
@@ -59,6 +66,14 @@ def parse(arguments: Sequence[str], mistakes: Mistakes | None = None) -> Invocat
         for word in positional:
             found.add(f"Unexpected argument {word}.", "Repeat an option for each value; quote text with spaces.")
     return Invocation(command, config, given)
+
+
+def _is_for_compare(name: str) -> bool:
+    """Whether `name` is a YAML file of `compare`'s own options, rather than a run or a training file."""
+    if not name.lower().endswith(_YAML_SUFFIXES):
+        return False
+    keys = read_config(Path(name), Mistakes())[0].keys()
+    return "runs" in keys or keys <= {*COMMANDS["compare"].model_fields, *DISPLAY_KEYS}
 
 
 def _sort_out(command: str, arguments: list[str], mistakes: Mistakes) -> tuple[list[str], list[str]]:
@@ -124,7 +139,7 @@ def _build() -> argparse.ArgumentParser:
             name,
             help=kind.__doc__,
             description=kind.__doc__,
-            usage="%(prog)s [CONFIG.yaml] [options]",
+            usage=f"%(prog)s [CONFIG.yaml] {'RUN... ' * (name == 'compare')}[options]",
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )

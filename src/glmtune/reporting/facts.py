@@ -14,7 +14,8 @@ from glmtune.core.expert_load import ExpertLoad
 Points = NDArray[np.float64]
 """A curve as [points, 2]: step and value."""
 
-CURVES = ("loss", "eval_loss", "learning_rate", "grad_norm", "router_loss", "expert_imbalance", "idle_experts")
+_LARGEST = 1e100
+"""A larger value counts as not finite, since an axis could not hold it."""
 
 
 class History:
@@ -26,12 +27,17 @@ class History:
 
     def add(self, row: dict[str, Any]) -> None:
         self.step = row["step"]
-        for name in CURVES:
-            if name in row:
-                self._curves[name].extend([row["step"], math.nan if row[name] is None else row[name]])
+        for name, value in row.items():
+            if name != "step" and isinstance(value, int | float | None):
+                point = math.nan if value is None or abs(value) > _LARGEST else value
+                self._curves[name].extend([row["step"], point])
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._curves)
 
     def points(self, name: str) -> Points:
-        return np.array(self._curves[name], dtype=np.float64).reshape(-1, 2)
+        return np.array(self._curves.get(name, []), dtype=np.float64).reshape(-1, 2)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
-"""Render `report.html`: one file, with no script and nothing to fetch."""
+"""Render `report.html` and the page of `compare`. Each is one file, with no script and nothing to fetch."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -10,8 +12,13 @@ import numpy as np
 from glmtune.core.system.messages import escape_controls
 from glmtune.core.system.sizes import show_size
 from glmtune.reporting import charts, heat_map
+from glmtune.reporting.comparison import StoredRun, metric_names
+from glmtune.reporting.comparison_table import comparison_table
 from glmtune.reporting.facts import RunFacts
 from glmtune.reporting.findings import find_problems
+
+COMPARISON_MARK = "glmtune compare"
+"""Near the top of a comparison's page, so that the next one may replace it."""
 
 
 def render(run: RunFacts) -> str:
@@ -28,7 +35,7 @@ def render(run: RunFacts) -> str:
         "Router loss, before its coefficient": chart("router_loss"),
     }
     counts = run.expert_load.counts
-    page = _template().render(
+    page = _template("page").render(
         run=run,
         figures=_figures(run),
         findings=find_problems(run),
@@ -48,6 +55,26 @@ def render(run: RunFacts) -> str:
     return escape_controls(page)
 
 
+def render_comparison(runs: Sequence[StoredRun], result: dict[str, Any]) -> str:
+    """The page for `compare`'s result, with one chart for each metric and a curve in it for each run."""
+    steps = max(1, *(run.history.step for run in runs))
+    curves = {
+        name: charts.line_chart(
+            {f"run{at}": run.history.points(name) for at, run in enumerate(runs)}, steps, name == "grad_norm"
+        )
+        for name in metric_names(runs)
+    }
+    page = _template("comparison").render(
+        mark=COMPARISON_MARK,
+        names=[run.name for run in runs],
+        notes=result["notes"],
+        table=comparison_table(result["runs"]),
+        curves=curves,
+        frame=charts,
+    )
+    return escape_controls(page)
+
+
 def _figures(run: RunFacts) -> dict[str, str]:
     figures, summary = {"Step": f"{run.history.step:,} of {run.total_steps:,}"}, run.summary
     for name, label in (("loss", "Loss"), ("eval_loss", "Evaluation loss")):
@@ -62,9 +89,13 @@ def _figures(run: RunFacts) -> dict[str, str]:
 
 
 @cache
-def _template() -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters["size"] = show_size
-    return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8"))
+    return environment.get_template(f"{name}.html.jinja")

@@ -1,11 +1,22 @@
-"""TensorBoard and Weights & Biases. Each gets the logged metrics, and none of the data's text."""
+"""TensorBoard, Weights & Biases and SwanLab. Each gets the logged metrics, and none of the data's text."""
 
 import os
 import secrets
+import signal
 from pathlib import Path
 from typing import Any
 
+from glmtune.compat.swanlab import crashed_state, keeping_settings
 from glmtune.core.system.extras import import_extra
+
+# SwanLab would upload the terminal's output, git's state and a description of the machine. Its newer versions nest
+# these settings, and each version ignores the other's names.
+_SWANLAB_SETTINGS = {
+    "probe": dict.fromkeys(["hardware", "runtime", "requirements", "git", "monitor"], False),
+    "terminal": {"proxy_type": "none"},
+    **dict.fromkeys(["metadata_collect", "requirements_collect", "hardware_monitor"], False),
+    "log_proxy_type": "none",
+}
 
 
 def import_tensorboard() -> Any:
@@ -18,6 +29,10 @@ def import_tensorboard() -> Any:
 def import_wandb() -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Its own telemetry.
     return import_extra("wandb", "wandb", "--wandb")
+
+
+def import_swanlab() -> Any:
+    return import_extra("swanlab", "swanlab", "--swanlab")
 
 
 class TensorBoard:
@@ -38,16 +53,13 @@ class TensorBoard:
 class WeightsAndBiases:
     def __init__(self, folder: Path, project: str, config: dict[str, Any], step: int) -> None:
         """Start a W&B run, or resume it under the same id."""
-        wandb, id_file = import_wandb(), folder / "wandb" / "glmtune-run-id"
-        if not step or not id_file.is_file():
-            id_file.parent.mkdir(exist_ok=True)
-            id_file.write_text(secrets.token_hex(8), encoding="utf-8")
+        wandb = import_wandb()
         # By default it would also upload the terminal's output, the code, and a description of the machine.
         settings = wandb.Settings(console="off", save_code=False, disable_git=True, x_disable_meta=True)
         self._run = wandb.init(
             project=project,
             name=folder.resolve().name,
-            id=id_file.read_text(encoding="utf-8"),
+            id=_run_id(folder / "wandb", step, secrets.token_hex(8)),
             resume="allow",
             dir=str(folder),
             config=config,
@@ -63,4 +75,44 @@ class WeightsAndBiases:
         self._run.finish(exit_code=0 if finished else 1)
 
 
-Tracker = TensorBoard | WeightsAndBiases
+class SwanLab:
+    def __init__(self, folder: Path, project: str, mode: str | None, config: dict[str, Any], step: int) -> None:
+        """Start an experiment in `[WORKSPACE/]PROJECT`, or resume it under the same id."""
+        self._swanlab, logs = import_swanlab(), folder / "swanlog"
+        workspace, _, project = project.rpartition("/")
+        settings, on_interrupt = self._swanlab.Settings(**_SWANLAB_SETTINGS), signal.getsignal(signal.SIGINT)
+        self._swanlab.init(
+            project=project,
+            workspace=workspace or None,
+            name=folder.resolve().name,
+            id=_run_id(logs, step, secrets.token_hex(11)[:21]),  # The length that its older versions demand.
+            resume="allow" if (mode or os.environ.get("SWANLAB_MODE") or "cloud") in ("cloud", "online") else None,
+            logdir=str(logs),
+            mode=mode,
+            config=config,
+            settings=settings,
+            callbacks=keeping_settings(self._swanlab, settings),
+        )
+        if on_interrupt and signal.getsignal(signal.SIGINT) != on_interrupt:
+            signal.signal(signal.SIGINT, on_interrupt)  # Ctrl-C must save a checkpoint, not end the experiment first.
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._swanlab.log(values, step=step)
+
+    def close(self, finished: bool) -> None:
+        if finished:
+            self._swanlab.finish()
+        else:
+            self._swanlab.finish(crashed_state(self._swanlab), error="The run did not finish.")
+
+
+def _run_id(logs: Path, step: int, new: str) -> str:
+    """The id that a resumed run has had in a tracker. A run that starts again gets the new one."""
+    file = logs / "glmtune-run-id"
+    if not step or not file.is_file():
+        logs.mkdir(exist_ok=True)
+        file.write_text(new, encoding="utf-8")
+    return file.read_text(encoding="utf-8")
+
+
+Tracker = TensorBoard | WeightsAndBiases | SwanLab

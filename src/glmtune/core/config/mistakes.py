@@ -39,7 +39,8 @@ class Mistakes:
         self.doubtful.update([about] if about else [])
 
     def add_missing(self, name: str) -> None:
-        self.add(f"{flag(name)} is missing. Give it as a flag or in a YAML file.", about=name)
+        remedy = "Name them, as in `compare runs/a runs/b`" if name == "runs" else "Give it as a flag or in a YAML file"
+        self.add(f"{flag(name)} is missing. {remedy}.", about=name)
 
     def add_unknown(self, cause: str, name: str, kind: type[Options], as_flag: bool = False) -> None:
         if len(self.messages) >= _MAX_LISTED:  # It is only counted, and a suggestion takes milliseconds.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from glmtune.core.config.recipe import checksum_comment, recipe_has_changed
 from glmtune.core.config.resolve import read_config
@@ -66,6 +66,17 @@ class RunFolder:
                     lock_file.unlink()
                     self.path.rmdir()
             lock.release()
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether a process is training into the folder."""
+        try:
+            if (self.path / LOCK_FILE).exists():
+                with FileLock(self.path / LOCK_FILE, timeout=0):
+                    pass
+        except OSError as error:  # Someone else's folder may not be writable.
+            return isinstance(error, Timeout)
+        return False
 
     def repair_logs(self) -> None:
         """Restore damaged metrics, which decide the best weights and early stopping."""

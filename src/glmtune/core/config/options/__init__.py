@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from glmtune.core.config.options.base import ALTERNATIVES, OUTPUT, RECIPE, Options, flag, option
+from glmtune.core.config.options.comparison import CompareOptions
 from glmtune.core.config.options.data import DataOptions, HeldOutOptions, OrderOptions, PrepareOptions
 from glmtune.core.config.options.deployment import ChatOptions, ExportOptions, ServeOptions
 from glmtune.core.config.options.evaluation import DecodingOptions, EvalOptions, RunEvalOptions
@@ -72,6 +73,7 @@ COMMANDS: dict[str, type[Options]] = {
     "eval": EvalOptions,
     "predict": PredictOptions,
     "inspect": InspectOptions,
+    "compare": CompareOptions,
     "chat": ChatOptions,
     "prepare": PrepareOptions,
     "export": ExportOptions,

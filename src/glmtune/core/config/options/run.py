@@ -1,6 +1,8 @@
 """Options for the run folder, checkpoints and logging."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from glmtune.core.config.options.base import OUTPUT, PLAN, Options, option
 from glmtune.core.config.options.fields import Count, Index, PathText, Text
@@ -39,3 +41,9 @@ class RunOptions(Options):
     swanlab_mode: Literal["cloud", "local", "offline", "disabled"] | None = option(
         OUTPUT, None, "where SwanLab keeps them (default: $SWANLAB_MODE, or cloud)"
     )
+
+    @model_validator(mode="after")
+    def _swanlab_has_a_project(self) -> Self:
+        if self.swanlab_mode and not self.swanlab:
+            raise ValueError("--swanlab-mode needs --swanlab: name a project")
+        return self
