@@ -66,6 +66,7 @@ def make_callback(
         return sampler
     settings = {
         "Model": setup.family.folder.name,
+        "Task": options.task,
         "Method": options.method + (f" on {setup.quantization}" if setup.quantization else ""),
         "Batch size": str(options.batch_size),
         "Peak learning rate": f"{options.learning_rate:g}",
@@ -73,7 +74,7 @@ def make_callback(
     }
     predicted = {name: phase.total for name, phase in estimate.phases.items()} if estimate else {}
     facts = RunFacts(folder.path.resolve().name, settings, schedule.total, setup.max_length, predicted)
-    facts.keeps_best = options.keeps_best
+    facts.task, facts.keeps_best = options.task, options.keeps_best
     routers = {mixture.router for mixture in model.network.mixtures}
     facts.expert_layers = [
         number for number, layer in enumerate(model.network.layers) for module in layer.modules() if module in routers
@@ -198,4 +199,5 @@ def _data_facts(name: str, dataset: Dataset) -> DataFacts:
     charted = min(total, _LENGTHS_CHARTED)
     lengths = [len(dataset.examples[number * total // charted]) for number in range(charted)]
     lines = report.lines()[:_RECORDS_LISTED]
-    return DataFacts(name, total, lengths, len(report.truncated), report.cut_replies, report.skipped_count, lines)
+    counts = len(report.truncated), report.cut_replies, report.skipped_count
+    return DataFacts(name, total, lengths, *counts, lines, are_pairs=dataset.group_size == 2)

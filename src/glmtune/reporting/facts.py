@@ -51,6 +51,8 @@ class DataFacts:
     skipped: int
     lines: list[str]
     """Descriptions of the first truncated or skipped records."""
+    are_pairs: bool = False
+    """If so, `truncated` counts pairs, each of which is two examples."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class RunFacts:
     max_length: int
     predicted: dict[str, int]
     """Peak memory by phase, in bytes."""
+    task: str = "sft"
     keeps_best: bool = False
     state: Literal["running", "finished", "stopped", "failed"] = "running"
     error: str = ""

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from glmtune.core.system.sizes import show_size
+from glmtune.core.tasks import PAIR_TASKS, PREFERENCE_TASKS
 from glmtune.reporting.facts import RunFacts
 
 _RISE, _MIN_RISE = 0.02, 0.01
 _STEPS_FOR_A_TREND = 20
 _MANY_TRUNCATED = 0.05
+_MOSTLY_EQUAL = 0.5
+_LOW_REWARD = -2.0
 _OVER_PREDICTION = 1.15
 # A pretrained router is uneven on narrow data, so a rise tells more than a level does.
 _IMBALANCE_RISE, _IDLE_RISE = 2.0, 0.25
@@ -24,8 +27,23 @@ class Finding:
     remedy: str
 
 
+@dataclass(frozen=True)
+class _Trend:
+    """A metric's means over the first and the last quarter of the steps so far."""
+
+    steps: int
+    first: float
+    last: float
+
+    @property
+    def evidence(self) -> str:
+        steps = self.steps
+        return f"It averaged {self.first:.4f} over the first {steps} steps, and {self.last:.4f} over the last {steps}."
+
+
 def find_problems(run: RunFacts) -> list[Finding]:
-    return [*_check_eval_loss(run), *_check_loss(run), *_check_routing(run), *_check_replies(run), *_check_limits(run)]
+    learning = _check_reward(run) if run.task == "grpo" else [*_check_eval_loss(run), *_check_loss(run)]
+    return [*learning, *_check_likelihood(run), *_check_routing(run), *_check_replies(run), *_check_limits(run)]
 
 
 def _check_eval_loss(run: RunFacts) -> Iterator[Finding]:
@@ -55,17 +73,44 @@ def _check_eval_loss(run: RunFacts) -> Iterator[Finding]:
 
 
 def _check_loss(run: RunFacts) -> Iterator[Finding]:
-    losses = run.history.points("loss")[:, 1]
-    quarter = len(losses) // 4
+    if (trend := _trend(run, "loss")) and trend.last >= trend.first:
+        checked = "that the better reply is the chosen one" if run.task in PAIR_TASKS else "the trained tokens"
+        checked = "the labels" if run.task == "kto" else checked
+        remedy = f"Try another --learning-rate, and check {checked} with glmtune inspect."
+        yield Finding("The loss is not falling", trend.evidence, remedy)
+
+
+def _check_reward(run: RunFacts) -> Iterator[Finding]:
+    """GRPO's loss says nothing of its progress, so its reward is checked instead."""
+    equal, trend = _trend(run, "equal_groups"), _trend(run, "reward")
+    if equal and equal.last > _MOSTLY_EQUAL:
+        yield Finding(
+            "Most groups teach nothing",
+            f"In {equal.last:.0%} of the groups of the last {equal.steps} steps, all replies had equal rewards.",
+            "Unless the task is solved, give partial rewards, or raise --group-size or --temperature.",
+        )
+    elif trend and trend.last <= trend.first:
+        yield Finding("The reward is not rising", trend.evidence, "Try another --learning-rate, and check the reward.")
+
+
+def _check_likelihood(run: RunFacts) -> Iterator[Finding]:
+    """A margin can grow while both replies become less likely, in favour of text that is neither."""
+    trend = _trend(run, "chosen_reward") if run.task in ("dpo", "kto") else None
+    if trend and trend.last < _LOW_REWARD:
+        yield Finding(
+            f"The {'desirable' if run.task == 'kto' else 'chosen'} replies are becoming unlikely",
+            f"Their implicit reward, which starts at 0, averaged {trend.last:.2f} over the last {trend.steps} steps.",
+            "Read the sample replies. If they are worse, lower --learning-rate, raise --beta or train for fewer steps.",
+        )
+
+
+def _trend(run: RunFacts, name: str) -> _Trend | None:
+    values = run.history.points(name)[:, 1]
     # Early in a run, the warm-up may still hold the rate near 0.
-    if len(losses) >= max(_STEPS_FOR_A_TREND, run.total_steps / 4):
-        first, last = losses[:quarter].mean(), losses[-quarter:].mean()
-        if last >= first:
-            yield Finding(
-                "The loss is not falling",
-                f"It averaged {first:.4f} over the first {quarter} steps, and {last:.4f} over the last {quarter}.",
-                "Try another --learning-rate, and check the trained tokens with glmtune inspect.",
-            )
+    if len(values) < max(_STEPS_FOR_A_TREND, run.total_steps / 4):
+        return None
+    quarter = len(values) // 4
+    return _Trend(quarter, values[:quarter].mean(), values[-quarter:].mean())
 
 
 def _check_routing(run: RunFacts) -> Iterator[Finding]:
@@ -99,11 +144,17 @@ def _check_replies(run: RunFacts) -> Iterator[Finding]:
             f"The model repeats itself in {count} of {len(replies)} sample replies.",
             "Measure it with glmtune eval --generate. Try another --learning-rate, or more varied data.",
         )
-    if count := sum(reply.ran_on for reply in replies):
+    # These tasks do not teach the length of the data's replies, so only a reply that used to stop counts.
+    is_free = run.task in (*PREFERENCE_TASKS, "grpo")
+    ran_on = [each for each in run.samples if each.after and each.after.ran_on]
+    if count := sum(not is_free or bool(each.before and each.before.stopped) for each in ran_on):
         yield Finding(
             "Replies that never stop",
             f"The model goes far past the reference's length in {count} of {len(replies)} sample replies.",
-            "Measure it with glmtune eval --generate. Train for longer, and check --template.",
+            "Measure it with glmtune eval --generate. "
+            + (
+                "Check whether training favours long replies." if is_free else "Train for longer, and check --template."
+            ),
         )
 
 

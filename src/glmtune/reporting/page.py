@@ -16,9 +16,12 @@ from glmtune.reporting.comparison import StoredRun, metric_names
 from glmtune.reporting.comparison_table import comparison_table
 from glmtune.reporting.facts import RunFacts
 from glmtune.reporting.findings import find_problems
+from glmtune.reporting.task_curves import task_charts
 
 COMPARISON_MARK = "glmtune compare"
 """Near the top of a comparison's page, so that the next one may replace it."""
+_FIGURES = {"loss": "Loss", "eval_loss": "Evaluation loss", "eval_accuracy": "Evaluation accuracy"}
+_REWARD_FIGURES = {"reward": "Reward", "eval_reward": "Evaluation reward"}
 
 
 def render(run: RunFacts) -> str:
@@ -34,14 +37,15 @@ def render(run: RunFacts) -> str:
         "Share of experts that are idle in a step": chart("idle_experts"),
         "Router loss, before its coefficient": chart("router_loss"),
     }
+    losses = {"Loss": chart("loss"), "Evaluation loss": chart("eval_loss")}
     counts = run.expert_load.counts
     page = _template("page").render(
         run=run,
         figures=_figures(run),
         findings=find_problems(run),
+        task_charts=task_charts(run),
         curves={
-            "Loss": chart("loss"),
-            "Evaluation loss": chart("eval_loss"),
+            **({} if run.task == "grpo" else losses),  # Its loss stays near 0, however well it learns.
             "Learning rate": chart("learning_rate"),
             "Gradient norm, before clipping": chart("grad_norm", keep_spikes=True),
         },
@@ -77,11 +81,13 @@ def render_comparison(runs: Sequence[StoredRun], result: dict[str, Any]) -> str:
 
 def _figures(run: RunFacts) -> dict[str, str]:
     figures, summary = {"Step": f"{run.history.step:,} of {run.total_steps:,}"}, run.summary
-    for name, label in (("loss", "Loss"), ("eval_loss", "Evaluation loss")):
+    is_rewarded = run.task == "grpo"
+    for name, label in (_REWARD_FIGURES if is_rewarded else _FIGURES).items():
         if len(points := run.history.points(name)):
             figures[label] = f"{points[-1, 1]:.4f}" if np.isfinite(points[-1, 1]) else "not finite"
     if summary.get("best_step"):
-        figures["Kept in best/"] = f"{summary['best_eval_loss']:.4f} at step {summary['best_step']:,}"
+        best = 0.0 - summary["best_eval_loss"] if is_rewarded else summary["best_eval_loss"]
+        figures["Kept in best/"] = f"{best:.4f} at step {summary['best_step']:,}"
     if summary:
         figures["Tokens"] = f"{summary['tokens']:,}"
         figures["Training time"] = str(timedelta(seconds=round(summary["train_seconds"])))

@@ -15,12 +15,14 @@ def read_settings(options: FileOptions, trained: TrainedColumns | None = None) -
     # Data that is only scored, or is one of several sources, may lack the reasoning column.
     is_alone = len(options.data) + len(getattr(options, "eval_data", ())) == 1
     task = getattr(options, "task", None)
+    named = _same_names(ReadSettings, options)
+    named["prompt_column"] = tuple(named.get("prompt_column", ()))  # Layouts are cached by these settings.
     return ReadSettings(
         is_sft=isinstance(options, PredictOptions) or task in PROMPT_TASKS,
         judged="pairs" if task in PAIR_TASKS else "labels" if task == "kto" else None,
         requires_reasoning_column=is_alone and not isinstance(options, EvalOptions),
         trained=trained,
-        **_same_names(ReadSettings, options) | {"prompt_column": tuple(getattr(options, "prompt_column", ()))},
+        **named,
     )
 
 

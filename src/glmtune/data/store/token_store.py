@@ -121,7 +121,8 @@ class _Chunk:
         """Store a record's conversation: of a pair, the chosen one."""
         judgement = ""
         if isinstance(item, Judged):
-            item, judgement = item.conversations[0], repr([item.labels, *(c.messages for c in item.conversations[1:])])
+            judgement = repr([item.labels, *(each.messages for each in item.conversations[1:])])
+            item = item.conversations[0]
         if isinstance(item, Document):
             line, content, prompt = b"", item.text, item.text
         else:
