@@ -20,6 +20,7 @@ adam_epsilon model_dropout max_grad_norm label_smoothing seed
 """
 # The checksum below was taken without these.
 LATER = """
+reward_weights group_size max_new_tokens temperature top_p top_k
 router_loss
 mask_history train_on_prompt shuffle eval_size
 teacher_quantize distill_temperature cross_entropy_share

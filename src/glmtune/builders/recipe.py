@@ -7,6 +7,7 @@ from typing import Any
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import given_tokens
 from glmtune.core.config.options import TrainOptions, flag
+from glmtune.core.config.options.rewards import SAMPLING_DEFAULTS
 from glmtune.core.errors import InputError
 from glmtune.core.system.extras import bitsandbytes
 from glmtune.core.tasks import PREFERENCE_TASKS
@@ -59,6 +60,8 @@ def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
         settled["learning_rate"] = round(default_learning_rate(options) * _rate_factor(options), 12)
     if options.task in options.spec("beta").tasks:
         settled["beta"] = options.settled_beta
+    if options.task == "grpo":
+        settled |= {name: value for name, value in SAMPLING_DEFAULTS.items() if getattr(options, name) is None}
     if options.epochs is None and options.max_steps is None:
         settled["epochs"] = default_epochs(options)
     if options.warmup_ratio is None and options.warmup_steps is None:
@@ -69,9 +72,11 @@ def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
 
 
 def _rate_factor(options: TrainOptions) -> float:
-    """Preferences need smaller steps than supervised training, which ORPO partly is."""
+    """Preferences and rewards need smaller steps than supervised training, which ORPO partly is."""
     if options.task == "orpo":
         return 0.25
+    if options.task == "grpo":
+        return 0.1 if options.method in ("full", "freeze") else 0.25
     if options.task in PREFERENCE_TASKS:
         return 0.05 if options.method in ("full", "freeze") else 0.1
     return 1.0

@@ -93,7 +93,7 @@ def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: li
     new_tokens = min(DecodingOptions().max_new_tokens, prompt.targets)
     reply = estimator.generating(plan, Generation(prompt.cut_to(max(prompt.tokens - new_tokens, 2)), new_tokens))
     phases = {name: phase for name, phase in estimate.phases.items() if name != "save"}
-    phases |= {"generate": reply, "save": estimate.phases["save"]}
+    phases |= {"generate": phases.get("generate", reply), "save": estimate.phases["save"]}
     disk = disk_parts(estimate, schedule)
     if options.output:
         try:

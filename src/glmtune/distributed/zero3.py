@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, redirect_stdout
 from functools import cache
 from importlib import import_module
@@ -74,6 +74,12 @@ class Zero3Placement(DdpPlacement):
         """Pad to as many chunks as any rank has: each pass through the head gathers it from all of them."""
         own = super().chunks(targets, most)
         return own + [0] * (int(max(self._world.numbers("the number of chunks", len(own)))) - len(own))
+
+    def drop_gathered(self, weights: Iterable[Any]) -> None:
+        """DeepSpeed keeps small weights gathered from one update to the next."""
+        for weight in weights:
+            if hasattr(weight, "ds_tensor"):
+                weight.partition()
 
     def hand_over(self, modules: nn.Module) -> None:
         """Leave gathering to DeepSpeed's engine, which gathers a module's weights when the module is called."""

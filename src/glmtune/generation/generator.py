@@ -3,7 +3,7 @@
 import gc
 import logging
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from glmtune.core.errors import RunError
 from glmtune.devices.out_of_memory import is_out_of_memory
 from glmtune.generation.continuation import Continuation, Reply, next_logits
 from glmtune.generation.request import Request
-from glmtune.generation.sampling import choose_tokens
+from glmtune.generation.sampling import Sampler, choose_tokens
 from glmtune.generation.scheduler import Row, Scheduler
 from glmtune.methods.tuned import TunedModel
 
@@ -33,13 +33,14 @@ class Generator:
         cache_tokens: int,
         batch_size: int | None = None,
         keeps_replies: bool = True,
+        choose: Callable[[Sequence[Sampler], torch.Tensor], list[int | Reply | RunError]] | None = None,
     ) -> None:
         """Up to `batch_size` requests (default: the plan's) run at once, if they fit in `cache_tokens`.
 
         A request that alone needs more gets a larger cache when its turn comes: callers limit the lengths.
-        `keeps_replies` leaves replies in the cache too, for dialogues.
+        `keeps_replies` leaves replies in the cache too, for dialogues. `choose` takes the place of `choose_tokens`.
         """
-        self._models, self._keeps_replies = models, keeps_replies
+        self._models, self._keeps_replies, self._choose = models, keeps_replies, choose or choose_tokens
         capacity = cache_tokens + sum(model.prefix_length for model in models)
         self._planned = batch_size or models[0].plan.generation_batch_size, capacity
         self._scheduler = Scheduler(*self._planned)
@@ -102,7 +103,7 @@ class Generator:
             else:
                 sampled[row] = own.start
         if samplers := [sampler for row in sampled if (sampler := row.request.sampler)]:
-            chosen = choose_tokens(samplers, logits if len(sampled) == end else logits[list(sampled.values())])
+            chosen = self._choose(samplers, logits if len(sampled) == end else logits[list(sampled.values())])
             outcomes.update(zip(sampled, chosen, strict=True))
         for row, outcome in outcomes.items():
             self._apply(row, outcome)

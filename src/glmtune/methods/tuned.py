@@ -60,6 +60,8 @@ class TunedModel:
         self._prefix_encoder: nn.Module | None = None
         self._fixed_prefix: Sequence[KeysValues] | None = None
         self.attention_kernel = ATTENTION.plain
+        self.temperature = 1.0
+        """What `head` divides the logits by. GRPO trains the distribution that it samples from."""
 
     def load(self, store: WeightStore | None = None, seed: int = 0) -> Self:
         """Load the base weights from `store` (default: the checkpoint), then initialize the adapter's weights."""
@@ -156,9 +158,9 @@ class TunedModel:
         network, layer = self.network, self.network.head
         if not isinstance(layer, PackedLinear) or not layer.matrix.is_streamed:
             is_frozen = not self._method.trains_base and not any(each.requires_grad for each in layer.parameters())
-            return ChunkedHead(self.logits, chunks, label_smoothing, is_frozen)
+            return ChunkedHead(self.logits, chunks, label_smoothing, is_frozen, self.temperature)
         if (label_smoothing and network.logit_cap) or (layer.bias is not None and layer.bias.requires_grad):
-            return ChunkedHead(self.logits, chunks, label_smoothing)
+            return ChunkedHead(self.logits, chunks, label_smoothing, temperature=self.temperature)
         rows = getattr(layer, "token_rows", None)
         return TiledHead(
             self.logits,
@@ -166,8 +168,9 @@ class TunedModel:
             label_smoothing,
             matrix=layer.matrix,
             bias=layer.bias,
-            scale=network.logit_scale,
-            cap=network.logit_cap,
+            temperature=self.temperature,
+            scale=network.logit_scale / self.temperature,
+            cap=network.logit_cap and network.logit_cap / self.temperature,
             trained_rows=(rows.ids, rows.weight) if rows and not is_adapter_disabled(rows) else None,
         )
 

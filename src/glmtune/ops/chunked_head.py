@@ -36,11 +36,12 @@ class ChunkedHead:
     """The share of each log-probability that is replaced by the mean over the vocabulary."""
     is_frozen: bool = False
     """Whether it has no trainable weights."""
+    temperature: float = 1.0
 
     @torch.no_grad()
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         chunks = self._split(hidden, targets)
-        return torch.cat([self._pick(log_softmax_in_place(self.logits(rows)), ids) for rows, ids in chunks])
+        return torch.cat([self._pick(self._distribution(self.logits(rows)), ids) for rows, ids in chunks])
 
     def backward(
         self, hidden: Tensor, targets: Tensor, weights: Weights, backward: Backward = plain_backward
@@ -69,7 +70,8 @@ class ChunkedHead:
         """Differentiable logprobs, for an engine that runs the backward pass itself. That recomputes each chunk."""
 
         def logprobs(rows: Tensor, ids: Tensor) -> Tensor:
-            return self._pick(self.logits(rows).log_softmax(dim=1, dtype=torch.float32), ids)
+            logits = self.logits(rows) if self.temperature == 1 else self.logits(rows) / self.temperature
+            return self._pick(logits.log_softmax(dim=1, dtype=torch.float32), ids)
 
         chunks = self._split(hidden, targets)
         return torch.cat(
@@ -81,15 +83,18 @@ class ChunkedHead:
 
     def _backward_chunk(self, rows: Tensor, targets: Tensor, weights: Tensor, backward: Backward) -> Tensor:
         logits, smoothing = self.logits(rows), self.label_smoothing
-        distribution = log_softmax_in_place(logits.detach())
+        distribution = self._distribution(logits.detach())
         logprobs = self._pick(distribution, targets)
         # The gradient is the wanted distribution less the predicted one; it takes over the same memory.
         excess = distribution.exp_()
         if smoothing:
             excess -= smoothing / excess.shape[1]
         excess.scatter_add_(1, targets[:, None], excess.new_full((len(targets), 1), smoothing - 1))
-        backward(logits, excess.mul_(-weights[:, None]).to(logits.dtype), [rows])
+        backward(logits, excess.mul_(weights[:, None] / -self.temperature).to(logits.dtype), [rows])
         return logprobs
+
+    def _distribution(self, logits: Tensor) -> Tensor:
+        return log_softmax_in_place(logits if self.temperature == 1 else logits.div_(self.temperature))
 
     def _pick(self, distribution: Tensor, targets: Tensor) -> Tensor:
         picked, smoothing = distribution.gather(1, targets[:, None]).squeeze(1), self.label_smoothing

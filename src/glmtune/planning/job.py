@@ -23,11 +23,14 @@ class Generation:
     """The most replies wanted at once."""
     mean_prompt_tokens: int | None = None
     """Given this, the cache holds one longest prompt among mean ones. Longer ones then run fewer at a time."""
+    group_size: int = 1
+    """How many replies share each prompt."""
 
     def cache_tokens(self, plan: Plan) -> int:
         """The size of the generator's cache."""
-        others = (plan.generation_batch_size - 1) * ((self.mean_prompt_tokens or self.prompt.tokens) + self.new_tokens)
-        return self.beams * (self.prompt.tokens + self.new_tokens + others)
+        replies = plan.generation_batch_size
+        others = (-(-replies // self.group_size) - 1) * (self.mean_prompt_tokens or self.prompt.tokens)
+        return self.beams * (self.prompt.tokens + others + replies * self.new_tokens)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ AllowedAnswers = list[str] | dict[str, Any] | None
 
 def allowed_answers(options: ConstraintOptions, trained_labels: list[str]) -> AllowedAnswers:
     if options.json_schema is not None:
-        return _schema(options.json_schema)
+        return read_schema(options.json_schema)
     if options.trained_labels and not trained_labels:
         raise InputError(
             "--trained-labels: these weights record no labels. Training records them when its replies are a small "
@@ -37,7 +37,7 @@ def constraint_for(allowed: AllowedAnswers, template: Template) -> Constraint | 
     return Constraint.choice(template, allowed) if isinstance(allowed, list) else Constraint.json(template, allowed)
 
 
-def _schema(given: str | dict[str, Any]) -> dict[str, Any]:
+def read_schema(given: str | dict[str, Any]) -> dict[str, Any]:
     schema = read_json_object(Path(given)) if isinstance(given, str) else given
     # OpenAI's `response_format` wraps a schema. As a schema, the wrapper would allow any JSON.
     for wrapper in ("json_schema", "schema"):

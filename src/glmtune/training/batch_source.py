@@ -1,24 +1,40 @@
 """Where the training loop gets each step's data."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import chain
 
-from glmtune.core.example import Group
+from glmtune.core.errors import RunError
+from glmtune.core.example import Example, Group
+from glmtune.distributed.context import Poll
 from glmtune.training.schedule import Schedule
 
 
-class BatchSource(Protocol):
-    def groups(self, step: int) -> list[Group]:
+class BatchFailed(RunError):
+    """The data of a step or an evaluation could not be made. Every rank raises it, and the weights can be saved."""
+
+
+class BatchSource(ABC):
+    @abstractmethod
+    def groups(self, step: int, poll: Poll) -> list[Group]:
         """The global batch of a step, counted from 1. It is the same on every rank, and after resuming."""
+
+    def examples(self, step: int) -> list[Example]:
+        """An example with a target for each of a step's records, made without the model."""
+        return list(chain(*self.groups(step, lambda: None)))
+
+    def metrics(self) -> dict[str, float]:
+        """The figures to log of the latest `groups`."""
+        return {}
 
 
 @dataclass(frozen=True)
-class DatasetBatches:
+class DatasetBatches(BatchSource):
     """A tokenized data set in the schedule's order."""
 
     data: Sequence[Group]
     schedule: Schedule
 
-    def groups(self, step: int) -> list[Group]:
+    def groups(self, step: int, poll: Poll) -> list[Group]:
         return [self.data[index] for index in self.schedule.indices(step)]

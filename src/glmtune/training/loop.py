@@ -16,7 +16,7 @@ from glmtune.core.storage.files import json_text, read_json_object
 from glmtune.core.storage.manifest import Manifest
 from glmtune.core.system.progress import Progress
 from glmtune.engines.protocol import Engine, NotFinite, Poll
-from glmtune.training.batch_source import BatchSource
+from glmtune.training.batch_source import BatchFailed, BatchSource
 from glmtune.training.best import BestTracker
 from glmtune.training.callback import Callback
 from glmtune.training.checkpoint import saved_folders
@@ -84,6 +84,10 @@ class TrainingLoop:
                     "Run the same command to go on.",
                     stop.number,
                 ) from None
+            except BatchFailed as error:
+                self._save()
+                saved = f"All up to step {self.state.step} is saved. " if self.state.step else ""
+                raise RunError(str(error), f"{saved}Mend that, and run the same command to go on.") from error.__cause__
             if self.notifier.verdict is Verdict.FAILED:
                 raise Stopped(f"Stopped after step {self.state.step}, and saved, because a callback raised an error.")
             return self._finish()
@@ -128,7 +132,7 @@ class TrainingLoop:
 
     def _step(self, step: int, stop: StopSignal) -> dict[str, Any]:
         started = time.perf_counter()
-        groups = self.batches.groups(step)
+        groups = self.batches.groups(step, stop.poll)
         examples = list(chain(*groups))
         rate = self.schedule.learning_rate(step)
         try:
@@ -140,11 +144,8 @@ class TrainingLoop:
         if result.expert_counts is not None:
             self.expert_load.add(result.expert_counts)
             self.callback.on_expert_load(self.expert_load)
-        learnt = {"step": step, **result.metrics, "grad_norm": result.grad_norm, "learning_rate": rate}
-        return learnt | {"tokens": tokens, "seconds": seconds}
-
-    def _examples_of(self, step: int) -> list[Example]:
-        return list(chain(*self.batches.groups(step)))
+        learnt: dict[str, Any] = {"step": step, **result.metrics, "grad_norm": result.grad_norm, "learning_rate": rate}
+        return learnt | {"tokens": tokens} | self.batches.metrics() | {"seconds": seconds}
 
     def _evaluate_if_due(self, stop: StopSignal) -> None:
         if self.schedule.evaluates(self.state.step):
@@ -176,7 +177,7 @@ class TrainingLoop:
         if step == self._saved_step:
             return
         if not self.engine.weights_are_finite():  # It must not push out a good checkpoint.
-            raise self._diverged(f"After step {step} the weights are not finite", self._examples_of(step))
+            raise self._diverged(f"After step {step} the weights are not finite", self.batches.examples(step))
 
         def write(folder: Path) -> None:
             self.save_weights(folder)
@@ -193,7 +194,7 @@ class TrainingLoop:
         self.folder.remove_old_checkpoints(self._saved_step, self.schedule.options.keep_checkpoints)
 
     def _finish(self) -> dict[str, Any]:
-        examples = self._examples_of(self.state.step)
+        examples = self.batches.examples(self.state.step)
         if not math.isfinite(self.engine.evaluate([min(examples, key=len)], lambda: None)):
             raise self._diverged(f"After step {self.state.step} the loss is not finite", examples)
         self._prune_checkpoints()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from glmtune.builders.data import corpora
 from glmtune.builders.data.label_balance import check_balance
+from glmtune.builders.data.reward_prompts import PromptSelection
 from glmtune.builders.data.settings import read_settings
 from glmtune.builders.setup import Setup
 from glmtune.core.chat.columns import TrainedColumns
@@ -86,12 +87,14 @@ def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup
             share = weight / sum(options.data_weights)
             passes = share * len(training.groups) / size
             log.info("%s gives %.3g%% of the examples: %.3g passes over it an epoch.", source.name, 100 * share, passes)
-    if options.task == "kto":
+    if options.task == "kto" and isinstance(kept, Selection):
         check_balance(kept.desirable_share(options.data_weights), options)
     return training, _dataset(held, "Evaluation", sources, setup) if held else None
 
 
-def _select(sources: Sequence[Source], options: DataOptions, setup: Setup) -> Selection:
+def _select(sources: Sequence[Source], options: DataOptions, setup: Setup) -> Selection | PromptSelection:
+    if options.task == "grpo":
+        return PromptSelection.load(sources, options, setup)
     tokenizer = RecordTokenizer(
         setup.template,
         setup.max_length,
@@ -104,9 +107,11 @@ def _select(sources: Sequence[Source], options: DataOptions, setup: Setup) -> Se
     return Selection.load(sources, tokenizer, read_settings(options, setup.columns))
 
 
-def _dataset(chosen: Selection, purpose: str, sources: Sequence[Source], setup: Setup) -> Dataset:
+def _dataset(chosen: Selection | PromptSelection, purpose: str, sources: Sequence[Source], setup: Setup) -> Dataset:
     report = chosen.report()
     dataset = chosen.dataset(report)
+    if isinstance(chosen, PromptSelection):
+        return chosen.announce(dataset, purpose, setup)
     if not dataset.examples:
         names = ", ".join(source.name for source in sources)
         raise InputError(

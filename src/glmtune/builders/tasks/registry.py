@@ -3,6 +3,7 @@
 from glmtune.builders.setup import Setup
 from glmtune.builders.tasks.base import Task
 from glmtune.builders.tasks.distillation import DistillationTask
+from glmtune.builders.tasks.grpo import GrpoTask
 from glmtune.builders.tasks.preferences import DpoTask, KtoTask, PairTask
 from glmtune.core.config.options import EvalOptions, TrainOptions
 from glmtune.distributed.context import DistributedContext
@@ -13,6 +14,7 @@ _TASKS: dict[str, type[Task]] = {
     "simpo": PairTask,
     "kto": KtoTask,
     "distill": DistillationTask,
+    "grpo": GrpoTask,
 }
 
 

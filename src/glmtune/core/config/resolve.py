@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from glmtune.core.config.mistakes import Mistakes, collecting
 from glmtune.core.config.options import ALTERNATIVES, COMMANDS, Options, canonical_name
+from glmtune.core.config.options.rewards import SAMPLING_DEFAULTS
 from glmtune.core.config.suggestions import DISPLAY_KEYS as DISPLAY_KEYS
 from glmtune.core.config.suggestions import suggestion as suggestion
 from glmtune.core.config.yaml_files import MAX_BYTES, LimitedLoader, OverLimit
@@ -63,7 +64,9 @@ def merge(
     Errors cite `places`. `absent` names options that the command would go on to refuse as missing, one at a time.
     """
     mistakes = mistakes or Mistakes()
-    values = _keys_for(kind, values, places, mistakes)
+    # Outside GRPO, a training file's `temperature` and the like are for the commands that use its result.
+    is_for_others = "group_size" in kind.model_fields and (values | given).get("task") != "grpo"
+    values = _keys_for(kind, values, places, mistakes, SAMPLING_DEFAULTS if is_for_others else ())
     for pair in ALTERNATIVES:
         if any(given.get(name) is not None for name in pair):
             values = {name: value for name, value in values.items() if name not in pair}
@@ -125,13 +128,15 @@ def _read_config(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], dict[s
 
 
 def _keys_for(
-    kind: type[Options], values: dict[str, Any], places: dict[str, str], mistakes: Mistakes
+    kind: type[Options], values: dict[str, Any], places: dict[str, str], mistakes: Mistakes, unused: Iterable[str]
 ) -> dict[str, Any]:
     """Keep this command's keys. Other commands' are only logged, since one file may serve them all."""
-    others = [name for name in values if name not in (*kind.model_fields, *_RECORD_KEYS, *DISPLAY_KEYS)]
+    values = {name: value for name, value in values.items() if value is not None or name not in unused}
+    own = kind.model_fields.keys() - unused
+    others = [name for name in values if name not in (*own, *_RECORD_KEYS, *DISPLAY_KEYS)]
     for name in others:
         if name not in _EVERY_OPTION:
             mistakes.add_unknown(f"{places[name]}: unknown key {name[:200]}.", name, kind)
     if others and not mistakes.messages:
         log.info("Keys for other commands, not used here: %s.", ", ".join(others))
-    return {name: value for name, value in values.items() if name in kind.model_fields}
+    return {name: value for name, value in values.items() if name in own}

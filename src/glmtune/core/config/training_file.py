@@ -22,6 +22,7 @@ from glmtune.core.config.options import (
     TrainOptions,
     flag,
 )
+from glmtune.core.config.options.rewards import BUILT_IN_REWARDS
 from glmtune.core.config.recipe import recipe_has_changed
 from glmtune.core.config.resolve import read_config
 from glmtune.core.errors import InputError
@@ -83,6 +84,8 @@ class TrainingFile:
         from_run = all(map(self._is_in_run, _as_list(named["adapter"] or named["model"])))
         # These mean something else in training.
         values: dict[str, Any] = dict.fromkeys(["batch_size", "output", "overwrite"])
+        if (self._record or self._values).get("task") == "grpo":
+            values |= dict.fromkeys(["temperature", "top_p", "top_k"]) | self._of_grpo(kind, given)
         if kind is ExportOptions:
             values["dtype"] = values["stream_weights"] = None
             if not given.get("output"):
@@ -120,6 +123,22 @@ class TrainingFile:
     def _has_tokenizer_from_the_hub(self) -> bool:
         versions = self._record.get("versions")
         return isinstance(versions, dict) and "tokenizer_commit" in versions
+
+    def _of_grpo(self, kind: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The run's limit on replies, and its rewards unless they are code, which only the user's own file may name."""
+        values = self._as_trained(["max_new_tokens"]) if "max_new_tokens" in kind.model_fields else {}
+        if kind is not EvalOptions:
+            return values
+        if given.get("task") not in (None, "grpo"):
+            return values | dict.fromkeys(["reward", "reward_weights", "beta"])
+        if given.get("reward"):
+            return values | {"reward_weights": None}
+        rewards = list(map(str, _as_list(self._record.get("reward"))))
+        if all(each.partition("=")[0].replace("-", "_") in BUILT_IN_REWARDS for each in rewards):
+            return values | self._as_trained(["reward", "reward_weights"])
+        if not self._values.get("reward"):
+            log.warning("The run was trained with --reward %s. Give that here too.", " --reward ".join(rewards))
+        return values
 
     def _for_predicting(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Remove the values that describe the training data's files."""

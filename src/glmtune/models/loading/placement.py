@@ -71,6 +71,10 @@ class Placement:
     def release(self) -> None:
         """Free the weights that were gathered for passes without a backward pass."""
 
+    def drop_gathered(self, weights: Iterable[Tensor]) -> None:
+        """Free any whole copies of these weights, so that the next pass sees a change to their shards."""
+        self.release()
+
     def chunks(self, targets: int, most: int) -> list[int]:
         """The sizes of the chunks in which targets go through the head."""
         return [min(most, targets - start) for start in range(0, targets, most)] or [0]

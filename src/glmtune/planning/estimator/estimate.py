@@ -145,7 +145,7 @@ class MemoryEstimator:
         prompt = replace(generation.prompt, targets=1)
         sequences = generation.beams * plan.generation_batch_size
         # A pass fills its budget with prompts, or else holds a longer prompt or the decoding batch.
-        budget = min(plan.micro_batch_tokens, plan.generation_batch_size * prompt.tokens)
+        budget = min(plan.micro_batch_tokens, -(-plan.generation_batch_size // generation.group_size) * prompt.tokens)
         together, rest = divmod(max(budget, prompt.tokens, sequences), prompt.tokens)
         batch = MicroBatch((prompt,) * together + (ExampleSize(rest, 1),) * bool(rest), False)
         reading, network = self._at_peak(plan, dry_run.scoring(plan, batch)), dry_run.model.network
@@ -160,7 +160,10 @@ class MemoryEstimator:
             state = network.recurrent_state_bytes(plan.dtype)
             cached += (sequences + 2 * snapshots_for(plan.generation_batch_size)) * state
             cached += sequences * state // len(network.recurrent)
-        return replace(reading, optimizer=0, activations=reading.activations + cached, loss=12 * sequences * vocabulary)
+        optimizer = reading.optimizer if generation is self.job.generation else 0  # GRPO samples while it trains.
+        return replace(
+            reading, optimizer=optimizer, activations=reading.activations + cached, loss=12 * sequences * vocabulary
+        )
 
     def _estimate(self, plan: Plan) -> MemoryEstimate:
         job, dry_run, on_gpu = self.job, self.dry_run(plan), plan.device.type == "cuda"

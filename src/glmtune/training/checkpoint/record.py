@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from glmtune.core.config.options import TrainOptions, flag
+from glmtune.core.config.options.rewards import absolute_reward, reward_identity
 from glmtune.core.config.recipe import all_rank_names, recipe_names
 from glmtune.core.config.user_code import absolute_reference
 from glmtune.core.errors import InputError
@@ -14,7 +15,7 @@ from glmtune.core.version import VERSION
 from glmtune.data.sources import absolute_name
 from glmtune.distributed.context import DistributedContext
 
-_CONTENT = {"model": "its weights", "adapter": "its weights", "teacher": "its weights", "data": "its tokens"}
+_CONTENT = {"model": "its weights", "adapter": "its weights", "teacher": "its weights", "data": "its tokens", "reward": "the rewards"}
 # A run that left one of these to the model or its template may go on with it stated.
 _MAY_BE_UNSTATED = ("thinking", "num_attention_heads")
 
@@ -31,6 +32,9 @@ def make_record(
             values[name] = str(Path(values[name]).absolute())
     if options.converter:
         values["converter"] = absolute_reference(options.converter)
+    if options.reward:
+        values["reward"] = list(map(absolute_reward, options.reward))
+        fingerprints = fingerprints | {"reward": reward_identity(options.reward)}
     versions = {"glmtune": VERSION} | {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
     return {
         "format_version": RUN_FORMAT.version,

@@ -12,6 +12,7 @@ from glmtune.core.config.options.model import ModelOptions
 from glmtune.core.config.options.objective import DistillationOptions, ObjectiveOptions
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
 from glmtune.core.config.options.prediction import PredictOptions
+from glmtune.core.config.options.rewards import RewardOptions, SamplingOptions
 from glmtune.core.config.options.run import RunOptions
 from glmtune.core.config.options.training import MethodOptions, RecipeOptions
 
@@ -21,6 +22,8 @@ class TrainOptions(
     EngineOptions,
     PlanOptions,
     RecipeOptions,
+    SamplingOptions,
+    RewardOptions,
     DistillationOptions,
     ObjectiveOptions,
     MethodOptions,

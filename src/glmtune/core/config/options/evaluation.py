@@ -22,6 +22,7 @@ from glmtune.core.config.options.fields import (
 from glmtune.core.config.options.model import ModelOptions
 from glmtune.core.config.options.objective import DistillationOptions, ObjectiveOptions
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
+from glmtune.core.config.options.rewards import RewardOptions
 from glmtune.core.config.options.training import RecipeOptions
 
 
@@ -50,7 +51,14 @@ class DecodingOptions(Options):
 
 
 class EvalOptions(
-    DecodingOptions, EngineOptions, PlanOptions, DistillationOptions, ObjectiveOptions, DataOptions, ModelOptions
+    DecodingOptions,
+    EngineOptions,
+    PlanOptions,
+    DistillationOptions,
+    RewardOptions,
+    ObjectiveOptions,
+    DataOptions,
+    ModelOptions,
 ):
     """Measure the loss on a data set, and score generated replies."""
 
@@ -68,7 +76,8 @@ class EvalOptions(
 
     @property
     def generates(self) -> bool:
-        return bool(self.generate or self.predictions or self.metric)
+        """Whether replies are compared with the records' own. Under GRPO they are rewarded instead."""
+        return bool(self.generate or self.predictions or self.metric) and self.task != "grpo"
 
     @model_validator(mode="after")
     def _there_is_a_base(self) -> Self:

@@ -1,0 +1,1 @@
+"""Learning from rewards: prompts, reward functions, and the replies that GRPO samples. Start at `batches`."""
