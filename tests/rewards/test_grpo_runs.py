@@ -72,7 +72,9 @@ def test_a_reward_that_raises_saves_the_run_which_resumes_as_if_uninterrupted(jo
     more = more | {"reward": "brittle", "shuffle": False, "max_steps": 4}
     glmtune.train(**job("whole", **more))
     (tmp_path / "broken").touch()
-    with pytest.raises(glmtune.RunError, match=r"(?s)prompts.jsonl:6:\nTraceback.*mine.py.*brittle.*no judge") as caught:
+    with pytest.raises(
+        glmtune.RunError, match=r"(?s)prompts.jsonl:6:\nTraceback.*mine.py.*brittle.*no judge"
+    ) as caught:
         glmtune.train(**job(**more))
     assert isinstance(caught.value.__cause__, KeyError) and "user_code" not in str(caught.value)
     assert len(runs.checkpoints(tmp_path / "run")) == 1 and len(runs.logged(tmp_path / "run")) == 2

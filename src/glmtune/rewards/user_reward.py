@@ -60,7 +60,9 @@ class UserReward:
         """Score all the completions in one call. Raises `RewardError`."""
         if isinstance(returned := self._call(completions), UserCodeError):
             blamed, error = self._culprit(completions) or (completions, returned)
-            raise RewardError(f"{self._flag} failed on {_records(blamed)}:\n{_own_traceback(error)}") from error.__cause__
+            raise RewardError(
+                f"{self._flag} failed on {_records(blamed)}:\n{_own_traceback(error)}"
+            ) from error.__cause__
         values = returned.tolist() if hasattr(returned, "tolist") else returned  # NumPy's, pandas's, torch's arrays.
         if not isinstance(values, list | tuple):
             raise RewardError(f"{self._flag} returned {_shown(returned)} for {_records(completions)}. {_RESULT}")

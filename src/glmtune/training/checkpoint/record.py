@@ -15,7 +15,13 @@ from glmtune.core.version import VERSION
 from glmtune.data.sources import absolute_name
 from glmtune.distributed.context import DistributedContext
 
-_CONTENT = {"model": "its weights", "adapter": "its weights", "teacher": "its weights", "data": "its tokens", "reward": "the rewards"}
+_CONTENT = {
+    "model": "its weights",
+    "adapter": "its weights",
+    "teacher": "its weights",
+    "data": "its tokens",
+    "reward": "the rewards",
+}
 # A run that left one of these to the model or its template may go on with it stated.
 _MAY_BE_UNSTATED = ("thinking", "num_attention_heads")
 
