@@ -7,12 +7,42 @@ import json
 import random
 from pathlib import Path
 
-CITIES = (
-    "Lisbon Oslo Paris Berlin Madrid Rome Vienna Prague Dublin Athens Cairo Tokyo Seoul Delhi Sydney Toronto Boston "
-    "Denver Lima Nairobi Warsaw Geneva Milan Munich Houston Seattle Bangkok Manila Helsinki Budapest Chicago Istanbul"
-).split()
-NAMES = "Maria Ken Ann Tom Priya Omar Lena Hugo Mei Sam Ivan Rosa".split()
-THINGS = "lamps boxes chairs books phones shirts".split()
+CITIES = [
+    "Lisbon",
+    "Oslo",
+    "Paris",
+    "Berlin",
+    "Madrid",
+    "Rome",
+    "Vienna",
+    "Prague",
+    "Dublin",
+    "Athens",
+    "Cairo",
+    "Tokyo",
+    "Seoul",
+    "Delhi",
+    "Sydney",
+    "Toronto",
+    "Boston",
+    "Denver",
+    "Lima",
+    "Nairobi",
+    "Warsaw",
+    "Geneva",
+    "Milan",
+    "Munich",
+    "Houston",
+    "Seattle",
+    "Bangkok",
+    "Manila",
+    "Helsinki",
+    "Budapest",
+    "Chicago",
+    "Istanbul",
+]
+NAMES = ["Maria", "Ken", "Ann", "Tom", "Priya", "Omar", "Lena", "Hugo", "Mei", "Sam", "Ivan", "Rosa"]
+THINGS = ["lamps", "boxes", "chairs", "books", "phones", "shirts"]
 NOTES = (
     "{name} sent {count} {things} from {origin} to {city}.",
     "{name} in {origin} mailed {count} {things} to {city}.",

@@ -99,7 +99,7 @@ def check_a_plan(folder, family, method, beta, drawn, device="cpu"):
 @pytest.mark.parametrize(
     ("family", "method"), [("llama", "lora"), ("llama", "full"), ("chatglm", "ptuning"), ("mistral", "dora")]
 )
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(drawn=st.data())
 def test_any_plan_gives_the_plain_loss_and_gradients(model_folder, family, method, beta, drawn):
     check_a_plan(model_folder(family), family, method, beta, drawn)

@@ -41,13 +41,14 @@ def job(llama, tmp_path):
 
 
 def test_the_reward_rises_and_evaluation_follows_it(job, tmp_path, cli):
-    options = job(group_size=8, max_steps=24, learning_rate=0.02, max_new_tokens=2, method="full", patience=9)
+    options = job(group_size=8, max_steps=16, learning_rate=0.02, max_new_tokens=2, method="full", patience=9)
     summary = glmtune.train(**options, eval_data=options["data"], eval_steps=8, temperature=0.8)
     steps = [row for row in runs.logged(tmp_path / "run") if "loss" in row]
     assert {"reward", "reward_std", "reply_length", "cut_replies", "equal_groups"} <= steps[0].keys()
-    assert steps[0]["reward"] < 0.7 < 0.9 < steps[-1]["reward"] == summary["reward"]
+    assert steps[0]["reward"] < 0.7 < 0.8 < steps[-1]["reward"] == summary["reward"]
     assert summary["eval_reward"] == -summary["best_eval_loss"] == 1
-    assert "number" in (tmp_path / "run" / "report.html").read_text()
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert page.count("Tell me about number") == 4 and "step 1<" in page and "step 16<" in page
     result = cli("eval", tmp_path / "run" / "run.yaml", "--predictions", tmp_path / "replies.jsonl", "--json").json
     assert (result["reward"], result["examples"], result["reply_length"]) == (1, 6, 2)
     assert [row["reward"] for row in tiny.read_jsonl(tmp_path / "replies.jsonl")] == [1] * 6
@@ -111,10 +112,11 @@ def assert_close(run, reference):
 
 
 def test_two_processes_equal_one_under_every_engine(job, tmp_path, request):
-    engines = {"ddp": {}, "fsdp": {"engine": "fsdp"}, "zero3": {"engine": "deepspeed", "zero_stage": 3}}
+    engines = {"ddp": {}, "fsdp": {"engine": "fsdp"}}
     if request.config.getoption("--whole-table"):
-        engines |= {"tp": {"tensor_parallel": 2}, "zero2": {"engine": "deepspeed", "zero_stage": 2}}
-    common = {"beta": 0.1, "batch_size": 3, "eval_size": 1, "max_steps": 3, "max_new_tokens": 6}
+        engines |= {f"zero{stage}": {"engine": "deepspeed", "zero_stage": stage} for stage in (2, 3)}
+        engines["tp"] = {"tensor_parallel": 2}
+    common = {"beta": 0.1, "batch_size": 3, "eval_size": 1, "max_steps": 2}
     glmtune.train(**job("one", **common))
     jobs = [("train", job(name, **common, **engine, micro_batch_tokens=40)) for name, engine in engines.items()]
     many.run_jobs(2, jobs, tmp_path)

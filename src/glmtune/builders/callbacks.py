@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from glmtune.builders.sample_replies import ReplySampler
+from glmtune.builders.sample_replies import ReplySampler, abridged
 from glmtune.builders.setup import Setup
 from glmtune.core.config.options import TrainOptions
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
@@ -20,6 +20,7 @@ from glmtune.reporting import page, trackers
 from glmtune.reporting.facts import DataFacts, RunFacts, SampleReply
 from glmtune.reporting.findings import find_problems
 from glmtune.reporting.status import status_text
+from glmtune.training.batch_source import BatchSource
 from glmtune.training.best import EVAL_SET
 from glmtune.training.callback import Callback
 from glmtune.training.checkpoint.run_folder import EVENTS_SUFFIX, RunFolder
@@ -57,11 +58,13 @@ def make_callback(
     held_out: Dataset | None,
     folder: RunFolder,
     estimate: MemoryEstimate | None,
+    batches: BatchSource,
     is_main: bool,
 ) -> Callback:
     """Make this rank's callback. Every rank generates sample replies, and only the main one reports."""
     options, plan = schedule.options, model.plan.as_json()
-    sampler = ReplySampler(setup, model, schedule, (held_out or data).conversations, estimate)
+    asked = () if options.task == "grpo" else (held_out or data).conversations  # GRPO's steps have replies to show.
+    sampler = ReplySampler(setup, model, schedule, asked, estimate)
     if not is_main:
         return sampler
     settings = {
@@ -80,15 +83,21 @@ def make_callback(
         number for number, layer in enumerate(model.network.layers) for module in layer.modules() if module in routers
     ]
     datasets = {"Training data": data} | ({"Evaluation data": held_out} if held_out else {})
-    return _ReportCallback(sampler, facts, datasets, folder, options)
+    return _ReportCallback(sampler, batches, facts, datasets, folder, options)
 
 
 class _ReportCallback(Callback):
     def __init__(
-        self, sampler: ReplySampler, facts: RunFacts, data: dict[str, Dataset], folder: RunFolder, options: TrainOptions
+        self,
+        sampler: ReplySampler,
+        batches: BatchSource,
+        facts: RunFacts,
+        data: dict[str, Dataset],
+        folder: RunFolder,
+        options: TrainOptions,
     ) -> None:
         self._sampler, self._facts, self._datasets = sampler, facts, data
-        self._folder, self._options = folder, options
+        self._folder, self._options, self._batches = folder, options, batches
         self._trackers: dict[str, trackers.Tracker] = {}
         self._failed: set[str] = set()
         self._next_page = 0.0
@@ -130,6 +139,10 @@ class _ReportCallback(Callback):
             self._write_page()
 
     def on_step_end(self, step: int, is_last: bool) -> None:
+        if step == 1 and (groups := self._latest_groups()):
+            self._facts.first_groups = groups
+            with self._warn_on_error(str(self._folder.samples)):
+                write_atomically(self._folder.samples, json_text({"step": step, "samples": [], "groups": groups}))
         if self._sampler.is_due(step, is_last):
             self._sampler.on_step_end(step, is_last)
             samples = [asdict(sample) for sample in self._sampler.samples]
@@ -149,6 +162,7 @@ class _ReportCallback(Callback):
             if is_first := not facts.data:  # Only now, so that the first step did not wait for it.
                 facts.data = [_data_facts(name, dataset) for name, dataset in self._datasets.items()]
             facts.samples, facts.sampled_step, facts.samples_note = sampler.samples, sampler.step, sampler.note
+            facts.latest_groups = self._latest_groups()
             write_atomically(self._folder.report, page.render(facts))
             written = True
         self._write_status()
@@ -160,10 +174,16 @@ class _ReportCallback(Callback):
         with self._warn_on_error(str(self._folder.report)):  # One warning covers both files.
             write_atomically(self._folder.status, status_text(self._facts))
 
+    def _latest_groups(self) -> list[dict[str, Any]]:
+        groups = self._batches.samples(self._options.sample_replies)
+        return [group | {"prompt": abridged(group["prompt"])} for group in groups]
+
     def _restore_first_replies(self) -> None:
         """Read back the replies from before training, whose weights a resumed run may no longer have."""
         with suppress(InputError, KeyError, TypeError):
-            stored = {each["prompt"]: each["before"] for each in read_json_object(self._folder.samples)["samples"]}
+            content = read_json_object(self._folder.samples)
+            self._facts.first_groups = list(content.get("groups", []))
+            stored = {each["prompt"]: each["before"] for each in content["samples"]}
             for sample in self._sampler.samples:
                 if before := stored.get(sample.prompt):
                     sample.before = SampleReply(**before)

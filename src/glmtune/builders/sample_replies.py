@@ -64,7 +64,8 @@ class ReplySampler(Callback):
     ) -> None:
         self._setup, self._model, self._conversations = setup, model, conversations
         options, self._total = schedule.options, schedule.total
-        self._is_too_slow = "sample_replies" not in options.model_fields_set and _is_slow(setup, model, schedule)
+        self._is_grpo, is_asked_for = options.task == "grpo", "sample_replies" in options.model_fields_set
+        self._is_too_slow = not (is_asked_for or self._is_grpo) and _is_slow(setup, model, schedule)
         self._count = 0 if self._is_too_slow else options.sample_replies
         # A token costs far less than a step, so a short run stays short.
         self._tokens = options.sample_tokens or min(max(schedule.total, _MIN_TOKENS), _MAX_TOKENS)
@@ -86,6 +87,8 @@ class ReplySampler(Callback):
             return "Left out, because generating would be slow beside this run. --sample-replies asks for them."
         if not self._count:
             return "Switched off by --sample-replies 0."
+        if self._is_grpo:
+            return "No step has been sampled yet."
         if not self._cases:
             return "There is no record with a prompt that is short enough to answer within training's memory."
         return self._failure or f"Greedy, and at most {self._tokens} tokens long. See --sample-tokens."
@@ -155,7 +158,7 @@ class ReplySampler(Callback):
         turns = [message for message in asked if message.role != "system"]
         shown = "\n".join(f"{turn.role}: {turn.text}" if len(turns) > 1 else turn.text for turn in turns)
         reference = f"{THINK.opening}{answer.reasoning}{THINK.closing}" * bool(answer.reasoning) + answer.text
-        sample = Sample(conversation.origin, _abridged(shown), _abridged(reference))
+        sample = Sample(conversation.origin, abridged(shown), abridged(reference))
         return _Case(sample, prompt, reference_tokens, repetition(reference), limit, cost)
 
     def _bytes_to_answer(self, prompt: Example) -> int:
@@ -175,6 +178,6 @@ def _is_slow(setup: Setup, model: TunedModel, schedule: Schedule) -> bool:
     return plan.layout.shards_weights or (reads_slowly and is_large and schedule.total < _MAX_TOKENS)
 
 
-def _abridged(text: str) -> str:
+def abridged(text: str) -> str:
     half, left_out = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
     return f"{text[:half]}\n[{left_out:,} characters not shown]\n{text[-half:]}" if left_out > 50 else text

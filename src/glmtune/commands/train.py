@@ -157,11 +157,11 @@ def _train(
         with _reading(checkpoint):
             engine.load_state(checkpoint)
     manifest = training_manifest(options, setup, data).model_copy(update={"start_adapter": record["adapter"]})
-    world.step = state.step
+    world.step, batches = state.step, task.batches(model, start)
     loop = TrainingLoop(
         engine,
         schedule,
-        task.batches(model, start),
+        batches,
         held_out.examples if held_out else [],
         lambda poll: task.evaluate(model, held_out, poll) if held_out else {},
         folder,
@@ -169,7 +169,7 @@ def _train(
         partial(setup.save, model),
         state,
         estimate.peak_bytes if estimate else None,
-        make_callback(setup, model, schedule, data, held_out, folder, estimate, is_main=world.is_main),
+        make_callback(setup, model, schedule, data, held_out, folder, estimate, batches, is_main=world.is_main),
         ExpertLoad.read(checkpoint),
         Notifier(listener, world),
     )

@@ -92,6 +92,9 @@ class RunFacts:
     samples: list[Sample] = field(default_factory=list)
     sampled_step: int | None = None
     samples_note: str = ""
+    first_groups: list[dict[str, Any]] = field(default_factory=list)
+    """Some prompts of GRPO's first step, each with its sampled replies and their rewards."""
+    latest_groups: list[dict[str, Any]] = field(default_factory=list)
     expert_layers: list[int] = field(default_factory=list)
     """The numbers of the layers that have routed experts."""
     expert_load: ExpertLoad = field(default_factory=ExpertLoad)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, mean, stdev
+from typing import Any
 
 from glmtune.core.errors import first_few
 from glmtune.core.example import Example, Group, with_reply
@@ -61,6 +62,28 @@ class SampledBatches(BatchSource):
             "equal_groups": fmean(map(is_equal, groups)),
             "tokens": sum(len(prompt.example) + len(each.ids) for prompt, group in pairs for each in group),
         }
+
+    def samples(self, count: int) -> list[dict[str, Any]]:
+        """Groups whose rewards differ come first, and within a group the best replies."""
+        if not (latest := self.latest):
+            return []
+        shown = sorted(zip(latest.prompts, latest.groups, strict=True), key=lambda pair: is_equal(pair[1]))[:count]
+        return [
+            {
+                "step": latest.step,
+                "record": prompt.origin,
+                "prompt": prompt.conversation.messages[-1].text,
+                "replies": [
+                    {
+                        "text": self.policy.text(prompt, each.ids, each.stopped),
+                        "reward": each.score.total,
+                        "stopped": each.stopped,
+                    }
+                    for each in sorted(group, key=lambda each: -(each.score.total or 0))
+                ],
+            }
+            for prompt, group in shown
+        ]
 
     def _watch(self, sampled: SampledStep) -> None:
         """Warn, once for each cause, of a run that cannot learn as it should."""

@@ -70,11 +70,11 @@ class Policy:
         return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
 
     def completion(self, prompt: Prompt, ids: list[int], stopped: bool) -> Completion:
-        template, said = self.template, ids[: len(ids) - stopped]
-        text = template.reply_text(said, template.opens_reasoning(prompt.example))
-        return Completion(
-            prompt, ids, stopped, text, parse_reply(template, prompt.example, said, stopped, prompt.tools)
-        )
+        parsed = parse_reply(self.template, prompt.example, ids[: len(ids) - stopped], stopped, prompt.tools)
+        return Completion(prompt, ids, stopped, self.text(prompt, ids, stopped), parsed)
+
+    def text(self, prompt: Prompt, ids: list[int], stopped: bool) -> str:
+        return self.template.reply_text(ids[: len(ids) - stopped], self.template.opens_reasoning(prompt.example))
 
     def _from_all(self, what: str, work: Callable[[], list[Item]], stride: int = 1) -> list[Item]:
         """Join the results of every `stride`th rank. If one fails, all do, so that they can save together."""

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 from glmtune.core.errors import RunError
 from glmtune.core.example import Example, Group
@@ -27,6 +28,10 @@ class BatchSource(ABC):
     def metrics(self) -> dict[str, float]:
         """The figures to log of the latest `groups`."""
         return {}
+
+    def samples(self, count: int) -> list[dict[str, Any]]:
+        """Some of the latest `groups` as JSON, for the report, if the model wrote them."""
+        return []
 
 
 @dataclass(frozen=True)
