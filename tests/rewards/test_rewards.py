@@ -117,7 +117,7 @@ def test_a_function_may_be_async_and_return_an_array(tmp_path):
         ({"group_size": 1}, "give 2 or more"),
         ({"temperature": 0}, "makes all replies equal"),
         ({"task": "sft"}, "is for --task grpo"),
-        ({"max_length": 25, "overflow": "error"}, "longer than the 25 tokens"),
+        ({"max_length": 25, "overflow": "error", "data": [{"prompt": "z" * 30}]}, "longer than the 25 tokens"),
     ],
     ids=lambda value: str(value)[:30],
 )
