@@ -59,6 +59,7 @@ def test_a_run_remembers_its_hub_and_revision(ms, llama, data, monkeypatch, tmp_
     ms.is_down = True
     assert glmtune.chat(adapter="run/final", **asked) == reply
     assert glmtune.inspect("run/run.yaml")["examples"] == 10
+    assert glmtune.evaluate(adapter="run/final", data="hf:someone/chats")["examples"] == 10
     assert {headers["User-Agent"].count(";") for headers in ms.headers} == {1}  # Only the two versions.
 
 

@@ -78,7 +78,7 @@ def _offline(datasets: Any) -> Iterator[None]:
 def _choose_split(name: str, existing: Collection[str], split: str | None, splits: Sequence[str]) -> str:
     wanted = [split] if split else splits
     suitable = (each for one in wanted for each in existing if split_named(each) == one)
-    chosen = split if split in existing else next(suitable, wanted[0])
+    chosen = split if split and split in existing else next(suitable, wanted[0])
     if chosen not in existing:
         raise InputError(
             f"{name} has no split {chosen!r}. It has {first_few(existing, 12)}.", "Choose one with @SPLIT."

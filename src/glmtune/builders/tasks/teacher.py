@@ -34,7 +34,9 @@ class TeacherSetup:
         if not options.teacher:
             raise InputError("--task distill needs a --teacher.", "Give a hub name, or a model's or adapter's folder.")
         kind = "adapter" if _holds_an_adapter(Path(options.teacher)) else "model"
-        own = ModelOptions.model_validate({kind: options.teacher, "quantize": options.teacher_quantize})
+        own = ModelOptions.model_validate(
+            {kind: options.teacher, "quantize": options.teacher_quantize, "hub": options.hub}
+        )
         with _naming_the_teacher(options.teacher):
             model = ModelSetup(own, commit)
             if options.tokenizer and not model.family.has_tokenizer:

@@ -12,6 +12,7 @@ from glmtune.core.config.options import (
     ChatOptions,
     EvalOptions,
     ExportOptions,
+    ModelOptions,
     Options,
     PredictOptions,
     RunEvalOptions,
@@ -22,6 +23,8 @@ from glmtune.core.config.options.prediction import LoadOptions
 from glmtune.core.config.resolve import OptionsT, check_names, merge, read_config
 from glmtune.core.config.training_file import TrainingFile
 from glmtune.core.errors import InputError
+from glmtune.core.hub_names import HubName
+from glmtune.core.storage.manifest import read_manifest
 from glmtune.core.storage.run_results import warn_if_best_beats
 
 log = logging.getLogger(__name__)
@@ -72,6 +75,7 @@ def command_options(
         values.pop("revision")  # It belongs to the file's hub.
     options = merge(kind, values, places, given, mistakes, _absent(kind, values, given) if is_a_job else ())
     if isinstance(options, _USE_A_RESULT):
+        options = options.model_copy(update={"hub": hub}) if (hub := _hub_of_base(options)) else options
         adapters = options.adapter if isinstance(options.adapter, list) else [options.adapter]
         for name in filter(None, [options.model, *adapters]):
             warn_if_best_beats(Path(name if os.path.exists(name) else name.partition("=")[2]))  # noqa: PTH110
@@ -79,6 +83,14 @@ def command_options(
     if output and (suffix := Path(output).suffix.lower()) in _FILE_SUFFIXES:
         log.warning("--output %s will be a folder, not a %s file.", output, suffix)
     return options
+
+
+def _hub_of_base(options: ModelOptions) -> HubName | None:
+    """The hub that an adapter's base model is to come from. The data's names are looked up there too."""
+    if options.hub or options.model or not isinstance(options.adapter, str):
+        return None
+    manifest = read_manifest(Path(options.adapter)) if os.path.isdir(options.adapter) else None  # noqa: PTH112
+    return manifest.base_hub if manifest else None
 
 
 def _is_of_one_hub(revision: Any) -> bool:
