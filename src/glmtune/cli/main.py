@@ -87,7 +87,8 @@ def _native_job(arguments: Sequence[str], display: dict[str, bool]) -> tuple[str
             in_file = read_config(Path(call.config), Mistakes())[0]
     for name in DISPLAY_KEYS:
         display[name] = bool(call.given.pop(name, in_file.get(name)))
-    return call.command, command_options(COMMANDS[call.command], call.config, call.given, mistakes)
+    needs_output = call.command == "predict"  # In Python it can return the answers instead.
+    return call.command, command_options(COMMANDS[call.command], call.config, call.given, mistakes, needs_output)
 
 
 def _outcome(error: BaseException) -> tuple[int, str]:

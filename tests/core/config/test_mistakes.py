@@ -134,3 +134,10 @@ def test_a_name_that_only_looks_alike_gets_none():
 
 def test_no_other_tools_name_is_also_an_option():
     assert not _MEANT.keys() & {name for kind in COMMANDS.values() for name in kind.model_fields}
+
+
+def test_predict_and_another_tools_command_list_theirs_too(cli):
+    assert_lists(cli("predict", "--model", "m", "--json").json["error"], "--data is missing", "--output is missing")
+    flags = "--model_name_or_path m --train_file d --output_dir o --do_train --colour 1 --lora_rnak 2 --patience 0"
+    error = cli("train", *flags.split(), "--json").json["error"]
+    assert_lists(error, "--colour cannot be", "--lora_rnak cannot be", "--patience is '0'")

@@ -9,7 +9,7 @@ from glmtune.builders.data.reward_prompts import PromptSelection
 from glmtune.builders.data.settings import read_settings
 from glmtune.builders.setup import Setup
 from glmtune.core.chat.columns import TrainedColumns
-from glmtune.core.config.options import DataOptions, RunEvalOptions, TrainOptions
+from glmtune.core.config.options import DataOptions, EvalOptions, RunEvalOptions, TrainOptions
 from glmtune.core.config.user_code import split_reference
 from glmtune.core.errors import InputError
 from glmtune.core.storage.manifest import Manifest
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def load_dataset(
     names: Sequence[str], splits: Sequence[str], options: DataOptions, setup: Setup, purpose: str = "Evaluation"
 ) -> Dataset:
-    sources = [find_source(name, splits, options.hub) for name in names]
+    sources = [find_source(name, splits, setup.family.folder.hub) for name in names]
     if options.task not in CORPUS_TASKS:
         return _dataset(_select(sources, options, setup), purpose, sources, setup)
     return corpora.load_scored(sources, splits, options, setup, purpose)
@@ -44,7 +44,7 @@ def load_fraction(sources: Sequence[Source], options: RunEvalOptions, setup: Set
     return _dataset(held, "Evaluation", sources, setup), training
 
 
-def check_scoring_data(names: Sequence[str], options: DataOptions) -> None:
+def check_scoring_data(names: Sequence[str], options: TrainOptions | EvalOptions) -> None:
     """Check, before training, the data that will be evaluated after it."""
     for name in names:
         if not check_records([find_source(name, SCORING_SPLITS, options.hub)], read_settings(options)):

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from glmtune.core.config.mistakes import Mistakes
 from glmtune.core.config.options import ALTERNATIVES, COMMANDS, canonical_name, flag
-from glmtune.core.config.resolve import suggestion
 from glmtune.core.errors import InputError
 
 Value = TypeVar("Value")
@@ -101,11 +100,14 @@ class Flags:
                 f"Unexpected argument {self.positional[0]}.", "A YAML file cannot be mixed with another tool's flags."
             )
         known = {name: about for kind in COMMANDS.values() for name, about in kind.model_fields.items()}
+        mistakes = Mistakes()
         for name in list(self._values):
             negated = name not in known and name.startswith("no_")
             own = canonical_name(name[3:] if negated else name)
             if own not in known or (negated and known[own].annotation not in SWITCHES):
-                raise self.refuse(name, "glmtune has no such option", suggestion(name, COMMANDS["train"], as_flag=True))
+                cause = f"{self.typed(name)} cannot be honoured: glmtune has no such option."
+                mistakes.add_unknown(cause, name, COMMANDS["train"], as_flag=True)
+                continue
             targets = [options for command, options in commands if own in COMMANDS[command].model_fields]
             if not targets:
                 self.unneeded([name], f"not used by {commands[0][0]}")
@@ -122,4 +124,4 @@ class Flags:
         settled = [
             (name, {key: value for key, value in options.items() if value is not None}) for name, options in commands
         ]
-        return Translation(settled, self.notes)
+        return Translation(settled, self.notes, mistakes=mistakes if mistakes.messages else None)

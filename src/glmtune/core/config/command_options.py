@@ -39,6 +39,7 @@ def command_options(
     config: str | os.PathLike[str] | None,
     given: Mapping[str, Any],
     mistakes: Mistakes | None = None,
+    needs_output: bool = False,
 ) -> OptionsT:
     """Override the YAML with `given`. For a command that uses a result, a training YAML selects its run's.
 
@@ -73,7 +74,9 @@ def command_options(
         values.pop("revision", None)  # It belongs to the file's model.
     if given.get("hub") not in (None, values.get("hub") or "huggingface") and _is_of_one_hub(values.get("revision")):
         values.pop("revision")  # It belongs to the file's hub.
-    options = merge(kind, values, places, given, mistakes, _absent(kind, values, given) if is_a_job else ())
+    options = merge(
+        kind, values, places, given, mistakes, _absent(kind, values, given, needs_output) if is_a_job else ()
+    )
     if isinstance(options, _USE_A_RESULT):
         options = options.model_copy(update={"hub": hub}) if (hub := _hub_of_base(options)) else options
         adapters = options.adapter if isinstance(options.adapter, list) else [options.adapter]
@@ -98,11 +101,11 @@ def _is_of_one_hub(revision: Any) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}|master", str(revision)))
 
 
-def _absent(kind: type[Options], values: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+def _absent(kind: type[Options], values: Mapping[str, Any], given: Mapping[str, Any], needs_output: bool) -> list[str]:
     """The options that the command needs and lacks, although `kind` lets them be left out."""
     stated = {name for name, value in {**values, **given}.items() if value is not None}
     lacks = {
         "model": "model" in kind.model_fields and not stated & {"model", "adapter"},
-        "output": kind is TrainOptions and "output" not in stated,
+        "output": (needs_output or kind is TrainOptions) and "output" not in stated,
     }
     return [name for name, is_absent in lacks.items() if is_absent]
