@@ -13,7 +13,6 @@ from glmtune.core.config.mistakes import Mistakes, collecting
 from glmtune.core.config.options import ALTERNATIVES, COMMANDS, Options, canonical_name
 from glmtune.core.config.options.rewards import SAMPLING_DEFAULTS
 from glmtune.core.config.suggestions import DISPLAY_KEYS as DISPLAY_KEYS
-from glmtune.core.config.suggestions import suggestion as suggestion
 from glmtune.core.config.yaml_files import MAX_BYTES, LimitedLoader, OverLimit
 from glmtune.core.errors import InputError, first_line
 from glmtune.core.storage.encodings import guess_encoding
