@@ -78,14 +78,14 @@ def command_options(
         kind, values, places, given, mistakes, _absent(kind, values, given, needs_output) if is_a_job else ()
     )
     if isinstance(options, _USE_A_RESULT):
-        options = options.model_copy(update={"hub": hub}) if (hub := _hub_of_base(options)) else options
         adapters = options.adapter if isinstance(options.adapter, list) else [options.adapter]
         for name in filter(None, [options.model, *adapters]):
             warn_if_best_beats(Path(name if os.path.exists(name) else name.partition("=")[2]))  # noqa: PTH110
     output = getattr(options, "output", None) if kind in (TrainOptions, ExportOptions) else None
     if output and (suffix := Path(output).suffix.lower()) in _FILE_SUFFIXES:
         log.warning("--output %s will be a folder, not a %s file.", output, suffix)
-    return options
+    hub = _hub_of_base(options) if isinstance(options, _USE_A_RESULT) else None
+    return options.model_copy(update={"hub": hub}) if hub else options
 
 
 def _hub_of_base(options: ModelOptions) -> HubName | None:
