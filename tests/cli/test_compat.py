@@ -187,7 +187,11 @@ def test_the_other_tools_defaults_apply_and_native_options_override_them():
         ("--do_train --max_source_length many", "--max_source_length is 'many'"),
         ("--do_train --deepspeed missing.json", "--deepspeed missing.json: no such file"),
         ("--do_train --do_eval", "--do_eval needs --validation_file"),
-        ("--do_train --do_predict --train_file . --test_file typo.json", "typo.json: no such file"),
+        (
+            f"--do_train --do_predict --model_name_or_path m --output_dir o --train_file {__file__} "
+            "--test_file typo.json",
+            "typo.json: no such file",
+        ),
         ("--do_train False --train_file d", "nothing to do"),
         ("--do_predict --test_file t --pre_seq_len 8", "no adapter is named"),
         ("--data-dir d --no-block-position", "--no-block-position cannot be honoured"),
