@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, settings
 
 from glmtune.cli.main import main
 from glmtune.core.system.garbage_collection import collect_less_often
+from glmtune.data.store import memo
 
 from support import tiny, unplanned
 from support.data import real_templates
@@ -71,6 +72,18 @@ def _private_cache(tmp_path_factory):
 def _unplanned_unless_marked(request, monkeypatch):
     if not any(map(request.node.get_closest_marker, ("planned", "gpu"))):
         unplanned.take_all_shortcuts(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _patches_are_part_of_the_code(request, monkeypatch, _cpu_unless_marked, _unplanned_unless_marked):
+    """Probes and dry runs are cached by the source files. A test that patches anything more must make its own."""
+    patches, code_digests = monkeypatch._setattr, memo.code_digests
+
+    def with_patches():
+        return code_digests() if len(patches) == usual else [request.node.nodeid, len(patches)]
+
+    monkeypatch.setattr(memo, "code_digests", with_patches)
+    usual = len(patches)
 
 
 def _unavailable(reason):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.utils.import_utils import define_import_structure
 
 import glmtune
 from glmtune.compat import peft as peft_names
@@ -98,3 +99,12 @@ def test_no_other_module_uses_a_private_name():
             if is_foreign and is_private(node.attr) and node.attr not in own | OF_PYTHON:
                 found.append(f"{path.name}: {ast.unparse(node)}")
     assert not found
+
+
+def test_one_scan_gives_the_index_of_models_that_transformers_would_build():
+    transformers_names.import_models_with_one_scan()
+    file = transformers.models.__file__
+    assert "define_import_structure(_file)" in Path(file).read_text(encoding="utf-8")
+    llama = Path(file).parent / "llama"
+    assert define_import_structure(llama) == define_import_structure(str(llama / "__init__.py"))
+    assert transformers.models.LlamaConfig is transformers.LlamaConfig

@@ -5,10 +5,26 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 FROM_MODEL_CONFIG_KEY = "_from_model_config"
 """In generation_config.json. With it, transformers may prefer config.json's stop token."""
+
+
+def import_models_with_one_scan() -> None:
+    """Import `transformers.models` from the index that `import transformers` has just built.
+
+    Left alone it reads the source of every model again, which takes over half a second.
+    """
+    from transformers.utils import import_utils
+
+    define = import_utils.define_import_structure
+    # The scan is cached by its argument, and this is the one that transformers gave it.
+    with patch.object(import_utils, "define_import_structure", lambda file: define(Path(file).parent)):
+        import_module("transformers.models")
 
 
 def ignored_checkpoint_keys(model: Any) -> list[str]:

@@ -13,10 +13,12 @@ from glmtune.compat.peft import has_adapter_switch, is_adapter_disabled, set_ada
 from glmtune.core.batch import Batch
 from glmtune.core.chat.template import Template
 from glmtune.core.plan import Plan
+from glmtune.data.store.memo import remembered
 from glmtune.methods.base import Method
 from glmtune.methods.converters import model_converters
 from glmtune.methods.lora.token_rows import EmbeddingRows
 from glmtune.models.family import Family
+from glmtune.models.identity import family_identity, machine_identity, module_identity, weights_identity
 from glmtune.models.loading.placement import Placement
 from glmtune.models.loading.streamed import deferred_weight, streamed_matrices
 from glmtune.models.loading.weight_store import ResidentWeights, StreamedWeights, WeightStore
@@ -49,7 +51,7 @@ class TunedModel:
     ) -> None:
         self.placement = placement or Placement()
         self._family = family
-        self._method = method
+        self._method, self._quantization = method, quantization
         self.network = network = family.build(plan.dtype)
         self.plan, self.is_compiled = plan, compiled
         self._kept_in_eval_mode = set() if model_dropout else set(network.module.modules())
@@ -77,9 +79,7 @@ class TunedModel:
                 for weight, value in self._method.starting_weights(self.network, self.placement):
                     self.placement.put(weight, value)
         if store.needs_probe:
-            with torch.no_grad(), self._autocast(), self.without_adapter():
-                self.placement.run(lambda: self._family.verify(self.network, self.plan.dtype))
-            self.placement.release()
+            self._probe_unless_passed()
         self.attention_kernel = ATTENTION.choose(
             self.plan.device, self.plan.dtype, self._head_sizes(), store.has_values
         )
@@ -87,6 +87,24 @@ class TunedModel:
             torch.manual_seed(seed)
         self._add_prefix()
         return self
+
+    def _probe_unless_passed(self) -> None:
+        """Skip the probe if these very files have passed it here, in this form. Ranks that share a pass all run it."""
+        plan, module = self.plan, self.network.module
+        if plan.layout.in_lockstep:
+            self._probe()
+            return
+        form = [plan.device.type, plan.dtype, plan.narrow_dtype, plan.streaming, plan.feed_forward_tokens]
+        form += [self._quantization, self.is_compiled]
+        # An adapter's own biases stay in place while it is switched off.
+        biases = [float(each.detach().sum()) for name, each in module.named_parameters() if name.endswith(".bias")]
+        model = [family_identity(self._family), weights_identity(self._family), module_identity(module), biases]
+        remembered(["probe", machine_identity(plan.device), repr(form), model], self._probe)
+
+    def _probe(self) -> None:
+        with torch.no_grad(), self._autocast(), self.without_adapter():
+            self.placement.run(lambda: self._family.verify(self.network, self.plan.dtype))
+        self.placement.release()
 
     def _head_sizes(self) -> Sizes:
         """The keys' and values' sizes. Observing them takes a forward pass, so only where a kernel depends on them."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from glmtune.core.chat.template import Template
 from glmtune.core.errors import InputError
 from glmtune.models.family import Family
-from glmtune.models.hf.network import CausalNetwork
 from glmtune.models.network import Network
 from glmtune.tokenization.sentence_piece import PieceTemplate
 from glmtune.weights.files import SAME_MODEL
@@ -107,9 +107,10 @@ def untrained_rows(
 
 
 def _embedding_and_head(network: Network) -> tuple[nn.Module, nn.Module]:
-    if isinstance(network, CausalNetwork):
-        return network.module.get_input_embeddings(), network.module.get_output_embeddings()
-    [embedding] = (module for path, module in network.module.named_modules() if path.endswith("word_embeddings"))
+    module: Any = network.module
+    if hasattr(module, "get_input_embeddings"):  # Asking for its class would import transformers for GLM's own too.
+        return module.get_input_embeddings(), module.get_output_embeddings()
+    [embedding] = (each for path, each in module.named_modules() if path.endswith("word_embeddings"))
     return embedding, network.module.get_submodule("lm_head")
 
 

@@ -32,7 +32,7 @@ FORMAT_VERSION = 1
 _PACKAGE = Path(str(resources.files("glmtune")))
 _CONTENTS = "store.json"
 _OURS = re.compile(r"([0-9a-f]{32})(\.\w+\.partial)?")
-_DAYS_KEPT_UNUSED = 30
+DAYS_KEPT_UNUSED = 30
 _LIBRARIES = ("tokenizers", "transformers", "sentencepiece", "jinja2", "openpyxl")
 
 Info = dict[str, Any]
@@ -47,7 +47,7 @@ class Entry:
 def cached(settings: Any, inputs: Sequence[Path], build: Callable[[Path], Info]) -> Entry:
     """Open the entry for `settings` and `inputs`. If none is intact, `build` fills a folder for it."""
     content = _digests(inputs)
-    identity = json.dumps([FORMAT_VERSION, _code_digests(_PACKAGE), settings, content])
+    identity = json.dumps([FORMAT_VERSION, code_digests(), settings, content])
     key = hashlib.sha256(identity.encode()).hexdigest()[:32]
     private = records_folder()  # The tokens of records that were passed from Python go when those do.
     root = (private if private and any(path.parent == private for path in inputs) else cache_folder()) / "tokens"
@@ -89,6 +89,11 @@ def cache_folder() -> Path:
         return Path(given or user_cache_dir("glmtune", appauthor=False)).expanduser()
     except RuntimeError:  # No home folder, as in some containers.
         return _temporary_folder()
+
+
+def code_digests() -> list[str]:
+    """Hashes of glmtune's source, and the versions of the libraries that read and tokenize."""
+    return _code_digests(_PACKAGE)
 
 
 def _digests(paths: Iterable[Path]) -> list[str]:
@@ -166,7 +171,7 @@ def locked(path: Path, doing: str) -> Iterator[None]:
 
 def _remove_stale(root: Path, key: str) -> None:
     """Remove this key's leftovers, and entries long unused."""
-    too_old = time.time() - _DAYS_KEPT_UNUSED * 86400
+    too_old = time.time() - DAYS_KEPT_UNUSED * 86400
     for path in root.iterdir():
         with suppress(OSError):
             if (match := _OURS.fullmatch(path.name)) and (match[1] == key or path.stat().st_mtime < too_old):

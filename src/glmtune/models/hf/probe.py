@@ -30,6 +30,7 @@ _LOGITS_AT_ONCE, _COLUMNS_COMPARED = 2**20, 2048
 _ROWS_FOR_A_STREAMED_HEAD = 24
 # Tied scores can make a few tokens choose other keys. A wrong indexer makes most of them.
 _MOST_OTHER_SELECTIONS = 0.25
+_FAILED_PASS = RuntimeError, TypeError, ValueError, AttributeError, IndexError
 _ODD_HEAD = "logits that differ from ours, from a head that is more than its output embedding"
 
 
@@ -47,29 +48,43 @@ def probe(network: CausalNetwork, dtype: torch.dtype, longest: int | None) -> No
 
 
 def _lowest_layers_agree(network: CausalNetwork, dtype: torch.dtype, example: Example, other: Example) -> bool:
-    """A shortcut for a streamed model, whose weights each of the probe's passes would read again.
+    """A shortcut where passes are slow: for a streamed model, whose weights each would read again, and on a CPU.
 
-    One pass goes through all the layers, and the rest stop soon after the first layer of the last kind. Only the whole
-    probe refuses a model.
+    Only a first check goes through all the layers, and the rest stop soon after the first layer of the last kind. Only
+    the whole probe refuses a model.
     """
     streamed = {matrix.layer for matrix in streamed_matrices(network).values()} - {None}
+    # In half precision the rounding of all the layers counts, and sharded layers cannot be left out.
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
     finite: list[bool] = []
-    if streamed:
-        with suppress(Unsupported, InputError, FloatingPointError, RuntimeError, IndexError, ValueError):
+    if streamed or (network.device.type == "cpu" and dtype == torch.float32 and not has_ranks):
+        with suppress(Unsupported, InputError, FloatingPointError, *_FAILED_PASS):
             with network.decoder.register_forward_hook(lambda *call: finite.append(bool(call[2][0].isfinite().all()))):
                 windows = {call.layer: call.window for call in network.attention_calls}
             kinds = [(windows.get(index), _kind(layer)) for index, layer in enumerate(network.layers)]
-            if all(finite) and (count := max(map(kinds.index, kinds)) + 2) < len(streamed):
+            count = max(map(kinds.index, kinds)) + 2
+            is_worth_it = count < (len(streamed) or len(kinds) // 2)
+            if all(finite) and is_worth_it and (streamed or _agrees_in_one_pass(network, example, other)):
                 with _only_lowest(network, count):
                     _compare(network, dtype, example, other)
                 return True
     return False
 
 
+def _agrees_in_one_pass(network: CausalNetwork, example: Example, other: Example) -> bool:
+    """Whether an example that is packed behind a shared prefix gets its stock logits, in float32."""
+    replay = Replay(network)
+    with replay.holding():
+        reference = _stock_logits(network, replay, example, torch.float32)
+        return _difference(_forked_logits(network, replay, example, other), reference) <= ROUNDING[torch.float32]
+
+
 def _kind(layer: nn.Module) -> list[object]:
-    """What two layers have in common if they run the same code: their modules' paths and switches."""
-    switches = (value for module in layer.modules() for value in vars(module).values() if isinstance(value, bool | str))
-    return [*(path for path, _ in layer.named_modules()), *switches]
+    """What two layers have in common if they run the same code: their modules' paths, switches and sizes."""
+    attributes = [item for module in layer.modules() for item in vars(module).items()]
+    switches = (value for _, value in attributes if isinstance(value, bool | str))
+    numbers = (value for name, value in attributes if type(value) is int and "layer" not in name)  # Not its index.
+    return [*(path for path, _ in layer.named_modules()), *switches, *numbers]
 
 
 @contextmanager
@@ -120,20 +135,19 @@ def _compare_logits(
 
 def _our_logits(network: CausalNetwork, replay: Replay, example: Example, other: Example) -> dict[str, list[Tensor]]:
     """Return each case's logits. All are of `example` or its prefixes, so one stock pass checks them."""
-    start, fork = len(other), max(len(other) - 2, 0)  # An odd place, so that it is inside a pool of keys.
-    sibling = replace(other, input_ids=np.concatenate([example.input_ids[:fork], other.input_ids[fork:]]))
+    start = len(other)
     run = partial(_logits, network, replay)
     try:
         replay.start_pass(slice(2))
         _check_attention_calls(network)
         packed, choices = run([_part(example, slice(start)), example]), replay.own_choices
         beside_other, choices_beside_other = run([other, example]), replay.own_choices
-        forked = run([sibling, replace(example, shared=fork)])
+        forked = _forked_logits(network, replay, example, other)
         # Scattered slots, so that the last token takes the kernel of a decoding batch.
         whole = CachePath(KVCache(len(example)), np.roll(np.arange(len(example)), 1))
         alone = run([_part(example, slice(-1))], replace(whole, slots=whole.slots[:-1]))
         decoded = run([_part(example, slice(-1, None))], whole)
-    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+    except _FAILED_PASS as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise Unsupported(f"a forward pass that fails on packed examples ({first_line(error)})") from error
@@ -147,9 +161,17 @@ def _our_logits(network: CausalNetwork, replay: Replay, example: Example, other:
     return {
         "for one example alone": [alone],
         "for packed examples": [packed[:start], packed[start:]],
-        "behind a shared prefix": [torch.cat([forked[:fork], forked[start:]])],
+        "behind a shared prefix": [forked],
         "when decoding from a cache": [torch.cat([alone, decoded])],
     }
+
+
+def _forked_logits(network: CausalNetwork, replay: Replay, example: Example, other: Example) -> Tensor:
+    """The logits of `example`, when it shares a prefix with a sibling that is packed before it."""
+    start, fork = len(other), max(len(other) - 2, 0)  # An odd place, so that it is inside a pool of keys.
+    sibling = replace(other, input_ids=np.concatenate([example.input_ids[:fork], other.input_ids[fork:]]))
+    logits = _logits(network, replay, [sibling, replace(example, shared=fork)])
+    return torch.cat([logits[:fork], logits[start:]])
 
 
 def _check_selections(network: CausalNetwork, replay: Replay, example: Example) -> None:

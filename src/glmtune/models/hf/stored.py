@@ -338,4 +338,7 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.empty and (blank := func(*args, **(kwargs or {}) | {"device": "meta"})).numel() > 2**24:
             return blank
+        filled = (kwargs or {}).get("tensor") if getattr(func, "__module__", None) == nn.init.__name__ else None
+        if filled is not None and filled.is_meta:  # Filling it would do nothing, slowly.
+            return filled
         return func(*args, **(kwargs or {}))

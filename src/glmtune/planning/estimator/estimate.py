@@ -14,6 +14,7 @@ from glmtune.models.loading.streamed import StreamingNeeds, streaming_needs
 from glmtune.ops.attention.cached import KEYS_IN_A_CALL
 from glmtune.ops.attention.kv_cache import snapshots_for
 from glmtune.ops.attention.segments import MASKED_QUERIES
+from glmtune.planning.estimator.cached_traces import CachedDryRun
 from glmtune.planning.estimator.dry_run import DryRun, Timeline
 from glmtune.planning.estimator.matrices import MatrixCounts, count_matrices
 from glmtune.planning.estimator.memory_tracker import PARTS
@@ -116,7 +117,7 @@ class MemoryEstimator:
         form = plan.streaming and (plan.streaming.embeddings, plan.streaming.whole_layers)
         kind = plan.narrow_dtype, plan.layout.tensor_parallel, form
         if kind not in self._dry_runs:
-            self._dry_runs[kind] = DryRun(self.job, plan, self._mode, self._teachers_dry_run)
+            self._dry_runs[kind] = CachedDryRun(self.job, plan, self._mode, self._teachers_dry_run)
         return self._dry_runs[kind]
 
     def _teachers_dry_run(self, plan: Plan) -> DryRun | None:
