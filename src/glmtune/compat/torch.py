@@ -4,7 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+    in_kernel_invocation_manager,
+    is_fake,
+    unset_fake_temporarily,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -28,6 +34,18 @@ def flash_attention_backward(*arguments: Any, **named: Any) -> tuple[Tensor, ...
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
+def new_fake_tensor(
+    like: FakeTensor, shape: Any, stride: Any, dtype: torch.dtype, storage: Any = None, offset: int = 0
+) -> FakeTensor:
+    """A tensor in the mode and on the device of `like`, made without dispatch: a view of `storage`, or with its own."""
+    with in_kernel_invocation_manager(like.fake_mode):
+        empty = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        if storage is not None:
+            empty.set_(storage, offset, shape, stride)
+    with torch._C._DisableTorchDispatch():
+        return FakeTensor(like.fake_mode, empty, like.fake_device)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from glmtune.compat.torch import ITEM_OP, TorchDispatchMode
+from glmtune.planning.estimator import fake_outputs
 
 PARTS = ("gradients", "activations", "loss")
 
@@ -31,7 +32,7 @@ class MemoryTracker(TorchDispatchMode):
             return args[0].fake_device
         if func is ITEM_OP:
             return 1  # There are no values. Models branch on them only to choose a table of positions.
-        result = func(*args, **(kwargs or {}))
+        result = fake_outputs.call(func, args, kwargs or {})
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, Tensor):
                 self._note(tensor)
