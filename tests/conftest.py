@@ -1,6 +1,5 @@
 """Fixtures and settings for the whole suite."""
 
-import copy
 import functools
 import gc
 import json
@@ -17,8 +16,9 @@ from hypothesis import HealthCheck, settings
 from glmtune.cli.main import main
 from glmtune.core.system.garbage_collection import collect_less_often
 from glmtune.data.store import memo
+from glmtune.devices import memory
 
-from support import tiny, unplanned
+from support import kept_tokenizers, tiny, unplanned
 from support.data import real_templates
 
 settings.register_profile(
@@ -32,6 +32,12 @@ torch.set_num_threads(1)
 collect_less_often()
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONGEST_FILES = (
+    *("engines", "planning", "supervisor", "resume", "glm_family", "training", "every_command", "attention_kinds"),
+    *("trainable_tokens", "router", "concurrent", "export_published", "plans", "report", "compat", "engine_files"),
+    *("engines_with_experts", "chatglm_reference", "real_model", "streaming_plans", "export_layouts", "converters"),
+    *("thinking", "quantization", "stored_runs", "serving", "quantized", "damage", "release_1", "streamed_weights"),
+)
 VARIANTS = {
     "gpt2": lambda folder: tiny.write_causal(folder, "gpt2", tiny.byte_tokenizer(None, "<|endoftext|>")),
     "chatglm": tiny.write_chatglm,
@@ -44,6 +50,12 @@ VARIANTS = {
 
 def pytest_addoption(parser):
     parser.addoption("--whole-table", action="store_true", help="every engine with every method and family")
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take whole files, in this order. With the longest first, all finish at about the same time."""
+    places = {name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem.removeprefix("test_"), len(places)))
 
 
 def pytest_collection_finish():
@@ -79,11 +91,11 @@ def _patches_are_part_of_the_code(request, monkeypatch, _cpu_unless_marked, _unp
     """Probes and dry runs are cached by the source files. A test that patches anything more must make its own."""
     patches, code_digests = monkeypatch._setattr, memo.code_digests
 
-    def with_patches():
-        return code_digests() if len(patches) == usual else [request.node.nodeid, len(patches)]
+    def count():
+        return sum(target is not memory for target, *_ in patches)  # Readings of free memory are never cached.
 
-    monkeypatch.setattr(memo, "code_digests", with_patches)
-    usual = len(patches)
+    monkeypatch.setattr(memo, "code_digests", lambda: code_digests() if count() == usual else [name, count()])
+    usual, name = count(), request.node.nodeid
 
 
 def _unavailable(reason):
@@ -95,24 +107,8 @@ def shared():
     folder = (Path(__file__).resolve().parents[2] / "shared").resolve()
     if not (folder / "reference").is_dir():
         _unavailable("needs the reference data in ../shared")
-    _cache_glm4_tokenizers()
+    kept_tokenizers.install()
     return folder
-
-
-def _cache_glm4_tokenizers():
-    """Convert each once, by the content of its files: it takes longer than training its tiny model."""
-    from glmtune.models.glm.chatglm import family
-
-    load, kept = family.load_glm4_tokenizer, {}
-
-    def load_once(path, folder, embedding_rows):
-        files = path, *map(folder.tokenizer_file, ("tokenizer_config.json", "chat_template.jinja"))
-        key = embedding_rows, *(file.is_file() and file.read_bytes() for file in files)
-        if key not in kept:
-            kept[key] = load(path, folder, embedding_rows)
-        return copy.copy(kept[key])  # `--template plain` sets its chat template.
-
-    family.load_glm4_tokenizer = load_once
 
 
 @pytest.fixture(scope="session")

@@ -249,7 +249,8 @@ def test_sizes():
             parse_size(text)
 
 
-def test_plain_lora_does_not_import_bitsandbytes(llama, data, tmp_path):
+def test_plain_lora_imports_no_library_that_it_does_not_use(llama, data, tmp_path):
     job = {"model": str(llama), "data": str(data), "max_steps": 1, "output": str(tmp_path)}
-    script = f"import glmtune, sys; glmtune.train(**{job!r}); print('bitsandbytes' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+    unused = ["bitsandbytes", "datasets", "deepspeed", "jieba", "nltk", "pandas", "pyarrow", "tensorboard", "wandb"]
+    script = f"import glmtune, sys; glmtune.train(**{job!r}); print(sorted(sys.modules.keys() & {unused}))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
