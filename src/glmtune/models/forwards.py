@@ -1,12 +1,12 @@
 """Replace, wrap and restore the `forward` of a module instance."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
@@ -17,6 +17,12 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Make `wrapper(the present forward, ...)` the module's forward pass."""
     module.forward = partial(wrapper, module.forward)
+
+
+def call_together(layers: Sequence[nn.Module], input: Tensor) -> Sequence[Tensor]:
+    """Call linear layers on one input: in one operation, if they have a forward pass with a `together` attribute."""
+    together, *others = {getattr(layer.forward, "together", None) for layer in layers}
+    return together(layers, input) if together and not others else [layer(input) for layer in layers]
 
 
 def reset_forward(module: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """A frozen linear layer and its LoRA update as one operation, which adds the update in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from glmtune.models.network import Network
 from glmtune.ops import matmul
 from glmtune.ops.tiled import computed_after, placeholder
 from glmtune.weights.quantization.layers import PackedLinear, PackedMatrix
+
+_OPERANDS = 5
 
 
 def fuse_lora_layers(network: Network) -> None:
@@ -26,59 +29,90 @@ def fuse_lora_layers(network: Network) -> None:
 
 
 def _forward(layer: Any, input: Tensor) -> Tensor:
-    dropout = layer.lora_dropout["default"]
-    if is_adapter_disabled(layer) or (dropout.training and isinstance(dropout, nn.Dropout)):
-        return type(layer).forward(layer, input)
-    base = layer.base_layer
-    matrix = base.matrix if isinstance(base, PackedLinear) else base.weight
-    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    return _forward_together([layer], input)[0]
+
+
+def _forward_together(layers: Sequence[Any], input: Tensor) -> Sequence[Tensor]:
+    """Layers with one input share the matmuls that read it, and add up its gradient in place."""
+    if any(map(_is_off, layers)):
+        return [type(layer).forward(layer, input) for layer in layers]
+    operands = []
+    for layer in layers:
+        base, down, up = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        matrix = base.matrix if isinstance(base, PackedLinear) else base.weight
+        operands += [down, up, layer.scaling["default"], matrix, base.bias]
     rows = input.to(matrix.dtype).flatten(0, -2)
     # A layer's last matmul comes after its last tensor is saved, so that gradient checkpointing does not repeat it.
-    deferred: list[Callable[[], Tensor]] | None = [] if layer.ends_block and not torch.compiler.is_compiling() else None
-    output = _LoraLinear.apply(rows, down, up, layer.scaling["default"], matrix, base.bias, deferred)
-    output = computed_after(output, deferred.pop()) if deferred else output
-    return output if input.ndim == 2 else output.unflatten(0, input.shape[:-1])
+    defers = len(layers) == 1 and layers[0].ends_block and not torch.compiler.is_compiling()
+    deferred: list[Callable[[], Tensor]] | None = [] if defers else None
+    outputs = _LoraLinears.apply(rows, deferred, *operands)
+    outputs = [computed_after(outputs[0], deferred.pop())] if deferred else outputs
+    return outputs if input.ndim == 2 else [output.unflatten(0, input.shape[:-1]) for output in outputs]
 
 
-class _LoraLinear(torch.autograd.Function):
+vars(_forward)["together"] = _forward_together
+
+
+def _is_off(layer: Any) -> bool:
+    dropout = layer.lora_dropout["default"]
+    return is_adapter_disabled(layer) or (dropout.training and isinstance(dropout, nn.Dropout))
+
+
+class _LoraLinears(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Tensor,
-        down: Tensor,
-        up: Tensor,
-        scale: float,
-        matrix: Tensor | PackedMatrix,
-        bias: Tensor | None,
-        deferred: list[Callable[[], Tensor]] | None,
-    ) -> Tensor:
-        """With `deferred`, return a placeholder and put the computation there."""
-        if isinstance(matrix, PackedMatrix):
-            weight, ctx.packed = None, matrix
-        else:
-            weight = matrix
-        down, up = down.to(input.dtype), up.to(input.dtype)
-        narrow = input @ down.T
-        ctx.scale = scale
-        ctx.save_for_backward(input, narrow, down, up, weight)
+        ctx: Any, input: Tensor, deferred: list[Callable[[], Tensor]] | None, *operands: Any
+    ) -> tuple[Tensor, ...]:
+        """The operands are each layer's LoRA matrices and scale, and its frozen matrix and bias.
 
-        def compute() -> Tensor:
-            output = matmul.linear(input, matrix, bias) if isinstance(matrix, Tensor) else matrix.linear(input, bias)
-            return output.addmm_(narrow, up.T, alpha=scale)
-
+        With `deferred`, return a placeholder for the one layer's output, and put the computation there.
+        """
+        downs, ups, ctx.scales, matrices, biases = (operands[place::_OPERANDS] for place in range(_OPERANDS))
+        down, ups = _joined(downs, dim=0).to(input.dtype), tuple(up.to(input.dtype) for up in ups)
+        narrow, ctx.ranks = input @ down.T, [len(each) for each in downs]
+        ctx.packed = [None if isinstance(matrix, Tensor) else matrix for matrix in matrices]
+        ctx.save_for_backward(input, narrow, down, *ups, *(m if isinstance(m, Tensor) else None for m in matrices))
+        layers = zip(matrices, biases, narrow.split(ctx.ranks, dim=1), ups, ctx.scales, strict=True)
         if deferred is None:
-            return compute()
-        deferred.append(compute)
-        return placeholder(input, len(input), len(up))
+            return tuple(_output(input, *layer) for layer in layers)
+        deferred.append(partial(_output, input, *next(layers)))
+        return (placeholder(input, len(input), len(ups[0])),)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input, narrow, down, up, weight = ctx.saved_tensors
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        input, narrow, down, *saved = ctx.saved_tensors
+        ups, weights = saved[: len(gradients)], saved[len(gradients) :]
         # The layouts are chosen: on a CPU, some of the others make these thin matmuls six times as slow.
-        grad_narrow = (gradient @ (up.T.contiguous().T if up.is_cpu else up)).mul_(ctx.scale)
+        thin = zip(gradients, ups, ctx.scales, strict=True)
+        grad_narrow = _joined([(g @ (up.T.contiguous().T if up.is_cpu else up)).mul_(s) for g, up, s in thin], dim=1)
         grad_input = None
         if ctx.needs_input_grad[0]:
-            is_packed = weight is None
-            grad_input = ctx.packed.input_gradient(gradient) if is_packed else matmul.input_gradient(gradient, weight)
+            for gradient, weight, packed in zip(gradients, weights, ctx.packed, strict=True):
+                grad_input = _plus_input_gradient(grad_input, gradient, packed if weight is None else weight)
+            assert grad_input is not None
             grad_input.addmm_(grad_narrow, down)
-        return grad_input, grad_narrow.T @ input, (narrow.T @ gradient).mul_(ctx.scale).T, None, None, None, None
+        found: list[Tensor | None] = [grad_input, None]
+        grad_downs, narrows = (grad_narrow.T @ input).split(ctx.ranks), narrow.split(ctx.ranks, dim=1)
+        for grad_down, own, gradient, scale in zip(grad_downs, narrows, gradients, ctx.scales, strict=True):
+            found += [grad_down, (own.T @ gradient).mul_(scale).T, None, None, None]
+        return tuple(found)
+
+
+def _output(
+    input: Tensor, matrix: Tensor | PackedMatrix, bias: Tensor | None, narrow: Tensor, up: Tensor, scale: float
+) -> Tensor:
+    output = matmul.linear(input, matrix, bias) if isinstance(matrix, Tensor) else matrix.linear(input, bias)
+    return output.addmm_(narrow, up.T, alpha=scale)
+
+
+def _plus_input_gradient(total: Tensor | None, gradient: Tensor, matrix: Tensor | PackedMatrix) -> Tensor:
+    if not isinstance(matrix, Tensor):
+        return matrix.input_gradient(gradient) if total is None else total.add_(matrix.input_gradient(gradient))
+    if total is None:
+        return matmul.input_gradient(gradient, matrix)
+    matmul.add_input_gradient(total, gradient, matrix, first=False)
+    return total
+
+
+def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)

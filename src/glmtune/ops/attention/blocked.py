@@ -20,7 +20,7 @@ from glmtune.ops.attention.segments import KeysValues, SegmentAttention, visible
 
 _MOST_KEYS = 1024
 """With more keys than this, a block's scores leave the cache and SDPA is faster."""
-QUERIES_IN_A_BLOCK = 96
+QUERIES_IN_A_BLOCK = 64
 
 
 Moves = list[tuple[slice, slice]]

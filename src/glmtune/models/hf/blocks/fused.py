@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glmtune.models.forwards import replace_forward
+from glmtune.models.forwards import call_together, replace_forward
 from glmtune.ops.attention.segments import Attention
 from glmtune.ops.pointwise import Rotation, gated_silu, rms_norm
 
@@ -55,14 +55,15 @@ def _norm(module: Any, hidden: Tensor) -> Tensor:
 def _feed_forward(module: Any, hidden: Tensor) -> Tensor:
     if hasattr(module, "gate_up_proj"):
         return module.down_proj(gated_silu(*module.gate_up_proj(hidden).chunk(2, dim=-1)))
-    return module.down_proj(gated_silu(module.gate_proj(hidden), module.up_proj(hidden)))
+    return module.down_proj(gated_silu(*call_together([module.gate_proj, module.up_proj], hidden)))
 
 
 def _attention(
     module: Any, hidden_states: Tensor, position_embeddings: Rotation, *, segment_attention: Attention, **_: Any
 ) -> tuple[Tensor, None]:
     hidden, shape = hidden_states.squeeze(0), (-1, module.head_dim)
-    query, key, value = (each(hidden).unflatten(1, shape) for each in (module.q_proj, module.k_proj, module.v_proj))
+    projected = call_together([module.q_proj, module.k_proj, module.v_proj], hidden)
+    query, key, value = (each.unflatten(1, shape) for each in projected)
     if hasattr(module, "q_norm"):
         query, key = module.q_norm(query), module.k_norm(key)
     has_one_window = module.config.model_type in ("mistral", "mixtral")
