@@ -154,6 +154,17 @@ def test_a_pair_stays_on_one_rank_and_is_divided_only_when_that_is_foreseen(reco
         assert divided == {each.index for each in divided_ties(part, budget) if each.tied}
 
 
+@pytest.mark.parametrize("objective", [OBJECTIVES["dpo"], OBJECTIVES["kto"]], ids=["dpo", "kto"])
+def test_the_first_step_may_be_its_own_reference(llama, objective):
+    model = build.tuned(llama, "lora", tokens=8)
+    groups = [tuple(example("llama", [3, token], [reply] * token) for reply in (8, 9)) for token in (1, 4, 6)]
+    wanted = step(model, replace(objective, reference=lambda each: plain_sum(model, each).item()), groups)
+    expected = {name: weight.grad for name, weight in model.trainable.items()}
+    result = step(model, replace(objective, reference=lambda _: np.nan), groups)
+    assert result.metrics == pytest.approx(wanted.metrics, abs=1e-5)
+    plain.assert_gradients(model, expected)
+
+
 def test_orpo_stays_finite_once_a_reply_is_certain():
     loss = OBJECTIVES["orpo"].loss([[example("llama", [3], reply) for reply in ([4], [5])]], None)
     for logprobs in torch.tensor([[0.0, -3.0], [-3.0, 0.0], [0.0, 0.0]]):

@@ -91,8 +91,10 @@ def test_the_reference_is_computed_once_and_again_only_if_it_is_lost(job, task, 
     options = job(task, method, max_steps=7, eval_data=[], save_steps=1)
     glmtune.train(**options, output=whole)
     assert runs.losses(whole)[0] == pytest.approx(FIRST_LOSS[task], abs=1e-5) and 9 < sum(scored) <= 18
-    glmtune.train(**options | {"max_steps": 1}, output=run)
-    glmtune.train(**options | {"max_steps": 3}, output=run)  # The longer run needs more of the reference.
+    once, scored[:] = sum(scored), []
+    for steps in (1, 2, 6):  # Each longer run needs more of the reference, and so the starting weights.
+        glmtune.train(**options | {"max_steps": steps}, output=run)
+    assert sum(scored) == once
     damaged, scored[:] = shutil.copytree(run, tmp_path / "damaged"), []
     glmtune.train(**options, output=run)
     assert not scored

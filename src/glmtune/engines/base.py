@@ -19,9 +19,8 @@ from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.devices import memory
 from glmtune.devices.out_of_memory import retry_step_on_oom
 from glmtune.distributed.context import DistributedContext
-from glmtune.engines.concurrent import ConcurrentMicroBatches
+from glmtune.engines.concurrent import is_concurrent, set_gradients
 from glmtune.engines.gradients import MicroBatches, dummy_example, scheduled_micro_batches
-from glmtune.engines.layerwise import goes_layer_by_layer
 from glmtune.engines.optim.loss_scale import LossScale
 from glmtune.engines.protocol import NotFinite, Poll, StepResult
 from glmtune.engines.routing import StepRouting
@@ -42,7 +41,6 @@ class BaseEngine(ABC):
         self._model, self._objective, self._recipe, self._world = model, objective, recipe, world
         self._weights = model.trainable
         self._scale = LossScale() if model.plan.dtype == torch.float16 else None
-        self._concurrent = ConcurrentMicroBatches(model)
 
     def trial_step(self, examples: Sequence[Example], follows_another: bool) -> None:
         """Run the largest micro-batch once and discard its gradients, so that memory runs out now if at all."""
@@ -166,9 +164,9 @@ class BaseEngine(ABC):
                 return self._add_gradients(first, loss, 1 / normalizer, routing, poll)
             second = micro_batches(parts[1], budget)
             # Memory may have run out since the step was divided.
-            if self._model.plan.concurrency == 1 or goes_layer_by_layer(self._model.plan):
+            if not is_concurrent(self._model):
                 return self._add_gradients(chain(first, second), loss, 1 / normalizer, routing, poll)
-            return self._concurrent.set_gradients(first, second, loss, self._scale_value / normalizer, routing)
+            return set_gradients(self._model, first, second, loss, self._scale_value / normalizer, routing)
 
         def attempt() -> tuple[torch.Tensor, StepRouting]:
             # The router loss is a mean over examples, whatever the objective's is over.

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from glmtune.core.example import Example, Group
-from glmtune.data.batching.packing import split_evenly
+from glmtune.data.batching.packing import micro_batches, split_concurrent, split_evenly
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.devices.out_of_memory import retry_step_on_oom
 from glmtune.distributed.context import DistributedContext, Poll
-from glmtune.engines.gradients import own_poll, scheduled_micro_batches, summed_loss, target_logprobs
+from glmtune.engines.concurrent import is_concurrent, run_concurrently
+from glmtune.engines.gradients import MicroBatches, own_poll, scheduled_micro_batches, summed_loss, target_logprobs
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective, StepLoss
 
@@ -51,11 +52,22 @@ class ModelScorer:
         return with_shared_prefixes(numbered) if self.shares_prefixes else numbered
 
     def _by_index(self, own: Sequence[Example], like: Example) -> dict[int, Tensor]:
-        packs = scheduled_micro_batches(own, self.model, self.world, self.poll, like)
-        passes = target_logprobs(self.model, packs, own_poll(self.world, self.poll))
-        logprobs = torch.cat(list(chain([torch.zeros(0, device=self.model.device)], passes))).cpu()
-        by_example = logprobs.split([example.target_count for example in own]) if own else ()
-        return {example.index: each for example, each in zip(own, by_example, strict=True)}
+        model = self.model
+        first, *others = split_concurrent(own, 2) if own and is_concurrent(model) else [own]
+
+        def work(packs: MicroBatches) -> list[Tensor]:
+            return list(target_logprobs(model, packs, own_poll(self.world, self.poll)))
+
+        packs = scheduled_micro_batches(first, model, self.world, self.poll, like)
+        if others:
+            with model.evaluating():  # Or one thread would end it for the other.
+                second = micro_batches(others[0], model.plan.micro_batch_tokens)
+                passes = list(chain(*run_concurrently(model, work, packs, second)))
+        else:
+            passes = work(packs)
+        scored = list(chain(first, *others))
+        by_example = torch.cat(passes).cpu().split([example.target_count for example in scored]) if own else ()
+        return {example.index: each for example, each in zip(scored, by_example, strict=True)}
 
 
 def distributed_mean_loss(

@@ -11,7 +11,7 @@ from torch import Tensor
 from glmtune.core.batch import send
 from glmtune.core.example import NO_TARGET, Example, Group, with_reply
 from glmtune.objectives.base import Objective, Scorer, StepLoss
-from glmtune.objectives.replies import Reference, ReplyLoss, wins
+from glmtune.objectives.replies import Reference, ReplyLoss, log_ratios, wins
 
 
 def mismatched(example: Example, other: Example, max_length: int) -> Example:
@@ -45,8 +45,9 @@ class Kto(Objective):
 
     def loss(self, groups: Sequence[Group], score: Scorer) -> StepLoss:
         labelled, others = zip(*groups, strict=True)
-        now = math.fsum(float(logprobs.sum(dtype=torch.float64)) for logprobs in score(others))
-        return _KtoLoss(self, labelled, max((now - math.fsum(map(self.reference, others))) / len(others), 0.0))
+        moved = [example for example in others if not math.isnan(self.reference(example))]
+        now = math.fsum(float(logprobs.sum(dtype=torch.float64)) for logprobs in (score(moved) if moved else ()))
+        return _KtoLoss(self, labelled, max((now - math.fsum(map(self.reference, moved))) / len(others), 0.0))
 
 
 class _KtoLoss(ReplyLoss):
@@ -58,7 +59,7 @@ class _KtoLoss(ReplyLoss):
 
     def figures(self, sums: Tensor) -> dict[str, Tensor]:
         objective, (references, labels) = self._objective, send(self._constants, sums.device)
-        ratios, signs = sums - references, 2 * labels - 1
+        ratios, signs = log_ratios(sums, references), 2 * labels - 1
         gains = signs * (ratios - self._reference_point)
         weights = labels * objective.desirable_weight + (1 - labels) * objective.undesirable_weight
         figures = {"loss": weights * torch.sigmoid(-objective.beta * gains), "accuracy": wins(signs * ratios)}

@@ -12,7 +12,7 @@ from torch.nn.functional import logsigmoid
 from glmtune.core.batch import send
 from glmtune.core.example import Example, Group
 from glmtune.objectives.base import Objective, Scorer, StepLoss
-from glmtune.objectives.replies import Reference, ReplyLoss, wins
+from glmtune.objectives.replies import Reference, ReplyLoss, log_ratios, wins
 
 _NEARLY_CERTAIN = -1e-12
 """The highest mean log-probability whose odds are taken. Those of a certain reply are infinite."""
@@ -93,7 +93,7 @@ class _PairLoss(ReplyLoss):
     def figures(self, sums: Tensor) -> dict[str, Tensor]:
         objective, (baselines, lengths) = self._objective, send(self._constants, sums.device)
         means = sums / lengths
-        chosen, rejected = objective.scores(sums - baselines, means).view(-1, 2).unbind(1)
+        chosen, rejected = objective.scores(log_ratios(sums, baselines), means).view(-1, 2).unbind(1)
         with torch.no_grad():
             logged = {
                 "accuracy": wins(chosen - rejected),

@@ -14,7 +14,10 @@ from glmtune.objectives.base import StepLoss
 from glmtune.ops.chunked_head import Weights
 
 Reference = Callable[[Example], float]
-"""Gives the summed log-probability of an example's targets under the model as training starts."""
+"""Gives the summed log-probability of an example's targets under the model as training starts.
+
+NaN stands for the model's own figure, while its weights are still the starting ones.
+"""
 
 _ROUNDING = 1e-3
 """Log-probabilities of whole replies that differ by less than this, in nats, count as equal."""
@@ -58,6 +61,10 @@ class ReplyLoss(StepLoss):
         others[owners] = 0
         on_device = send(owners, logprobs.device)
         return send(others, logprobs.device).index_add_(0, on_device, logprobs.double()), on_device
+
+
+def log_ratios(sums: Tensor, references: Tensor) -> Tensor:
+    return sums - references.where(~references.isnan(), sums.detach())
 
 
 def wins(difference: Tensor) -> Tensor:

@@ -34,13 +34,18 @@ class ReferenceLogprobs:
     def __init__(self, world: DistributedContext) -> None:
         self._world = world
         self._sums: dict[int, float] = {}
+        self._first_step: set[int] = set()
         self._path: Path | None = None
         self._start = ""
         self.seconds = 0.0
         """The time that computing them has taken, in earlier attempts too."""
 
     def __call__(self, example: Example) -> float:
-        return self._sums[_digest(example)]
+        return math.nan if (digest := _digest(example)) in self._first_step else self._sums[digest]
+
+    def leave_to_first_step(self, groups: Sequence[Group]) -> None:
+        """Give NaN for these, if they have not been scored: the first step runs the starting weights anyway."""
+        self._first_step = set(self._unscored([example for group in groups for example in group]))
 
     def keep_in(self, path: Path, start: object, fresh: bool) -> None:
         """Save to `path`. Unless `fresh`, take what it holds, if that came from the weights that `start` describes."""

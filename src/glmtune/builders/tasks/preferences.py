@@ -74,7 +74,8 @@ class DpoTask(PairTask):
         start = [checksum_comment(record), record["fingerprints"]["model"], record["fingerprints"]["adapter"]]
         reference.keep_in(run.folder.reference, [*start, record["dtype"]], fresh=run.schedule.options.overwrite)
         counted = reference.seconds if run.checkpoint else 0.0
-        missing = reference.missing(self._still_to_come(run))
+        skips_first = not run.state.step and not run.schedule.options.has_dropout
+        missing = reference.missing(self._needed_after(run.state.step + skips_first, run))
 
         def scored_with(model: TunedModel) -> TunedModel:
             with run.fitted.fastest_allocator():
@@ -86,6 +87,8 @@ class DpoTask(PairTask):
             scored_with(run.load(None))
             release_earlier_models()
         model = scored_with(run.load(None)) if missing and not run.checkpoint else run.load(run.checkpoint)
+        if skips_first:
+            reference.leave_to_first_step(self.batches(model, run).groups(1))
         run.state.train_seconds += reference.seconds - counted
         return model
 
@@ -97,8 +100,8 @@ class DpoTask(PairTask):
         self.reference.compute(self.groups(data), partial(self.scorer, load(setup)))
         return {"reference": name}
 
-    def _still_to_come(self, run: RunStart) -> Sequence[Group]:
-        steps = range(run.state.step + 1, run.schedule.total + 1)
+    def _needed_after(self, step: int, run: RunStart) -> Sequence[Group]:
+        steps = range(step + 1, run.schedule.total + 1)
         indices = list(dict.fromkeys(chain.from_iterable(map(run.schedule.indices, steps))))
         training, held_out = self.groups(run.data, run.schedule), self.groups(run.held_out) if run.held_out else ()
         count = len(indices)

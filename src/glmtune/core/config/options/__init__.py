@@ -53,8 +53,12 @@ class TrainOptions(
     def allows_concurrent_micro_batches(self) -> bool:
         """Whether micro-batches may run concurrently, which needs small gradients and no random numbers."""
         is_small = self.method == "lora" or (self.method == "ptuning" and not self.prefix_projection)
-        dropout = self.lora_dropout if self.method == "lora" else self.prefix_dropout
-        return is_small and not (dropout or self.model_dropout or self.compile)
+        return is_small and not (self.has_dropout or self.compile)
+
+    @property
+    def has_dropout(self) -> bool:
+        own = {"lora": self.lora_dropout, "ptuning": self.prefix_dropout}.get(self.method)
+        return bool(own or self.model_dropout)
 
 
 class PlanCommandOptions(TrainOptions):
