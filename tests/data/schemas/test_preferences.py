@@ -152,6 +152,8 @@ def test_named_columns_are_read_and_remembered(read):
         ("dpo", {"chosen": [user("p"), GOOD], "rejected": [user("q"), BAD]}, "different prompts"),
         ("dpo", {"prompt": "p", "chosen": "good", "rejected": [user("q"), BAD]}, "another prompt"),
         ("dpo", {"prompt": [user("p"), reply("r")], **TEXTS}, "ends with a reply"),
+        ("dpo", {"prompt": [{"content": "q"}], **LISTS}, "'prompt' has a message whose role"),
+        ("kto", {"prompt": ASKED, "completion": [{"role": "llm", "content": "r"}], "label": 1}, "whose role"),
         ("dpo", {"prompt": [SYSTEM], **TEXTS}, "no question"),
         ("dpo", {"prompt": "q", "output": ["a", "b", "c"]}, "lists 3 replies"),
         ("kto", {"prompt": "q", "completion": "r", "label": 4}, "'label' is '4', not true or false"),

@@ -54,6 +54,7 @@ class Pair:
 
     def _parts(self, fields: Fields, left_out: Fields, origin: str) -> tuple[Conversation, list[Turns]]:
         values = self._values(fields)
+        _check_roles([*values, *((name, fields[name]) for name in self.required if name not in self.replies)])
         sides = [self._side(name, value, fields, left_out) for name, value in values]
         if self.prompt and not all(map(_has_prompt, sides)):
             asked = _without_repeated_reply(self._asked(fields, left_out, origin), sides)
@@ -131,6 +132,7 @@ class Labelled:
 
     def read(self, fields: Fields, left_out: Fields, origin: str) -> Judged:
         label = read_label(fields[self.label], self.label)
+        _check_roles([(name, fields[name]) for name in self.layout.required])
         whole = _with_transcript_as_turns(self.layout.read(fields, left_out, origin))
         if isinstance(self.layout, Messages):
             start = _last_reply_start(whole.messages)
@@ -150,6 +152,15 @@ def _entries(value: Any) -> list[Any]:
     """The messages that a value is or lists, which a table holds as text."""
     value = unpacked(value)
     return [value] if is_message(value) else value if is_message_list(value) else []
+
+
+def _check_roles(values: list[tuple[str, Any]]) -> None:
+    """Beside messages, one whose role is wrong or missing is a mistake, and not an object to write as JSON."""
+    for name, value in values:
+        entries = [value] if isinstance(value, dict) else value if isinstance(value, list) else []
+        is_unread = any(isinstance(each, dict) and each.keys() & {"content", "from"} for each in entries)
+        if is_unread and not _entries(value) and any(_entries(other) for _, other in values):
+            raise BadRecord(f"{name!r} has a message whose role is not system, user, assistant or tool")
 
 
 def may_hold_prompt(value: Any) -> bool:
