@@ -88,7 +88,7 @@ class DpoTask(PairTask):
             release_earlier_models()
         model = scored_with(run.load(None)) if missing and not run.checkpoint else run.load(run.checkpoint)
         if skips_first:
-            reference.leave_to_first_step(self.batches(model, run).groups(1))
+            reference.leave_to_first_step(self.batches(model, run).groups(1, lambda: None))
         run.state.train_seconds += reference.seconds - counted
         return model
 
