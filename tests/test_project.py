@@ -64,6 +64,12 @@ def test_the_demo_data_is_what_its_script_writes_and_shares_no_table():
     assert held and not train & held
 
 
+def test_the_preference_example_is_what_its_script_writes():
+    folder = ROOT / "examples" / "preferences"
+    for name, text in runpy.run_path(str(folder / "make_data.py"))["files"]().items():
+        assert (folder / name).read_text(encoding="utf-8") == text
+
+
 def test_the_option_reference_is_current_and_has_every_option():
     page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
     assert page == runpy.run_path(str(ROOT / "docs" / "make_options.py"))["page"](), "python docs/make_options.py"

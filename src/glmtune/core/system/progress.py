@@ -32,16 +32,16 @@ class Progress:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        if kind is None and self._begun == self._total > self._done_at_start:
+        if kind is None and self._done_at_start < self._begun <= self._total:
             self.update(self._total)
         if self._bar:
             self._bar.stop()
 
     def count(self) -> None:
-        """Record that another unit of work begins."""
-        if self._begun > self._done_at_start:
+        """Record that another unit of work begins. The total may be an estimate."""
+        if self._done_at_start < self._begun < self._total:
             self.update(self._begun)
-        self._begun += 1
+        self._begun = min(self._begun + 1, self._total)
 
     def update(self, done: int, *figures: str) -> None:
         if self.hidden:
