@@ -8,6 +8,9 @@ import runpy
 from pathlib import Path
 from typing import NamedTuple
 
+# Before torch is imported. A thread that spins while it waits takes the core that the other needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 import transformers
@@ -58,8 +61,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: places.get(item.path.stem.removeprefix("test_"), len(places)))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or every `gc.collect()` walks the libraries.
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_libraries():
+    """Keep what earlier files imported out of every later `gc.collect()`."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,10 @@ import torch
 from glmtune.core.system.sizes import MIB
 from glmtune.devices import allocator, memory
 
-pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is controlled")
+pytestmark = [
+    pytest.mark.planned,  # Other tests leave the allocator as it is.
+    pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is controlled"),
+]
 
 
 def blocks(count):

@@ -123,6 +123,7 @@ def _check_model(options: ModelOptions) -> None:
 
 def _check_data(options: FileOptions) -> None:
     held_out: list[str] = getattr(options, "eval_data", [])
+    wanted: list[tuple[list[str], tuple[str, ...]]]
     if isinstance(options, RunEvalOptions) and options.finds_held_out:
         wanted = [(held_out, VALIDATION_SPLITS) if held_out else (options.data, (*TRAINING_SPLITS, *SCORING_SPLITS))]
     elif isinstance(options, TrainOptions | PrepareOptions):

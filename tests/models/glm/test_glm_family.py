@@ -49,9 +49,8 @@ def test_it_trains_saves_and_reloads_to_the_same_logits(reference, adgen, family
     assert runs.losses(tmp_path)[-1] < runs.losses(tmp_path)[0]
     final = {"model" if method in ("full", "freeze") else "adapter": tmp_path / "final"}
     models = trained[0].engine._model, Setup(ModelOptions(**final)).load(build.plan())
-    torch.testing.assert_close(
-        *(build.packed_logits(m, trained[0].batches.examples[:2]) for m in models), atol=1e-6, rtol=0
-    )
+    examples = [example for (example,) in trained[0].batches.data]
+    torch.testing.assert_close(*(build.packed_logits(m, examples) for m in models), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
