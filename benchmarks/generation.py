@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shutil
 import sys
 from dataclasses import dataclass
@@ -10,10 +9,9 @@ from pathlib import Path
 from statistics import median
 
 import speed
-from harness import HERE, WORK, glmtune, measure, model, python
+from harness import HERE, WORK, glmtune, model, python
 
 GLMTUNE, TRANSFORMERS, LLAMA_CPP = "glmtune predict", "transformers, one padded batch", "llama.cpp server, all slots"
-GGUF = "gguf==0.19.0"
 
 
 @dataclass
@@ -45,19 +43,10 @@ def with_rival(script, data, job, *more):
 
 
 def gguf_file():
-    """Convert the model once. The `gguf` package is installed apart from this environment."""
-    path, library = WORK / "smollm-f32.gguf", WORK / "environments" / GGUF.replace("==", "-")
-    if not path.exists():
-        measure([sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", "--target", library, GGUF])
-        command = [
-            sys.executable,
-            HERE / "rivals" / "to_gguf.py",
-            model("smollm"),
-            staging := path.with_suffix(".part"),
-        ]
-        measure(command, os.environ | {"PYTHONPATH": str(library)})
-        staging.rename(path)
-    return path
+    folder = WORK / "smollm-f32"
+    if not (folder / "model.gguf").exists():
+        glmtune("export", "--model", model("smollm"), "--output", folder, "--format", "gguf", "--gguf-type", "f32")
+    return folder / "model.gguf"
 
 
 def compare(name, job, chosen):

@@ -47,6 +47,8 @@ CAUSAL = {
     | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64},
     "qwen2": {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "vocab_size": 250000}
     | {"dtype": "bfloat16"},
+    "qwen3_moe": {"hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 3, "vocab_size": 32000}
+    | {"num_experts": 64, "num_experts_per_tok": 4, "norm_topk_prob": True, "head_dim": 64, "dtype": "bfloat16"},
 }
 _GLM4_9B = {
     **{"hidden_size": 4096, "intermediate_size": 13696, "num_hidden_layers": 40, "vocab_size": 151552},

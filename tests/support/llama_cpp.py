@@ -1,6 +1,7 @@
-"""conda-forge's llama.cpp: install it once, and ask its server about a GGUF file. benchmarks/gguf.py uses this too."""
+"""conda-forge's llama.cpp: install it once, and ask its server about a GGUF file. A benchmark uses this too."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -59,14 +60,14 @@ class Server:
         """The ids that /v1/chat/completions would run."""
         return self.ids(self.ask("/apply-template", messages=messages, **request)["prompt"], add_special=True)
 
-    def reply_ids(self, ids, count):
-        """The greedy reply, with its stop token."""
-        # Any text is accepted, since a random model's is not UTF-8.
-        return self.ask("/completion", prompt=ids, n_predict=count, temperature=0, return_tokens=True)["tokens"]
+    def reply(self, messages, count, **request):
+        completion = self.ask("/v1/chat/completions", messages=messages, max_tokens=count, temperature=0, **request)
+        return completion["choices"][0]["message"]["content"]
 
     def logprobs(self, ids, count):
         """The `count` likeliest next tokens, and their log-probabilities."""
-        first = {"n_predict": 1, "n_probs": count, "temperature": 0, "grammar": 'root ::= "a"', "cache_prompt": False}
+        # The server fails on a token that is not UTF-8. The grammar prevents that, and leaves these figures alone.
+        first = {"n_predict": 1, "n_probs": count, "temperature": 0, "grammar": 'root ::= "a"'}
         top = self.ask("/completion", prompt=ids, **first)["completion_probabilities"][0]["top_logprobs"]
         return [each["id"] for each in top], torch.tensor([each["logprob"] for each in top])
 
@@ -78,7 +79,8 @@ def serving(program, model, context=1024):
     options = ["--host", "127.0.0.1", "--port", port, "--ctx-size", context, "--parallel", 1, "--threads", 1]
     options += ["--threads-http", 1, "--no-warmup", "--fit", "off", "--cache-ram", 0, "--offline", *_FLOAT32]
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen([program, "--model", Path(model), *map(str, options)], stdout=log, stderr=log)
+        command, quiet = [program, "--model", Path(model), *map(str, options)], {"GGML_NO_BACKTRACE": "1"}
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | quiet)
         try:
             server = Server(port)
             while not _is_ready(server):

@@ -46,7 +46,11 @@ _AS_TRAINED = {
 }
 # Mirrors `as_text` in core/chat/tools.py.
 _HERMES = r"""{%- if offered.tools %}
-    {%- set offer = OFFER_START ~ offered.tools | map('tojson') | join('\n') ~ OFFER_END %}
+    {%- set listed = namespace(lines=[]) %}
+    {%- for tool in offered.tools %}
+        {%- set listed.lines = listed.lines + [tool | tojson] %}
+    {%- endfor %}
+    {%- set offer = OFFER_START ~ listed.lines | join('\n') ~ OFFER_END %}
     {%- set has_system = messages[0].role == 'system' %}
     {%- set own = messages[0].content ~ '\n' if has_system and messages[0].content else '' %}
     {%- set messages = [{'role': OFFER_ROLE, 'content': own ~ offer}] + messages[1 if has_system else 0:] | list %}

@@ -110,7 +110,8 @@ class GgufFile:
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if self._type == "f32" else f"MOSTLY_{self._type.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in settings.items():
-            writer.add_key_value(key, value, types.UINT32 if type(value) is int else types.get_type(value))
+            kind = types.UINT32 if type(value) is int else types.get_type(value)
+            writer.add_key_value(key, value, kind, types.get_type(value[0]) if isinstance(value, list) else None)
         for stored in self._all:
             writer.add_tensor_info(stored.target.name, stored.shape, np.float32, stored.nbytes, stored.ggml_type)
         try:

@@ -4,8 +4,6 @@ import json
 import re
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
-
 from glmtune.core.chat.template import Template
 from glmtune.exporting.chat_template import PromptDefaults, framing_code, trained_kwargs
 from glmtune.exporting.checks.prompts import compare_ids
@@ -62,11 +60,11 @@ class ChatTemplate:
 
     def compare(self, vocabulary: Vocabulary) -> tuple[bool, list[str]]:
         """Return whether llama.cpp will give the token ids of training, and what differs."""
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary.as_in_llama_cpp())
+        tokenizer = vocabulary.as_in_llama_cpp()
 
         def ids(entries: list[Entry], tools: list[Any] | None, **kwargs: Any) -> list[int]:
             text = self.render(entries, tools, **kwargs, force_thinking=kwargs.get("enable_thinking", False))
-            return tokenizer.encode(text, add_special_tokens=False)
+            return tokenizer.encode(text, add_special_tokens=False).ids
 
         control = self._tokenizer.convert_ids_to_tokens(min(self._template.stop_ids))
         same, found = compare_ids("llama.cpp", ids, control, self._template, self.framing)
