@@ -92,6 +92,13 @@ def test_a_folder_of_tables_is_one_data_set(listed, seen, tmp_path):
     assert [seen(data, max_samples=limit)["examples"] for limit in (None, 1, 2, 3)] == [4, 1, 2, 3]
 
 
+@pytest.mark.parametrize("encoding", ["gbk", "utf-8-sig", "utf-16"])
+def test_the_list_may_be_saved_in_any_encoding(tmp_path, encoding):
+    entry = {"file_name": "客服对话记录.json", "columns": {"prompt": "用户的问题", "response": "客服的回答"}}
+    (path := tmp_path / "dataset_info.json").write_text(json.dumps({"客服": entry}, ensure_ascii=False), encoding)
+    assert find_entry(f"{path}:客服")[1].columns.prompt == "用户的问题"
+
+
 def test_max_samples_takes_the_first_records_of_each_data_set(listed, seen, data):
     assert lines(seen([listed([*numbered(3), "never read"]), data], max_samples=3)) == [1, 2, 3, 1, 2, 3]
 

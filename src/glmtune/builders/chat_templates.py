@@ -60,7 +60,7 @@ def named_template(family: Family, choice: TemplateChoice, has_system: bool) -> 
         )
     elif not named.format:
         level = logging.INFO if named.markers and own.name != "plain" else logging.WARNING
-        log.log(level, "glmtune has no copy of the template %s. Using %s; glmtune inspect shows it.", name, instead)
+        log.log(level, "glmtune has no copy of the template %s or its system prompt. Using %s.", name, instead)
     elif own.tokenizer.chat_template == named.format.jinja():  # A model that was trained with it.
         own.name = choice.name
     elif not (own.markers if named.reasons else _writes_alike(own, named.format.jinja(), has_system)):

@@ -4,6 +4,7 @@ import json
 import logging
 from typing import Any
 
+from glmtune.builders.chat_templates import default_system
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import given_tokens
 from glmtune.core.config.options import TrainOptions, flag
@@ -23,7 +24,7 @@ _ROUTER_SETTINGS = ("router_aux_loss_coef", "output_router_logits")
 def resolve_recipe(options: TrainOptions, setup: Setup) -> TrainOptions:
     framing = {
         "template": setup.template.name,
-        "system": setup.system,
+        "system": setup.system or ("" if default_system(setup.template.name) else None),  # None would be that default.
         "prompt_prefix": setup.prompt_prefix,
         "mask_token": setup.template.mask_token,
     }

@@ -69,7 +69,7 @@ class Setup(ModelSetup):
         template = trained.template if trained and options.template == "auto" else options.template
         self._own_template = adapter_template(adapter.folder, family, options.template) if adapter else None
         self.system = _or_trained(options.system, "system", trained)
-        if options.system is None and not trained:
+        if options.system is None and not self.system and not (trained and trained.template == template):
             self.system = (adapter.system if adapter else None) or default_system(template)
         mask_token = options.mask_token or (trained.mask_token if trained else None)
         choice = TemplateChoice(template, today or date.today(), mask_token, self._own_template)

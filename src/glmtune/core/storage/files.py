@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from glmtune.core.errors import InputError, nearest
+from glmtune.core.storage.encodings import guess_encoding
 from glmtune.core.system.sizes import MIB
 
 _MAX_BYTES, _MAX_JSON_VALUES = 64 * MIB, 2_000_000
@@ -47,8 +48,13 @@ def decoded(raw: bytes, encoding: str, path: Path) -> str:
         ) from error
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    remedy, text = "Copy or download the file again.", read_text(path)
+def read_json_object(path: Path, by_hand: bool = False) -> dict[str, Any]:
+    """Read a JSON object. A file that people write `by_hand` may be in any encoding."""
+    if by_hand:
+        raw = read_bytes(path)
+        remedy, text = "Correct it there.", decoded(raw, guess_encoding([raw]), path)
+    else:
+        remedy, text = "Copy or download the file again.", read_text(path)
     # Empty lists and objects take 30 times the memory of their text.
     if text.count(",") + text.count("[") + text.count("{") > _MAX_JSON_VALUES:
         raise InputError(

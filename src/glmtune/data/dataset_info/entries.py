@@ -96,7 +96,7 @@ def find_entry(name: str) -> tuple[Path, DatasetEntry] | None:
     if not (match := _REFERENCE.fullmatch(name)):
         return None
     path, wanted = Path(match[1]), match[2]
-    entries = read_json_object(path)
+    entries = read_json_object(path, by_hand=True)
     if not wanted:
         raise InputError(f"{path} lists data sets: {first_few(entries, 6)}.", f"Choose one, as in {path}:NAME.")
     if wanted not in entries:
