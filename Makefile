@@ -42,6 +42,7 @@ gpu: test-gpu
 benchmark: install
 	$(BIN)/python benchmarks/speed.py --alpaca $(DATA)/alpaca_en_demo.json --spider $(DATA)/spider_sql_en.jsonl
 	$(BIN)/python benchmarks/generation.py --alpaca $(DATA)/alpaca_en_demo.json --spider $(DATA)/spider_sql_en.jsonl
+	$(BIN)/python benchmarks/same_file.py --data $(DATA)
 
 demo: install
 	$(BIN)/python examples/text_to_sql/demo.py $(MODEL)

@@ -57,7 +57,7 @@ def run(contender, job):
     shutil.rmtree(job / "cache", ignore_errors=True)
     if contender.script:
         script, *flags = contender.script
-        command = [_interpreter(contender.packages), HERE / "rivals" / script, job, *flags]
+        command = [interpreter(contender.packages), HERE / "rivals" / script, job, *flags]
     else:
         flags = (f"--{name}={value}" for name, value in json.loads(options.read_text()).items())
         command = [sys.executable, "-m", "glmtune", "train", *flags, "--output", output]
@@ -89,7 +89,7 @@ def run(contender, job):
     )
 
 
-def _interpreter(packages):
+def interpreter(packages):
     if not packages:
         return sys.executable
     folder = WORK / "environments" / packages[0].replace("==", "-")
