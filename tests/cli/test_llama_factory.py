@@ -85,7 +85,7 @@ def test_its_examples_train_chat_and_export_in_a_chain(cli, example, tmp_path):
     assert chats[0].json == chats[1].json == merged
 
     scored = cli("eval", training, "eval_dataset=identity", "max_samples=3", "--json").json
-    native = {"data": "data/dataset_info.json:identity", "max_samples": 3, "max_length": 96}
+    native = {"data": "data/dataset_info.json:identity", "max_samples": 3, "max_length": 96, "train_on_turn_end": True}
     assert scored["loss"] == glmtune.evaluate(adapter=run / "final", **native)["loss"]
 
 

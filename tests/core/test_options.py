@@ -22,7 +22,7 @@ adam_epsilon model_dropout max_grad_norm label_smoothing seed
 LATER = """
 reward_weights group_size max_new_tokens temperature top_p top_k
 router_loss
-mask_history train_on_prompt shuffle eval_size
+mask_history train_on_prompt train_on_turn_end shuffle eval_size
 teacher_quantize distill_temperature cross_entropy_share
 chosen_column rejected_column label_column beta simpo_gamma desirable_weight undesirable_weight
 """

@@ -156,6 +156,11 @@ def test_history_can_be_masked_and_prompts_learnt(seen):
     assert targets == [*ids[1:], -100]
 
 
+def test_the_line_break_after_each_stop_token_can_be_learnt(seen):
+    [row] = seen([tiny.chat_record(*TURNS)], train_on_turn_end=True)["rows"]
+    assert [span["text"] for span in row["spans"] if span["target"]] == [f"{each}<|im_end|>\n" for each in TURNS[1::2]]
+
+
 def test_eval_size_holds_out_that_many(seen, data):
     result = seen(data, eval_size=3)
     assert (result["examples"], result["eval_examples"]) == (7, 3)

@@ -71,4 +71,6 @@ def test_llama_factorys_output_dir_loads_with_the_named_template(saved, llama, t
     tiny.byte_tokenizer().save_pretrained(folder)
     keys = {"model_name_or_path": str(llama), "adapter_name_or_path": str(folder), "template": "alpaca"}
     (tmp_path / "job.yaml").write_text(json.dumps(keys))
-    assert glmtune.evaluate(tmp_path / "job.yaml", data=[RECORD])["loss"] == loss(template="llamafactory:alpaca")
+    assert glmtune.evaluate(tmp_path / "job.yaml", data=[RECORD])["loss"] == loss(
+        template="llamafactory:alpaca", train_on_turn_end=True
+    )

@@ -14,7 +14,7 @@ from glmtune.core.chat.named_templates import PREFIX
 from glmtune.core.chat.reasoning import ThinkingMode
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.config.options import DecodingOptions, MethodName, ModelOptions, PrepareOptions, TrainOptions, flag
-from glmtune.core.config.options.data import FileOptions
+from glmtune.core.config.options.data import DataOptions, FileOptions
 from glmtune.core.errors import BadRecord, InputError, nearest
 from glmtune.core.example import Example
 from glmtune.core.hub_names import HubName
@@ -81,6 +81,7 @@ class Setup(ModelSetup):
             self.template = family.template(choice)
         if options.allow_special_tokens:
             self.template.allow_special_tokens()
+        self.template.learns_turn_end = isinstance(options, DataOptions) and options.train_on_turn_end
         self._resolve_thinking(options, trained)
         self._check_biased_tokens(options)
         self._recall_data(options, None if isinstance(options, TrainOptions | PrepareOptions) else trained)

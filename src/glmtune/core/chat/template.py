@@ -58,6 +58,8 @@ class Template(ABC):
     control_names: re.Pattern[str]
     """Matches the name of a control token, such as `<|im_end|>`."""
     allows_special_tokens = False
+    learns_turn_end = False
+    """Whether any white space that the format writes after a reply's stop token is a target too."""
     markers: Markers | None = None
     """The markers around reasoning, if the format has any."""
     has_tool_format = False

@@ -22,6 +22,9 @@ class Endings:
         between = history.partition(REPLY["content"])[2].partition(NEXT_QUESTION["content"])[0]
         self.of_answer, self.terminator = self._find_for_answer(between, tokenizer, declared_stops)
         """The text from the end of an answer up to and including its terminator, and that token."""
+        after = self._tail.removeprefix(self.of_answer)
+        self.space_after = after[: len(after) - len(after.lstrip())] if after != self._tail else ""
+        """The white space that follows an answer's terminator."""
         self._next_role_ends = not self._tail and between.startswith(self.of_answer)
         self.stop_ids = frozenset({self.terminator, *declared_stops})
         self.of_call = self.of_answer

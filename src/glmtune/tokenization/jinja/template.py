@@ -92,7 +92,7 @@ class JinjaTemplate(Template):
     def fingerprint(self) -> str:
         renderer, tokenizer = self.writer.renderer, self.tokenizer
         settings = [renderer.source, renderer.clock, tokenizer.special_tokens_map, sorted(self.stop_ids)]
-        settings += [self.writer.endings.of_answer, self.text_format, self.allows_special_tokens]
+        settings += [self.writer.endings.of_answer, self.text_format, self.allows_special_tokens, self.learns_turn_end]
         return hashlib.sha256((repr(settings) + tokenizer.backend_tokenizer.to_str()).encode()).hexdigest()
 
     def round_trip(self, text: str) -> str:
@@ -136,6 +136,8 @@ class JinjaTemplate(Template):
                 return None
             following = next(iter(chat.messages[index + 1 :]), None)
             text = prompt + writer.reply(chat.before(index + 1), prompt, following)
+            if self.learns_turn_end and text.endswith(writer.endings.of_answer):
+                text += writer.endings.space_after
             cuts += [len(prompt), len(text)]
         writer.check_prompt(chat.before(index), prompt)  # The last has all the earlier ones in it.
         return [text[start:stop] for start, stop in pairwise(cuts)]

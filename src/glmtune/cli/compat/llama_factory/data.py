@@ -26,6 +26,7 @@ def task_options(job: FactoryJob) -> dict[str, Any]:
         # Unpacked, each document is one example, as a plain text is in supervised training.
         packed = {"task": "pretrain", "cross_document_attention": True}
         return options | ({"text_column": "text"} if job.take("packing") is False else packed)
+    options["train_on_turn_end"] = True
     if stage == "sft":
         for name in filter(job.take, ("packing", "neat_packing")):
             remedy = "Set it to false, since nothing is padded, and raise the batch to the examples wanted in a step."

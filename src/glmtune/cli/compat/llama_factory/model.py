@@ -81,7 +81,7 @@ def result_of(run: Path) -> Path:
     return run / ("best" if keeps_best else "final")
 
 
-def is_run(folder: str | Path) -> bool:
+def is_run(folder: str | os.PathLike[str]) -> bool:
     return os.path.isfile(Path(folder, "run.yaml"))  # noqa: PTH113  Path.is_file raises for a name that is too long.
 
 

@@ -21,7 +21,7 @@ from glmtune.core.config.options.fields import (
     split_commas,
 )
 from glmtune.core.config.options.model import ModelOptions
-from glmtune.core.tasks import CORPUS_TASKS, PAIR_TASKS, PROMPT_TASKS, TaskName
+from glmtune.core.tasks import CORPUS_TASKS, PAIR_TASKS, PREFERENCE_TASKS, PROMPT_TASKS, TaskName
 
 _BLEND = re.compile(r"(?:(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?\s+\S+(?:\s+|$))+")
 
@@ -121,6 +121,12 @@ class TaskOptions(Options):
     )
     mask_history: bool = option(RECIPE, False, "learn only the last reply of a dialogue", tasks=("sft", "distill"))
     train_on_prompt: bool = option(RECIPE, False, "learn the prompt's tokens too", tasks=("sft", "distill"))
+    train_on_turn_end: bool = option(
+        RECIPE,
+        False,
+        "learn the line break after a reply's stop token too, as LLaMA-Factory does",
+        tasks=("sft", *PREFERENCE_TASKS, "distill"),
+    )
     overflow: Literal["truncate", "skip", "error"] = option(RECIPE, "truncate", "what to do past --max-length")
     data_workers: Count | None = option(PLAN, None, "tokenizer processes (default: one per core, for large data)")
     split: Annotated[str, AfterValidator(_split), BeforeValidator(_joined)] | None = option(
