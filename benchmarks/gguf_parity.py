@@ -1,6 +1,7 @@
 """Tune real models, export them to GGUF, and compare llama.cpp with `chat`. Exits 1 if they disagree."""
 
 import argparse
+import gc
 import shutil
 import sys
 
@@ -38,6 +39,8 @@ def expected(adapter):
     """For each chat: the prompt's ids, `chat`'s reply, that reply's ids, and the log-probabilities before each."""
     with glmtune.load(adapter=adapter, device="cpu", dtype="float32") as loaded:
         replies = [loaded.chat(messages(texts), max_new_tokens=NEW_TOKENS) for texts in CHATS]
+    del loaded
+    gc.collect()  # Granite takes 5 GiB each time.
     setup = Setup(ModelOptions(adapter=adapter))
     tuned, found = setup.load(build.plan()), []
     for texts, reply in zip(CHATS, replies, strict=True):
@@ -52,7 +55,9 @@ def expected(adapter):
 def compare(name, types):
     options = {"system": SYSTEM, "max_steps": 3, "batch_size": 2, "learning_rate": 1e-3, "sample_replies": 0}
     glmtune.train(model=model(name), data=RECORDS, output=FOLDER / "run", overwrite=True, device="cpu", **options)
+    gc.collect()
     cases = expected(adapter := FOLDER / "run" / "final")
+    gc.collect()
     for kind in types:
         glmtune.export(adapter=adapter, output=FOLDER / "export", overwrite=True, format="gguf", gguf_type=kind)
         same_ids, same_replies, same_choices, differences = 0, 0, [], []

@@ -23,7 +23,8 @@ def tiny_model(shared, tmp_path_factory):
     known = dict(script["SETTINGS"])
     tiny.byte_tokenizer().save_pretrained(tokenizer := tmp_path_factory.mktemp("tokenizer"))
 
-    def make(model_type, **settings):
+    def make(model_type, vision=None, **settings):
+        script["VISION"] |= {model_type: vision} if vision else {}
         script["SETTINGS"][model_type] = known.get(model_type, known["qwen3"]) | settings
         script["build"](model_type, folder := tmp_path_factory.mktemp(model_type.replace("+", "_")), tokenizer)
         return folder

@@ -26,7 +26,16 @@ SHARED = {
     "moe_intermediate_size": 24,
     "shared_expert_intermediate_size": 40,
 }
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+GLM4V = {"vision": VISION, "rope_parameters": PLAIN | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}}
+QWEN_VL = {"vision": VISION, "rope_parameters": PLAIN | {"mrope_section": [4, 2, 2]}}
+ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
 TYPES = {
+    "glm4v": GLM4V,
+    "glm4v_moe": GLM4V | ROUTED | {"n_routed_experts": 4},
+    "qwen2_5_vl": QWEN_VL,
+    "qwen3_vl": QWEN_VL,
+    "qwen3_vl_moe": QWEN_VL | ROUTED | {"num_experts": 4},
     "glm4": {},
     "glm4_moe_lite": {},
     "glm_moe_dsa": {"index_topk": 64},

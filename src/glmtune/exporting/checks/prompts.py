@@ -45,7 +45,7 @@ def compare_prompts(folder: Path, template: Template, framing: PromptDefaults) -
     """Return whether stock `apply_chat_template` gives the token ids of training, and what differs."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     ids = partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
-    control = tokenizer.convert_ids_to_tokens(min(template.stop_ids))
+    control = str(tokenizer.convert_ids_to_tokens(min(template.stop_ids)))
     return compare_ids("apply_chat_template", ids, control, template, framing)
 
 

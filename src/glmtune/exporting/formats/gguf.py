@@ -61,7 +61,7 @@ class GgufModel(MergedModel):
         weights, conversion = super().stored_tensors(), self.description.conversion
         computed = {name: DeferredTensor.of(tensor) for name, tensor in conversion.computed.items()}
         targets = conversion.targets_of(weights) | {name: [Target(name)] for name in computed}
-        self._file = GgufFile(weights | computed, targets, self.type)
+        self._file = GgufFile({**weights, **computed}, targets, self.type)
         return weights
 
     @property

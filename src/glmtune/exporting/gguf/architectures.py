@@ -212,8 +212,9 @@ def _recurrent_qwen(model: Conversion) -> None:
 
 _TYPES: dict[str, tuple[str, Callable[[Conversion], None]]] = {
     "glm": ("chatglm", _glm),
-    "glm4": ("glm4", _glm),
-    "glm4_moe": ("glm4moe", _glm4_moe),
+    # Without images, the rotary sections of a type with a tower all have the same positions, so it is the plain type.
+    **dict.fromkeys(["glm4", "glm4v_text"], ("glm4", _glm)),
+    **dict.fromkeys(["glm4_moe", "glm4v_moe_text"], ("glm4moe", _glm4_moe)),
     "glm4_moe_lite": ("deepseek2", _latent),
     "glm_moe_dsa": ("glm-dsa", _glm5),
     "deepseek_v3": ("deepseek2", _latent),
@@ -221,10 +222,10 @@ _TYPES: dict[str, tuple[str, Callable[[Conversion], None]]] = {
     "ministral3": ("mistral3", _ministral3),
     "granite": ("granite", _granite),
     "granitemoe": ("granitemoe", _granite),
-    "qwen2": ("qwen2", _qwen),
+    **dict.fromkeys(["qwen2", "qwen2_5_vl_text"], ("qwen2", _qwen)),
     "qwen2_moe": ("qwen2moe", _qwen),
-    "qwen3": ("qwen3", _qwen),
-    "qwen3_moe": ("qwen3moe", _qwen),
+    **dict.fromkeys(["qwen3", "qwen3_vl_text"], ("qwen3", _qwen)),
+    **dict.fromkeys(["qwen3_moe", "qwen3_vl_moe_text"], ("qwen3moe", _qwen)),
     "qwen3_next": ("qwen3next", _recurrent_qwen),
     "qwen3_5_text": ("qwen35", _recurrent_qwen),
     "qwen3_5_moe_text": ("qwen35moe", _recurrent_qwen),
