@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -31,6 +32,18 @@ JOBS = [
     ("qwen3", 2048, 1, "--recompute"),
     ("gpt2", 256, 4, "--eval-fraction 0.2"),
 ]
+# The same for the other tasks. A teacher is named as a model is.
+TASK_JOBS = [
+    ("smollm", 256, 2, "--task dpo"),
+    ("qwen3", 768, 1, "--task dpo --no-share-starts"),
+    ("gpt2", 128, 2, "--task dpo --method full"),
+    ("qwen3", 256, 4, "--task kto"),
+    ("qwen3", 64, 2, "--task grpo --reward pattern=a --beta 0.04 --group-size 4 --max-new-tokens 32"),
+    ("qwen3", 256, 2, "--task distill --teacher llama"),
+    ("gpt2", 128, 2, "--task distill --teacher qwen3 --method full --cross-entropy-share 0.5"),
+    ("smollm", 128, 2, "--task distill --teacher smollm --teacher-quantize int8"),
+    ("gpt2", 128, 4, "--task distill --teacher llama --memory-limit 1.5GiB"),
+]
 SHARDED_JOBS = [("llama", 128, "full"), ("llama", 128, "lora"), ("qwen3", 256, "full"), ("qwen3", 256, "lora")]
 ENGINES = {"FSDP2": "--engine fsdp", "ZeRO 3": "--zero-stage 3"}
 GLM_45_AIR = {
@@ -42,18 +55,22 @@ GLM_45_AIR = {
 }
 
 
-def predictions():
+def predictions(jobs=JOBS):
     print("| Model | Tokens | Options | Predicted GiB | Measured GiB | Error |\n|---|---|---|---|---|---|")
-    for name, tokens, batch, flags in JOBS:
-        run = train(
-            model(name), records(20, tokens), f"--max-length {tokens} --batch-size {batch} --max-steps 2 {flags}"
-        )
+    for name, tokens, batch, flags in jobs:
+        own = re.sub(r"(?<=--teacher )\S+", lambda teacher: str(model(teacher[0])), flags)
+        data = _judged(records(20, tokens)) if re.search("--task (dpo|kto)", flags) else records(20, tokens)
+        run = train(model(name), data, f"--max-length {tokens} --batch-size {batch} --max-steps 2 {own}")
         predicted = run.result["predicted_peak_bytes"]
         error = predicted / run.peak_bytes - 1
         figures = f"{predicted / GIB:.2f} | {run.peak_bytes / GIB:.2f} | {error:+.1%}"
         print(f"| {name} | {batch} x {tokens} | {flags and f'`{flags}`'} | {figures} |", flush=True)
         limit = flags.partition("--memory-limit ")[2].removesuffix("GiB")
         yield abs(error) <= 0.05 and (not limit or run.peak_bytes <= float(limit) * GIB)
+
+
+def tasks():
+    yield from predictions(TASK_JOBS)
 
 
 def sharded():
@@ -201,6 +218,20 @@ def _first(count, alpaca):
     return data
 
 
+def _judged(data):
+    """The records as pairs, in which a record's rejected reply is that of the record before it."""
+    rows, pairs = (
+        [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines()],
+        WORK / f"pairs-{data.name}",
+    )
+    judged = (
+        {"prompt": row["prompt"], "chosen": row["response"], "rejected": rows[place - 1]["response"]}
+        for place, row in enumerate(rows)
+    )
+    pairs.write_text("".join(json.dumps(pair) + "\n" for pair in judged))
+    return pairs
+
+
 def _met(target, is_met):
     print(f"  {'met' if is_met else 'MISSED'}: {target}", flush=True)
     return bool(is_met)
@@ -216,7 +247,7 @@ def _say(what, run):
 
 
 if __name__ == "__main__":
-    every = predictions, sharded, limited, streamed, granite, unquantized, longest_example, air
+    every = predictions, tasks, sharded, limited, streamed, granite, unquantized, longest_example, air
     every += long_example, evaluation_size, large_vocabulary, huge_record, full_size
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__, epilog="`unquantized` and `full_size` write a 12 GB model.")
