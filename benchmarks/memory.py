@@ -38,7 +38,7 @@ TASK_JOBS = [
     ("qwen3", 768, 1, "--task dpo --no-share-starts"),
     ("gpt2", 128, 2, "--task dpo --method full"),
     ("qwen3", 256, 4, "--task kto"),
-    ("qwen3", 64, 2, "--task grpo --reward pattern=a --beta 0.04 --group-size 4 --max-new-tokens 32"),
+    ("qwen3", 128, 2, "--task grpo --reward pattern=a --beta 0.04 --group-size 4 --max-new-tokens 32"),
     ("qwen3", 256, 2, "--task distill --teacher llama"),
     ("gpt2", 128, 2, "--task distill --teacher qwen3 --method full --cross-entropy-share 0.5"),
     ("smollm", 128, 2, "--task distill --teacher smollm --teacher-quantize int8"),

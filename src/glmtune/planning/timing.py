@@ -7,6 +7,7 @@ import torch
 from glmtune.core.plan import Plan, Tier
 from glmtune.models.loading.streamed import StreamingNeeds
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.job import Job
 from glmtune.planning.workload import StepWork
 
 BYTES_A_SECOND: dict[Tier, float] = {"disk": 2e9, "host": 12e9}
@@ -78,7 +79,7 @@ def _fetched_bytes(estimator: MemoryEstimator, estimate: MemoryEstimate) -> floa
     fetched += head_reads * _head_bytes(estimator, plan, estimate.streamed)
     if job.generation:
         together = plan.generation_batch_size
-        fetched += job.generation.new_tokens * token_bytes(estimator, estimate, together) / together
+        fetched += _decoded_tokens(job, work) * token_bytes(estimator, estimate, together) / together
     return fetched
 
 
@@ -125,8 +126,14 @@ def _model_seconds(estimator: MemoryEstimator, plan: Plan, work: StepWork, disti
     read += (work.passes if reads_head_once else _chunks(work, plan)) * head_matmuls * counts.head
     if job.generation:
         together = plan.generation_batch_size
-        read += job.generation.new_tokens * (counts.layers * counts.share_used(together) + counts.head) / together
+        read += _decoded_tokens(job, work) * (counts.layers * counts.share_used(together) + counts.head) / together
     return arithmetic / flops(plan) + read * a_weight
+
+
+def _decoded_tokens(job: Job, work: StepWork) -> float:
+    """One reply's, or in training those of all the replies that a step samples."""
+    assert job.generation
+    return work.targets if job.training else job.generation.new_tokens
 
 
 def _chunks(work: StepWork, plan: Plan) -> float:
@@ -139,7 +146,8 @@ def _scorings(estimator: MemoryEstimator, work: StepWork) -> float:
         return 0
     reference = 1 / max(training.epochs or 1, 1)  # It scores a reply once for all epochs.
     # KTO also scores a mismatched reply for each example: with the reference, and in every step.
-    by_task = {"dpo": reference, "kto": 2 * reference + 1}.get(training.task, 0)
+    # GRPO samples each token, and its KL term scores it with the starting weights.
+    by_task = {"dpo": reference, "kto": 2 * reference + 1, "grpo": 1 + bool(training.beta)}.get(training.task, 0)
     return by_task + work.divided_tokens / max(work.tokens, 1)
 
 

@@ -16,8 +16,10 @@ from glmtune.core.example import Example
 from glmtune.core.plan import Plan
 from glmtune.core.storage.manifest import read_manifest
 from glmtune.engines.teacher import Teacher
+from glmtune.hubs.choice import chosen_hub
 from glmtune.methods.tuned import TunedModel
 from glmtune.models.family import TemplateChoice
+from glmtune.models.loading.hub import SMALL_FILES, download
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +35,19 @@ class TeacherSetup:
         """`commit` is the hub revision that a resumed run began with."""
         if not options.teacher:
             raise InputError("--task distill needs a --teacher.", "Give a hub name, or a model's or adapter's folder.")
-        kind = "adapter" if _holds_an_adapter(Path(options.teacher)) else "model"
-        own = ModelOptions.model_validate(
-            {kind: options.teacher, "quantize": options.teacher_quantize, "hub": options.hub}
-        )
-        with _naming_the_teacher(options.teacher):
+        name, folder = options.teacher, Path(options.teacher)
+        is_local = folder.exists()
+        if not is_local:
+            folder = download("--teacher", name, SMALL_FILES, commit, chosen_hub(options.hub))
+        kind = "adapter" if _holds_an_adapter(folder) else "model"
+        own = ModelOptions.model_validate({kind: name, "quantize": options.teacher_quantize, "hub": options.hub})
+        with _naming_the_teacher(name):
             model = ModelSetup(own, commit)
             if options.tokenizer and not model.family.has_tokenizer:
                 model = ModelSetup(own.model_copy(update={"tokenizer": options.tokenizer}), commit)
-        self._model, self._given, self.job = model, options.teacher, model.job()
-        self.name = str(model.adapter.folder.resolve()) if model.adapter else model.family.folder.name
-        self.commit = model.family.folder.commit
+        self._model, self._given, self.job = model, name, model.job()
+        self.name = str(folder.resolve()) if is_local else name
+        self.commit = None if model.adapter else model.family.folder.commit
 
     @property
     def fingerprint(self) -> str:
