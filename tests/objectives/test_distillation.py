@@ -181,6 +181,7 @@ def test_evaluation_gives_the_figures_of_transformers_and_they_improve(job, alon
         assert found[name] == pytest.approx(float(value), rel=1e-4)
         assert logged[f"eval_{name}"] == pytest.approx(float(value), rel=1e-4)
     assert found["loss"] < found["base"]["loss"]
+    assert glmtune.evaluate(config=alone / "run.yaml", task="sft")["loss"] == pytest.approx(found["cross_entropy"])
 
 
 def test_the_teacher_may_be_a_runs_adapter_whose_dropout_is_off(job, alone, tmp_path):

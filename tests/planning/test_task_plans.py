@@ -100,3 +100,9 @@ def test_the_time_of_a_step_counts_each_pass_without_gradients(llama):
     assert 0.3 * plain < a_pass < 0.5 * plain
     assert seconds("dpo", 400, epochs=4) - plain == pytest.approx(a_pass / 4)
     assert seconds("simpo", 200) - plain == pytest.approx(a_pass, rel=0.1)
+
+
+def test_without_data_grpo_is_planned_for_the_longest_prompts_and_replies(llama):
+    found = glmtune.plan(model=llama, task="grpo", batch_size=2, group_size=4, max_new_tokens=56, max_length=200)
+    assert found["notes"] == ["There is no --data, so every prompt is assumed to have 200 tokens, and every reply 56."]
+    assert found["plan"]["replies_at_once"] == 8 and found["phases"]["generate"]["optimizer"] > 0

@@ -10,14 +10,13 @@ from glmtune.builders.engine_settings import resolve_engine
 from glmtune.builders.hardware import choose_device, choose_dtype, memory_budget
 from glmtune.builders.recipe import resolve_method, resolve_recipe
 from glmtune.builders.setup import ModelSetup, Setup
+from glmtune.builders.tasks.assumed_work import assumed_work
 from glmtune.builders.tasks.registry import make_task
-from glmtune.builders.tasks.teacher import TeacherSetup
 from glmtune.builders.trainable_tokens import resolve_trainable_tokens
 from glmtune.core.config.options import DecodingOptions, PlanCommandOptions, TrainOptions
 from glmtune.core.errors import GlmtuneError, InputError, first_line
 from glmtune.core.plan import Plan
 from glmtune.core.system.sizes import show_size
-from glmtune.core.tasks import PAIR_TASKS
 from glmtune.devices import allocator
 from glmtune.planning.advice import advise
 from glmtune.planning.budget import explain_margin, usable_bytes
@@ -29,7 +28,7 @@ from glmtune.planning.job import Generation, Job
 from glmtune.planning.plans import fastest_plans
 from glmtune.planning.search import choose
 from glmtune.planning.timing import step_time
-from glmtune.planning.workload import assumed_steps, longest
+from glmtune.planning.workload import longest
 from glmtune.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -65,15 +64,10 @@ def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule]:
         work = make_task(options, setup).training_work(schedule, data, held_out)
     else:
         why = f"{model.family.tokenizer_path} is missing" if options.data else "There is no --data"
-        notes.append(f"{why}, so every example is assumed to have --max-length {model.max_length} tokens.")
         options = resolve_method(options, model)
         schedule = Schedule(options, _ASSUMED_STEPS * options.batch_size)
-        bidirectional, in_pairs = model.family.architecture.has_bidirectional_prompt, options.task in PAIR_TASKS
-        work = {"steps": assumed_steps(model.max_length, options.batch_size, bidirectional, in_pairs), "scoring": []}
-        if in_pairs:
-            notes.append("The two examples of a pair are assumed to share no prompt.")
-        if options.task == "distill":
-            work["teacher"] = TeacherSetup(options).job
+        work, assumption = assumed_work(options, model)
+        notes.append(f"{why}, so {assumption}.")
     work["scoring"] = work["scoring"] or work["steps"]
     return model.job(training=options, **work, local_processes=options.nproc), schedule
 

@@ -60,8 +60,7 @@ class GrpoTask(Task):
             prompts.append(self._checked(data).longest(options.batch_size))
         arrange = with_shared_prefixes if options.shares_prefixes else list
         steps = [list(map(ExampleSize.of, arrange(self._longest_replies(step, options)))) for step in prompts]
-        replicas = max(self.world.size, options.nproc) // (options.tensor_parallel or 1)
-        replies = min(-(-max(map(len, prompts)) * options.group_size // max(replicas, 1)), _MOST_REPLIES_AT_ONCE)
+        replies = replies_at_once(options, max(map(len, prompts)), max(self.world.size, options.nproc or 1))
         mean = max(-(-sum(map(len, step)) // len(step)) for step in prompts)
         prompt, limit = ExampleSize.of(max(longest, key=len)), max(max(each.targets for each in step) for step in steps)
         self._generation = Generation(prompt, limit, 1, replies, mean, options.group_size)
@@ -149,6 +148,12 @@ class GrpoTask(Task):
             for prompt in prompts
             for sample in range(options.group_size)
         ]
+
+
+def replies_at_once(options: TrainOptions, prompts: int, processes: int) -> int:
+    """The most replies that one replica samples together."""
+    replicas = max(processes // (options.tensor_parallel or 1), 1)
+    return min(-(-prompts * options.group_size // replicas), _MOST_REPLIES_AT_ONCE)
 
 
 def _row(policy: Policy, prompt: Prompt, rollout: Rollout) -> dict[str, Any]:

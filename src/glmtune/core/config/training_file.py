@@ -117,6 +117,8 @@ class TrainingFile:
             log.warning("The run read its data with --converter %s. Give that here too.", converter)
         if kind is EvalOptions:
             values |= self._for_scoring(self._values | values, given, from_run)
+        if kind is EvalOptions and (task := given.get("task")):  # The run's own task may have other options.
+            values |= {name: None for name in kind.model_fields if task not in (kind.spec(name).tasks or [task])}
         return values
 
     @property
