@@ -26,7 +26,7 @@ from glmtune.models.registry import open_family
 from glmtune.objectives.distillation import Distillation
 from glmtune.ops.divergence_head import DivergenceHead
 
-from support import build, many, plain, runs, tiny
+from support import build, many, plain, runs, tiny, unplanned
 
 tuned = functools.cache(build.tuned)
 tokens = st.lists(st.integers(3, 359), min_size=1, max_size=10)
@@ -148,7 +148,9 @@ def job(llama, teachers, tmp_path_factory):
 @pytest.fixture(scope="module")
 def alone(job, tmp_path_factory):
     run = tmp_path_factory.mktemp("alone")
-    glmtune.train(**job, output=run)
+    with pytest.MonkeyPatch.context() as patch:
+        unplanned.take_all_shortcuts(patch)
+        glmtune.train(**job, output=run)
     return run
 
 

@@ -99,8 +99,9 @@ class Plan:
         }
         values = vars(self) | named | {"device": self.device.type, "layout": asdict(self.layout)}
         values["streaming"] = self.streaming and asdict(self.streaming)
-        if teacher := values.pop("teacher"):
-            values["teacher"] = teacher.as_json()
+        del values["teacher"]
+        if self.teacher:
+            values["teacher"] = self.teacher.as_json()
         return {_RESULT_KEYS.get(name, name): value for name, value in values.items()}
 
     def summary(self) -> str:

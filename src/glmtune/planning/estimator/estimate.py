@@ -190,6 +190,9 @@ class MemoryEstimator:
             host += sum(each.host_bytes for each in (streamed, taught) if each)
             host += int(_PINNED_ROUNDING * offloaded) if plan.offloaded_activations == "host" else 0
         trainable = sum(weight.numel() for weight in dry_run.whole_trained)
+        if on_gpu and job.training and job.training.task == "grpo" and job.training.beta:
+            # The trained weights wait there while the starting ones take their place.
+            host += 4 * trainable // (plan.layout.replicas if plan.layout.shards_weights else 1)
         result = dry_run.whole_weight_bytes if job.method().trains_base else 4 * trainable
         checkpoint, ranks = result + dry_run.whole_optimizer_bytes, job.local_processes
         waiting = streamed, offloaded * ranks, token_bytes, taught
