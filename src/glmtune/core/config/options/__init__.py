@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from glmtune.core.config.options.base import ALTERNATIVES, OUTPUT, RECIPE, Options, flag, option
-from glmtune.core.config.options.comparison import CompareOptions
 from glmtune.core.config.options.data import DataOptions, HeldOutOptions, OrderOptions, PrepareOptions
 from glmtune.core.config.options.deployment import ChatOptions, ExportOptions, ServeOptions
 from glmtune.core.config.options.evaluation import DecodingOptions, EvalOptions, RunEvalOptions
@@ -13,7 +12,7 @@ from glmtune.core.config.options.objective import DistillationOptions, Objective
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
 from glmtune.core.config.options.prediction import PredictOptions
 from glmtune.core.config.options.rewards import RewardOptions, SamplingOptions
-from glmtune.core.config.options.run import RunOptions
+from glmtune.core.config.options.run import CompareOptions, RunOptions
 from glmtune.core.config.options.training import MethodOptions, RecipeOptions
 
 

@@ -1,11 +1,11 @@
-"""Options for the run folder, checkpoints and logging."""
+"""Options for the run folder, checkpoints and logging, and those of `compare`."""
 
 from typing import Literal, Self
 
 from pydantic import model_validator
 
 from glmtune.core.config.options.base import OUTPUT, PLAN, Options, option
-from glmtune.core.config.options.fields import Count, Index, PathText, Text
+from glmtune.core.config.options.fields import Count, Index, Paths, PathText, Text
 
 
 class RunOptions(Options):
@@ -47,3 +47,11 @@ class RunOptions(Options):
         if self.swanlab_mode and not self.swanlab:
             raise ValueError("--swanlab-mode needs --swanlab: name a project")
         return self
+
+
+class CompareOptions(Options):
+    """Show how runs' options and results differ."""
+
+    runs: Paths = option(OUTPUT, ..., "run folder or training file; the flag is optional; repeatable", min_length=1)
+    output: PathText | None = option(OUTPUT, None, "also write this .html page, with the runs' curves together")
+    overwrite: bool = option(OUTPUT, False, "replace an --output that is not an earlier comparison")
