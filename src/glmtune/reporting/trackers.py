@@ -6,16 +6,12 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from glmtune.compat.swanlab import crashed_state, keeping_settings
 from glmtune.core.system.extras import import_extra
 
-# SwanLab would upload the terminal's output, git's state and a description of the machine. Its newer versions nest
-# these settings, and each version ignores the other's names.
+# SwanLab would upload the terminal's output, git's state and a description of the machine.
 _SWANLAB_SETTINGS = {
     "probe": dict.fromkeys(["hardware", "runtime", "requirements", "git", "monitor"], False),
     "terminal": {"proxy_type": "none"},
-    **dict.fromkeys(["metadata_collect", "requirements_collect", "hardware_monitor"], False),
-    "log_proxy_type": "none",
 }
 
 
@@ -85,13 +81,12 @@ class SwanLab:
             project=project,
             workspace=workspace or None,
             name=folder.resolve().name,
-            id=_run_id(logs, step, secrets.token_hex(11)[:21]),  # The length that its older versions demand.
+            id=_run_id(logs, step, secrets.token_hex(8)),
             resume="allow" if (mode or os.environ.get("SWANLAB_MODE") or "cloud") in ("cloud", "online") else None,
-            logdir=str(logs),
+            log_dir=str(logs),
             mode=mode,
             config=config,
             settings=settings,
-            callbacks=keeping_settings(self._swanlab, settings),
         )
         if on_interrupt and signal.getsignal(signal.SIGINT) != on_interrupt:
             signal.signal(signal.SIGINT, on_interrupt)  # Ctrl-C must save a checkpoint, not end the experiment first.
@@ -103,7 +98,7 @@ class SwanLab:
         if finished:
             self._swanlab.finish()
         else:
-            self._swanlab.finish(crashed_state(self._swanlab), error="The run did not finish.")
+            self._swanlab.finish("crashed", error="The run did not finish.")
 
 
 def _run_id(logs: Path, step: int, new: str) -> str:
