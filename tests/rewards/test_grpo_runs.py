@@ -105,6 +105,12 @@ def test_no_plan_changes_the_run(job, tmp_path, model_folder, monkeypatch, famil
     assert_close(tmp_path / "run", tmp_path / "plain")
 
 
+@pytest.mark.planned
+def test_the_plan_counts_the_cache_and_the_optimizer_while_sampling(job):
+    phase = glmtune.plan(**job(method="full", max_new_tokens=200))["phases"]["generate"]
+    assert phase["optimizer"] > 0 and phase["activations"] > 6 * 200 * 4
+
+
 def assert_close(run, reference):
     for row, expected in zip(runs.logged(run), runs.logged(reference), strict=True):
         assert row == pytest.approx(expected, rel=1e-3, abs=1e-6)  # The loss is a sum that nearly cancels.

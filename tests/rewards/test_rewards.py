@@ -116,6 +116,7 @@ def test_a_function_may_be_async_and_return_an_array(tmp_path):
         ({"reward_weights": [1, 2]}, "2 weights for 1 --reward"),
         ({"group_size": 1}, "give 2 or more"),
         ({"temperature": 0}, "makes all replies equal"),
+        ({"max_length": 5}, "(?s)has no prompts.*what cannot be cut is over the 5 tokens"),
         ({"task": "sft"}, "is for --task grpo"),
         ({"max_length": 25, "overflow": "error", "data": [{"prompt": "z" * 30}]}, "longer than the 25 tokens"),
     ],

@@ -8,7 +8,7 @@ from glmtune.builders.chat_templates import default_system
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import given_tokens
 from glmtune.core.config.options import TrainOptions, flag
-from glmtune.core.config.options.rewards import SAMPLING_DEFAULTS
+from glmtune.core.config.options.objective import SAMPLING_DEFAULTS
 from glmtune.core.errors import InputError
 from glmtune.core.system.extras import bitsandbytes
 from glmtune.core.tasks import PREFERENCE_TASKS

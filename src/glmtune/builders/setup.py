@@ -38,6 +38,10 @@ log = logging.getLogger(__name__)
 _DEFAULT_MAX_LENGTH = 2048
 
 
+class PromptTooLong(InputError):
+    """What cannot be cut from a prompt, such as its tools, is over the limit."""
+
+
 class ModelSetup:
     """A model's folder and adapter, opened without reading its weights or its tokenizer."""
 
@@ -156,7 +160,7 @@ class Setup(ModelSetup):
         if is_long:
             fitted = shorten(conversation, self.template.prompt, self.template.split_text, limit)
             if fitted is None:
-                raise InputError(
+                raise PromptTooLong(
                     f"{conversation.origin}: the template alone is over {limit} tokens.", "Raise --max-length."
                 )
             example = fitted.example

@@ -34,8 +34,11 @@ def score(
     position_limit: int | None,
 ) -> Outputs:
     """Call `evaluate`, which scores `examples`, and generate the replies to `prompts`."""
-    with Progress("scoring", sum(1 for _ in micro_batches(examples, model.plan.micro_batch_tokens))) as progress:
-        figures = evaluate(progress.count if world.size == 1 else world.tick)
+    if examples:
+        with Progress("scoring", sum(1 for _ in micro_batches(examples, model.plan.micro_batch_tokens))) as progress:
+            figures = evaluate(progress.count if world.size == 1 else world.tick)
+    else:  # The task generates instead, and shows its own progress.
+        figures = evaluate(world.tick)
     if not math.isfinite(loss := figures["loss"]):
         raise RunError(f"The loss is {loss}.", "Try --dtype bfloat16 or float32, or an earlier checkpoint.")
     if not prompts:

@@ -109,6 +109,8 @@ def _shorter(estimator: MemoryEstimator, plan: Plan, room: MemoryBudget) -> Reme
         return None
     while not room.holds(estimate := at(length)):
         length //= 2
+    if job.training and job.training.task == "grpo":  # There --max-length is the prompt's limit alone.
+        return Remedy(f"--max-length and --max-new-tokens that add up to {length}", estimate.peak_bytes)
     return Remedy(f"--max-length {length}", estimate.peak_bytes)
 
 

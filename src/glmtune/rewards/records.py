@@ -15,7 +15,7 @@ from glmtune.data.dataset_info.sampling import RecordSampler
 from glmtune.data.formats.records import DataFile, Fields, Record, Unusable
 from glmtune.data.report import Omission
 from glmtune.data.schemas.columns import Match, spellings
-from glmtune.data.schemas.layouts import Columns, Layout, Messages, Text
+from glmtune.data.schemas.layouts import Columns, Layout, Messages
 from glmtune.data.schemas.messages.roles import is_message, is_message_list
 from glmtune.data.schemas.prompts import PromptReader, PromptRecord
 from glmtune.data.settings import ReadSettings
@@ -111,7 +111,9 @@ def _reads_prompt(layout: Layout) -> bool:
 
 def _reply(layout: Layout, fields: Fields, asked: Conversation) -> tuple[Message, ...]:
     """The reply that supervised training would learn, if the record has one that it could read."""
-    if isinstance(layout, Text) or (isinstance(layout, Columns) and fields.get(layout.response) is None):
+    if not isinstance(layout, Columns | Messages) or (
+        isinstance(layout, Columns) and fields.get(layout.response) is None
+    ):
         return ()
     with suppress(BadRecord):
         later = layout.read(fields, {}, asked.origin).messages[len(asked.messages) :]

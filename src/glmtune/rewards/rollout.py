@@ -50,6 +50,8 @@ class Policy:
     position_limit: int | None
     rewards: Rewards
     cache_tokens: int
+    count: Callable[[int], None] | None = None
+    """It is told how many of this rank's replies have finished."""
 
     def roll_out(self, prompts: Sequence[Prompt], size: int, step: int | None, poll: Poll) -> list[list[Rollout]]:
         """Give each prompt `size` replies. Without a training `step`, they are decoded as in `predict`."""
@@ -84,8 +86,8 @@ class Policy:
             self.world.gather(what, error)
             raise
         gathered: list[Any] = self.world.gather(what, own)
-        for error in (each for each in gathered if isinstance(each, Exception)):
-            raise error
+        if failures := [each for each in gathered if isinstance(each, Exception)]:
+            raise failures[0]
         return [item for part in gathered[::stride] for item in part]
 
     def _generate(self, examples: dict[int, Example], step: int | None, poll: Poll) -> list[tuple[list[int], bool]]:
@@ -114,6 +116,8 @@ class Policy:
                     ids, stopped = request.reply.ids, request.reply.stopped
                     stop = chooser.last.get(request.sampler, min(self.template.stop_ids, default=0))
                     replies[numbers.pop(request)] = [*ids, *[stop] * stopped], stopped
+                    if self.count:
+                        self.count(len(replies))
         return [replies[number] for number in examples]
 
     @contextmanager

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from glmtune.core.config.options.rewards import parse_reward
+from glmtune.core.reward_names import parse_reward
 from glmtune.rewards.built_in import BuiltInReward, built_in_reward
 from glmtune.rewards.records import Completion
 from glmtune.rewards.user_reward import RewardError, UserReward

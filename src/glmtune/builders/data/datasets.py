@@ -73,7 +73,8 @@ def training_manifest(options: TrainOptions, setup: Setup, data: Dataset) -> Man
 
 
 def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
-    kept, held = _select(sources, options, setup), None
+    kept = _select(sources, options, setup)
+    held: Selection | PromptSelection | None = None
     if options.held_out_amount and kept.records:
         kept, held = kept.divide(options.held_out_amount, options.seed)
     training = _dataset(kept, "Training", sources, setup)

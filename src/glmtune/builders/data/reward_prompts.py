@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glmtune.builders.data.settings import read_settings
-from glmtune.builders.setup import Setup
+from glmtune.builders.setup import PromptTooLong, Setup
 from glmtune.core.chat.columns import PromptColumns
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.config.options import DataOptions
-from glmtune.core.config.options.rewards import SAMPLING_DEFAULTS, parse_reward
+from glmtune.core.config.options.objective import SAMPLING_DEFAULTS
 from glmtune.core.errors import BadRecord, InputError, Tally, first_few, first_line
 from glmtune.core.example import Example
+from glmtune.core.reward_names import parse_reward
 from glmtune.core.storage.cells import cell_json
 from glmtune.core.storage.spool import Spool
 from glmtune.data.batching.mixing import Mix
@@ -95,6 +96,10 @@ class _Store:
             framed = record.conversation.framed(setup.system, None)
             conversation, usage, warnings = adapt(framed, setup.template, setup.thinking)
             example, is_long = setup.prompt(conversation, self._reply_tokens)
+        except PromptTooLong:
+            if overflow == "error":
+                raise
+            return Omission(origin, f"what cannot be cut is over the {self.prompt_limit} tokens that a prompt may have")
         except (BadRecord, InputError) as error:
             return Omission(origin, first_line(error).removeprefix(f"{origin}: ").removesuffix("."), is_bad=True)
         if is_long and overflow != "truncate":

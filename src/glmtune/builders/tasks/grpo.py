@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,11 @@ from glmtune.builders.data.reward_prompts import PromptDataset
 from glmtune.builders.hardware import release_earlier_models
 from glmtune.builders.tasks.base import RunStart, Task
 from glmtune.core.config.options import DecodingOptions, EvalOptions, PlanCommandOptions, TrainOptions
-from glmtune.core.config.options.rewards import REWARD_CHOICES, SAMPLING_DEFAULTS
+from glmtune.core.config.options.objective import SAMPLING_DEFAULTS
 from glmtune.core.errors import InputError
 from glmtune.core.example import Example
+from glmtune.core.reward_names import REWARD_CHOICES
+from glmtune.core.system.progress import Progress
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
 from glmtune.data.dataset import Dataset, Examples
 from glmtune.distributed.context import Poll
@@ -107,8 +111,14 @@ class GrpoTask(Task):
         assert isinstance(data, PromptDataset)
         options, prompts = self.options, list(data.prompts)
         greedy = DecodingOptions(max_new_tokens=self._sampling.max_new_tokens)
-        policy = self._policy(model, options if isinstance(options, EvalOptions) else greedy)
-        rollouts = [rollout for [rollout] in policy.roll_out(prompts, 1, None, poll)]
+        policy = self._policy(model, greedy)
+        with ExitStack() as stack:
+            if isinstance(options, EvalOptions):
+                progress = stack.enter_context(
+                    Progress("generating", max(len(prompts) // model.plan.layout.replicas, 1))
+                )
+                policy = replace(policy, decoding=options, count=progress.update)
+            rollouts = [rollout for [rollout] in policy.roll_out(prompts, 1, None, poll)]
         if unrewarded := sum(each.score.total is None for each in rollouts):
             log.warning(
                 "Every reward is None for %d of %d replies, so the mean is without them.", unrewarded, len(prompts)

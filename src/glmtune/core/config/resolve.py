@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from glmtune.core.config.mistakes import Mistakes, collecting
 from glmtune.core.config.options import ALTERNATIVES, COMMANDS, Options, canonical_name
-from glmtune.core.config.options.rewards import SAMPLING_DEFAULTS
+from glmtune.core.config.options.objective import SAMPLING_DEFAULTS
 from glmtune.core.config.suggestions import DISPLAY_KEYS as DISPLAY_KEYS
 from glmtune.core.config.yaml_files import MAX_BYTES, LimitedLoader, OverLimit
 from glmtune.core.errors import InputError, first_line

@@ -22,10 +22,10 @@ from glmtune.core.config.options import (
     TrainOptions,
     flag,
 )
-from glmtune.core.config.options.rewards import BUILT_IN_REWARDS
 from glmtune.core.config.recipe import recipe_has_changed
 from glmtune.core.config.resolve import read_config
 from glmtune.core.errors import InputError
+from glmtune.core.reward_names import BUILT_IN_REWARDS
 from glmtune.core.storage.files import read_text
 from glmtune.core.storage.manifest import read_manifest
 from glmtune.core.storage.run_results import last_checkpoint, option_that_loads

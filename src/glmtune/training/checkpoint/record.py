@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from glmtune.core.config.options import TrainOptions, flag
-from glmtune.core.config.options.rewards import absolute_reward, reward_identity
 from glmtune.core.config.recipe import all_rank_names, recipe_names
 from glmtune.core.config.user_code import absolute_reference
 from glmtune.core.errors import InputError
+from glmtune.core.reward_names import absolute_reward, reward_identity
 from glmtune.core.storage.migration import RUN_FORMAT
 from glmtune.core.version import VERSION
 from glmtune.data.sources import absolute_name

@@ -8,10 +8,9 @@ from glmtune.core.config.options.deployment import ChatOptions, ExportOptions, S
 from glmtune.core.config.options.evaluation import DecodingOptions, EvalOptions, RunEvalOptions
 from glmtune.core.config.options.fields import Count, Index, MethodName, Paths
 from glmtune.core.config.options.model import ModelOptions
-from glmtune.core.config.options.objective import DistillationOptions, ObjectiveOptions
+from glmtune.core.config.options.objective import DistillationOptions, ObjectiveOptions, RewardOptions, SamplingOptions
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
 from glmtune.core.config.options.prediction import PredictOptions
-from glmtune.core.config.options.rewards import RewardOptions, SamplingOptions
 from glmtune.core.config.options.run import CompareOptions, RunOptions
 from glmtune.core.config.options.training import MethodOptions, RecipeOptions
 

@@ -20,9 +20,8 @@ from glmtune.core.config.options.fields import (
     Seed,
 )
 from glmtune.core.config.options.model import ModelOptions
-from glmtune.core.config.options.objective import DistillationOptions, ObjectiveOptions
+from glmtune.core.config.options.objective import DistillationOptions, ObjectiveOptions, RewardOptions
 from glmtune.core.config.options.plan import EngineOptions, PlanOptions
-from glmtune.core.config.options.rewards import RewardOptions
 from glmtune.core.config.options.training import RecipeOptions
 
 
