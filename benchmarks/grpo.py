@@ -10,7 +10,7 @@ import os
 import sys
 from pathlib import Path
 
-from contenders import TRL_ONE_BY_ONE, _interpreter
+from contenders import TRL_ONE_BY_ONE, interpreter
 from harness import HERE, MIB, PUBLISHED, WORK, measure
 
 TARGET, GROUP_SIZE = 3, 8
@@ -60,7 +60,7 @@ def main():
     job, rivals = prepared(arguments), HERE / "rivals"
     print("| Tool | Seconds a step | CPU seconds a step | Tokens generated a step |\n|---|---|---|---|")
     own = run("glmtune", sys.executable, rivals / "grpo_with_glmtune.py", job)
-    python = _interpreter(TRL_ONE_BY_ONE.packages)
+    python = interpreter(TRL_ONE_BY_ONE.packages)
     peers = [
         run(f"TRL, micro-batches of {size}", python, rivals / "grpo_with_trl.py", job, size)
         for size in arguments.trl_batches
