@@ -109,7 +109,7 @@ def train(config: _Config = None, *, callbacks: _Sequence[object] = (), **option
 
 
 def plan(config: _Config = None, **options: _Any) -> dict[str, _Any]:
-    """Report whether and how a training job fits. Takes the options of `train`, and loads no weights."""
+    """Report whether and how a training job fits, and its time. Takes `gpu` and `train`'s options; loads no weights."""
     return _run("plan", _options.PlanCommandOptions, config, options)
 
 

@@ -49,7 +49,8 @@ def _processes(options: EngineOptions) -> int:
         if options.nproc not in (None, started):
             log.warning("The launcher started %d processes, which overrides --nproc %d.", started, options.nproc)
         return started
-    gpus = torch.cuda.device_count() if _on_gpu(options) and isinstance(options, TrainOptions) else 0
+    is_here = _on_gpu(options) and not getattr(options, "gpu", None)
+    gpus = torch.cuda.device_count() if is_here and isinstance(options, TrainOptions) else 0
     return options.nproc or max(gpus, options.tensor_parallel)
 
 

@@ -18,8 +18,10 @@ from glmtune.core.errors import InputError, RunError, first_line
 from glmtune.core.system.cores import usable_cores
 from glmtune.core.system.sizes import show_size
 from glmtune.devices import allocator, cuda_checks, memory
+from glmtune.devices.gpus import Gpu, installed_gpu
 from glmtune.devices.out_of_memory import is_out_of_memory
 from glmtune.methods.tuned import loaded_modules
+from glmtune.ops.capability import AMPERE
 from glmtune.ops.precision import tf32_under_torchs_control
 from glmtune.planning.budget import MemoryBudget
 from glmtune.planning.disk import room_for_activations
@@ -47,6 +49,13 @@ def choose_device(options: PlanOptions, may_be_absent: bool = False) -> torch.de
     return torch.device("cuda")
 
 
+def present_gpu(device: torch.device) -> Gpu | None:
+    """The card that is here, if there is one and it is known."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return None
+    return installed_gpu(torch.cuda.get_device_name(device), torch.cuda.get_device_properties(device).total_memory)
+
+
 def _use_expandable_segments() -> None:
     """Micro-batches differ in size, which fragments fixed segments. WSL2's driver can fail to map expandable ones."""
     is_native_linux = sys.platform == "linux" and not re.search("microsoft|wsl", platform.release(), re.IGNORECASE)
@@ -54,15 +63,20 @@ def _use_expandable_segments() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
-def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None, gpu: Gpu | None = None) -> torch.dtype:
+    """Resolve --dtype. `gpu` is a card that is planned for, in place of any that is here."""
     if device.type == "cpu":
         # oneDNN compiles a kernel for each shape, and would keep 1024 of them, at up to 1 MiB each.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache, "32")
         return torch.float32 if wanted == "auto" else getattr(torch, wanted)
-    has_bfloat16 = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    if gpu:
+        has_bfloat16 = gpu.capability >= AMPERE
+    else:
+        has_bfloat16 = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
     if wanted == "bfloat16" and not has_bfloat16:
-        raise InputError("--dtype bfloat16: this GPU has no bfloat16 units.", "Use --dtype float16 or float32.")
+        card = f"the {gpu.name}" if gpu else "this GPU"
+        raise InputError(f"--dtype bfloat16: {card} has no bfloat16 units.", "Use --dtype float16 or float32.")
     if wanted != "auto":
         return getattr(torch, wanted)
     # bfloat16 would round away three bits of weights that were published in float16.
@@ -109,7 +123,7 @@ def managing_memory(options: PlanOptions, remedy: str) -> Iterator[None]:
     try:
         with (
             allocator.strict(),
-            _threads_within_the_quota(),
+            threads_within_the_quota(),
             tf32_under_torchs_control(),
             memory.gpu_limit(device, limit),
             memory.warning_past(limit if device.type == "cpu" else None),
@@ -122,7 +136,7 @@ def managing_memory(options: PlanOptions, remedy: str) -> Iterator[None]:
 
 
 @contextmanager
-def _threads_within_the_quota() -> Iterator[None]:
+def threads_within_the_quota() -> Iterator[None]:
     """Cap torch's threads: it counts the host's cores, and a container throttles the excess."""
     threads = torch.get_num_threads()
     if os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} or threads <= usable_cores():

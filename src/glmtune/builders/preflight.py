@@ -29,6 +29,7 @@ from glmtune.core.system.launcher_environment import rank_info, under_a_launcher
 from glmtune.data.dataset_info.entries import find_entry
 from glmtune.data.formats.paired_files import SCORING_SPLITS, TRAINING_SPLITS, VALIDATION_SPLITS
 from glmtune.data.sources import find_source_quietly
+from glmtune.devices.gpus import Gpu, find_gpu
 from glmtune.exporting.destination import Destination
 from glmtune.models.loading.folder_kinds import check_adapter_folder, check_model_folder, no_model
 from glmtune.models.loading.hub import check_hub_name, is_hub_adapter
@@ -42,6 +43,8 @@ def preflight(options: Options) -> None:
     if rank_info() or under_a_launcher():  # A rank that left before the rendezvous would keep the other nodes waiting.
         return
     _check_output(options)
+    if isinstance(options, PlanCommandOptions):
+        named_gpu(options)
     if isinstance(options, EngineOptions):
         _check_engine(options)
     if isinstance(options, ModelOptions):
@@ -62,6 +65,17 @@ def _check_output(options: Options) -> None:
         corpus_files(options)
     elif isinstance(options, TrainOptions) and not isinstance(options, PlanCommandOptions | InspectOptions):
         check_run_folder(options)
+
+
+def named_gpu(options: PlanCommandOptions) -> tuple[Gpu | None, str | None]:
+    """The card of --gpu, and a note if the name may mean others."""
+    if options.gpu is None:
+        return None, None
+    if options.device == "cpu":
+        raise InputError(
+            "--gpu plans for a card, and --device cpu for the CPU.", "Leave one out, or give --device cuda."
+        )
+    return find_gpu(options.gpu)
 
 
 def predictions_file(options: PredictOptions) -> Path:

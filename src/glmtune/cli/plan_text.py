@@ -5,6 +5,8 @@ from typing import Any
 from glmtune.core.system.sizes import GIB, show_size
 
 _ON_DISK = {"checkpoints": "checkpoints and the result", "weight_cache": "cached weights", "activations": "activations"}
+_BESIDE_STEPS = {"reference": "the reference", "evaluation": "evaluation", "checkpoints": "checkpoints"}
+_UNITS = (("days", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def plan_text(answer: dict[str, Any]) -> str:
@@ -17,8 +19,12 @@ def plan_text(answer: dict[str, Any]) -> str:
         verdict = "It fits, with streamed weights."
     elif answer["fits"] and plan.get("teacher", {}).get("streaming"):
         verdict = "It fits, with a streamed teacher."
+    device = plan["device"]
+    if answer["gpu"]:
+        count = plan["layout"]["processes"]
+        device = f"{count} x " * (count > 1) + answer["gpu"]["name"]
     lines = [
-        f"{verdict} Peak {show_size(answer['peak_bytes'])}{limit}, on {plan['device']} in {plan['dtype']}.".strip(),
+        f"{verdict} Peak {show_size(answer['peak_bytes'])}{limit}, on {device} in {plan['dtype']}.".strip(),
         *([answer["margin"]] if answer["fits"] else []),  # Otherwise the cause has it.
         f"Plan: {plan['summary']}.",
         "",
@@ -26,6 +32,8 @@ def plan_text(answer: dict[str, Any]) -> str:
         "",
         f"Trainable weights {answer['trainable_parameters']:,}. "
         f"Host memory {show_size(answer['host_bytes'])}. {_disk(answer)}",
+        _time(answer),
+        answer["time_basis"],
     ]
     if len(answer["streaming"]) > 1:
         lines += ["", "`train` streams from host memory if the machine has room, and otherwise from files:"]
@@ -37,6 +45,23 @@ def plan_text(answer: dict[str, Any]) -> str:
     if answer["cause"]:
         lines += ["", answer["cause"], "Each of these would fit, with this peak:", *_listed(answer["remedies"])]
     return "\n".join(lines + answer["notes"])
+
+
+def _time(answer: dict[str, Any]) -> str:
+    total, steps = answer["estimated_seconds"], answer["steps"]
+    parts = [f"{steps:,} step{'s' * (steps > 1)} of {_duration(answer['estimated_step_seconds'])}"]
+    parts += [
+        f"{_duration(seconds)} for {use}"
+        for name, use in _BESIDE_STEPS.items()
+        if (seconds := answer["time_parts"][name]) >= total / 100
+    ]
+    condition = ", if it fitted" * (answer["fits"] is False)
+    return f"Time about {_duration(total)}{condition}: {', '.join(parts)}. Loading is not counted."
+
+
+def _duration(seconds: float) -> str:
+    unit, size = next((each for each in _UNITS if seconds >= 2 * each[1]), _UNITS[-1])
+    return f"{seconds / size:,.0f} {unit}" if seconds >= 10 * size else f"{seconds / size:.2g} {unit}"
 
 
 def _disk(answer: dict[str, Any]) -> str:

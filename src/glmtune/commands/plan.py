@@ -1,4 +1,4 @@
-"""`glmtune plan`: predict a training job's memory and disk space."""
+"""`glmtune plan`: predict a training job's memory, disk space and time."""
 
 import logging
 from dataclasses import asdict, replace
@@ -7,7 +7,8 @@ from typing import Any
 
 from glmtune.builders.data.datasets import load_training_data
 from glmtune.builders.engine_settings import resolve_engine
-from glmtune.builders.hardware import choose_device, choose_dtype, memory_budget
+from glmtune.builders.hardware import choose_device, choose_dtype, memory_budget, present_gpu, threads_within_the_quota
+from glmtune.builders.preflight import named_gpu
 from glmtune.builders.recipe import resolve_method, resolve_recipe
 from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.tasks.assumed_work import assumed_work
@@ -17,13 +18,17 @@ from glmtune.core.config.options import DecodingOptions, PlanCommandOptions, Tra
 from glmtune.core.errors import GlmtuneError, InputError, first_line
 from glmtune.core.plan import Plan
 from glmtune.core.system.sizes import show_size
-from glmtune.devices import allocator
+from glmtune.devices import allocator, cuda_checks
+from glmtune.devices.gpus import Gpu
+from glmtune.devices.rates import Rates, measured_rates, published_rates
+from glmtune.ops.capability import AMPERE, planning_for
 from glmtune.planning.advice import advise
-from glmtune.planning.budget import explain_margin, usable_bytes
+from glmtune.planning.budget import MemoryBudget, explain_margin, usable_bytes
 from glmtune.planning.costs import SOURCES, show_slowdown, slowdown, time_costs, without_offload
 from glmtune.planning.disk import check_disk, disk_parts
 from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.estimator.matrices import stored_bytes
+from glmtune.planning.forecast import forecast
 from glmtune.planning.job import Generation, Job
 from glmtune.planning.plans import fastest_plans
 from glmtune.planning.search import choose
@@ -37,12 +42,13 @@ _ASSUMED_STEPS = 1000
 
 
 def run(options: PlanCommandOptions) -> dict[str, Any]:
-    notes: list[str] = []
-    options = resolve_engine(options)
-    with allocator.strict():
-        job, schedule = _job(options, notes)
+    gpu, ambiguity = named_gpu(options)
+    notes = list(filter(None, [ambiguity]))
+    options = resolve_engine(options.model_copy(update={"device": "cuda"}) if gpu else options)
+    with allocator.strict(), planning_for(gpu.capability if gpu else None):
+        job, schedule, held_out = _job(options, notes)
         try:
-            return _answer(job, schedule, options, notes)
+            return _answer(job, schedule, held_out, options, gpu, notes)
         except GlmtuneError:
             raise
         except Exception as error:  # A model's own code may need real values.
@@ -52,15 +58,16 @@ def run(options: PlanCommandOptions) -> dict[str, Any]:
             ) from error
 
 
-def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule]:
-    model = ModelSetup(options)
+def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule, int | None]:
+    """Last comes the number of held-out examples, or None if the data is only assumed."""
+    model, evaluated = ModelSetup(options), None
     if options.data and model.family.has_tokenizer:
         setup = Setup(options, model=model)
         data, held_out = load_training_data(options, setup)
         options = resolve_recipe(options, setup)
         if model.family.folder.has_weights_here:
             options = resolve_trainable_tokens(options, setup, data)
-        schedule = Schedule(options, len(data.groups))
+        schedule, evaluated = Schedule(options, len(data.groups)), len(held_out.examples) if held_out else 0
         work = make_task(options, setup).training_work(schedule, data, held_out)
     else:
         why = f"{model.family.tokenizer_path} is missing" if options.data else "There is no --data"
@@ -69,15 +76,19 @@ def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule]:
         work, assumption = assumed_work(options, model)
         notes.append(f"{why}, so {assumption}.")
     work["scoring"] = work["scoring"] or work["steps"]
-    return model.job(training=options, **work, local_processes=options.nproc), schedule
+    return model.job(training=options, **work, local_processes=options.nproc), schedule, evaluated
 
 
-def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: list[str]) -> dict[str, Any]:
+def _answer(
+    job: Job, schedule: Schedule, held_out: int | None, options: PlanCommandOptions, named: Gpu | None, notes: list[str]
+) -> dict[str, Any]:
     device = choose_device(options, may_be_absent=True)
-    fastest = fastest_plans(
-        job, options, device, choose_dtype(options.dtype, device, job.family.architecture.stored_dtype)
-    )
-    room, estimator = memory_budget(options, device, job.local_processes, runs_here=False), MemoryEstimator(job)
+    dtype = choose_dtype(options.dtype, device, job.family.architecture.stored_dtype, named)
+    fastest, estimator = fastest_plans(job, options, device, dtype), MemoryEstimator(job)
+    if named and not options.memory_limit:
+        room = MemoryBudget(named.memory_bytes, f"the {named.name}'s memory")
+    else:
+        room = memory_budget(options, device, job.local_processes, runs_here=False)
     estimate = choose(estimator, options, fastest, room)
     plan, fits = estimate.plan, room.holds(estimate)
     advice = None if fits else advise(estimator, estimate, options, room)
@@ -94,10 +105,16 @@ def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: li
             check_disk(estimate, schedule, Path(options.output))
         except InputError as error:
             notes.append(f"On this machine `train` would refuse, because a disk is too full. {first_line(error)}")
+    gpu = named or present_gpu(device)
+    card_rates = published_rates(gpu, dtype) if gpu else None
+    if named:
+        notes += _about(named, options)
     if device.type == "cuda":
         notes.append("GPU figures are estimates: they have never been checked on a GPU.")
     if room.limit is None:
-        notes.append("There is no GPU here to tell the limit, so this is the fastest plan. Give --memory-limit.")
+        notes.append(
+            "There is no GPU here to tell the limit, so this is the fastest plan. Give --gpu or --memory-limit."
+        )
     return {
         "fits": None if room.limit is None else fits,
         "peak_bytes": estimate.peak_bytes,
@@ -109,20 +126,65 @@ def _answer(job: Job, schedule: Schedule, options: PlanCommandOptions, notes: li
         "disk_bytes": sum(disk.values()),
         "disk": disk,
         "model_bytes": stored_bytes(estimator.dry_run(plan).model.network, job.family.architecture),
-        "streaming": _streaming_ways(estimator, estimate, fastest[0], schedule) if fits else [],
+        "streaming": _streaming_ways(estimator, estimate, fastest[0], schedule, card_rates) if fits else [],
         "trainable_parameters": estimate.trainable_parameters,
         "plan": plan.as_json() | {"summary": plan.summary()},
         "estimate": device.type == "cuda",
         "cause": advice.cause if advice else None,
         "remedies": [asdict(remedy) for remedy in advice.remedies] if advice else [],
-        "costs": time_costs(estimator, estimate, fastest[0]) if fits else [],
+        "costs": time_costs(estimator, estimate, fastest[0], card_rates) if fits else [],
         "without_offload": [asdict(remedy) for remedy in on_device],
         "notes": notes,
+        "gpu": gpu and _described(gpu),
+        **_time(estimator, estimate, schedule, held_out, gpu),
     }
 
 
+def _time(
+    estimator: MemoryEstimator, estimate: MemoryEstimate, schedule: Schedule, held_out: int | None, gpu: Gpu | None
+) -> dict[str, Any]:
+    """It comes last, because measuring a CPU takes memory that the estimate must not see."""
+    plan, options = estimate.plan, schedule.options
+    with threads_within_the_quota():
+        rates = measured_rates(plan.dtype) if plan.device.type == "cpu" else published_rates(gpu, plan.dtype)
+    found, basis = forecast(estimator, estimate, schedule, rates, held_out or 0), [rates.basis]
+    if plan.layout.processes > 1 and plan.device.type == "cuda":
+        link = "NVLink" if gpu and gpu.nvlink_gb_a_second else "PCIe"
+        basis.append(
+            f"The cards are assumed to be in one machine, and to reach {rates.link / 1e9:.0f} GB/s over {link}."
+        )
+    if held_out is None and not options.max_steps:
+        basis.append(f"An epoch is assumed to have {_ASSUMED_STEPS} steps.")
+    if options.task == "grpo":
+        basis.append("It is an upper bound: every reply is taken to reach --max-new-tokens. Rewards are not timed.")
+    return {
+        "estimated_seconds": found.seconds,
+        "estimated_step_seconds": found.step,
+        "steps": schedule.total,
+        "time_parts": found.parts,
+        "time_basis": " ".join(basis),
+    }
+
+
+def _described(gpu: Gpu) -> dict[str, Any]:
+    dtypes = ["float32", "float16", *["bfloat16"] * (gpu.capability >= AMPERE)]
+    figures = {name: value for name, value in asdict(gpu).items() if name != "memory_mib"}
+    return figures | {"capability": "{}.{}".format(*gpu.capability), "memory_bytes": gpu.memory_bytes, "dtypes": dtypes}
+
+
+def _about(gpu: Gpu, options: PlanCommandOptions) -> list[str]:
+    notes = []
+    if gpu.capability < AMPERE:
+        notes.append(f"The {gpu.name} has neither bfloat16 nor FlashAttention, so the plan does without them.")
+    if build := cuda_checks.special_build(gpu.capability):
+        notes.append(f"The {gpu.name} needs {build}.")
+    if (options.memory_limit or 0) > gpu.memory_bytes:
+        notes.append(f"The plan is for --memory-limit, which is more than the card's {show_size(gpu.memory_bytes)}.")
+    return notes
+
+
 def _streaming_ways(
-    estimator: MemoryEstimator, chosen: MemoryEstimate, fastest: Plan, schedule: Schedule
+    estimator: MemoryEstimator, chosen: MemoryEstimate, fastest: Plan, schedule: Schedule, rates: Rates | None
 ) -> list[dict[str, Any]]:
     """What each source of the streamed weights takes. Beside a GPU, `train` chooses by the host's free memory."""
     if not (streaming := chosen.plan.streaming):
@@ -130,7 +192,7 @@ def _streaming_ways(
     ways = []
     for source in SOURCES if chosen.plan.device.type == "cuda" else [streaming.source]:
         estimate = estimator(replace(chosen.plan, streaming=replace(streaming, source=source)))
-        disk, times = sum(disk_parts(estimate, schedule).values()), slowdown(estimator, estimate, fastest)
+        disk, times = sum(disk_parts(estimate, schedule).values()), slowdown(estimator, estimate, fastest, rates)
         needs = f"host memory {show_size(estimate.host_bytes)}, disk {show_size(disk)}"
         ways.append(
             {

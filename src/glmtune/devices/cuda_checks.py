@@ -59,6 +59,11 @@ def check_gpu_has_kernels() -> None:
     )
 
 
+def special_build(gpu: tuple[int, int]) -> str | None:
+    """The build of torch for a compute capability that current builds have dropped."""
+    return _build_for("12.6") if gpu < _OLDEST_GPU_FOR_CUDA_13 else None
+
+
 def _installed_gpu() -> tuple[str, int | None] | None:
     """A GPU's name and major driver version. The PCI bus would also list those outside a container."""
     with suppress(OSError, subprocess.TimeoutExpired):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from glmtune.core.errors import first_line
+from glmtune.ops.capability import planned
 from glmtune.ops.precision import without_tf32
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Operation(Generic[Run]):
 
     def choose(self, device: torch.device, dtype: torch.dtype, sizes: Sizes = (), check: bool = True) -> Run:
         """The fastest form that works here. Without `check` nothing is run, so the device need not exist."""
-        if (key := (device, dtype, sizes, check)) not in self._chosen:
+        if (key := (device, dtype, sizes, check or planned.get())) not in self._chosen:
             serving = (each for each in self.kernels if each.device_type == device.type and dtype in each.tolerances)
             suited = (each for each in serving if each.suits(device, sizes))
             working = (each.run for each in suited if not check or self.passes_check(each, device, dtype, sizes))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from glmtune.core.config.options import PlanOptions
 from glmtune.core.plan import Plan, Tier
 from glmtune.core.system.sizes import show_size
+from glmtune.devices.rates import Rates
 from glmtune.planning import timing
 from glmtune.planning.advice import Remedy, advise
 from glmtune.planning.budget import MemoryBudget
@@ -12,8 +13,6 @@ from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
 from glmtune.planning.plans import leanest_plan
 
 SOURCES: dict[Tier, str] = {"host": "host memory", "disk": "files"}
-_NEAR_THE_LIMIT = 1.1
-"""What a CPU loses to page faults when its allocator has to give memory back."""
 
 
 def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
@@ -30,13 +29,16 @@ def offload_cost(estimate: MemoryEstimate, fastest: Plan) -> str | None:
     )
 
 
-def slowdown(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan) -> tuple[float, float]:
+def slowdown(
+    estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan, rates: Rates | None = None
+) -> tuple[float, float]:
     """The plan's time over that with memory to spare: if fetching overlaps computing, and if it does not."""
     teacher = fastest.teacher and replace(fastest.teacher, streaming=None)
     unlimited = replace(fastest, layout=estimate.plan.layout, streaming=None, teacher=teacher)
-    time, free = timing.step_time(estimator, estimate), timing.computing_seconds(estimator, unlimited)
+    time = timing.step_time(estimator, estimate, timing.mean_load(estimator, estimate.plan, rates))
+    free = timing.computing_seconds(estimator, unlimited, timing.mean_load(estimator, unlimited, rates))
     if estimate.plan.device.type == "cpu" and not estimate.plan.reuses_memory:
-        free /= _NEAR_THE_LIMIT
+        free /= timing.NEAR_THE_LIMIT
     return max(time.least / free, 1), max(time.most / free, 1)
 
 
@@ -45,7 +47,9 @@ def show_slowdown(least: float, most: float) -> str:
     return f"about {low} times as long" if low == high else f"{low} to {high} times as long"
 
 
-def streaming_cost(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan) -> str | None:
+def streaming_cost(
+    estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan, rates: Rates | None = None
+) -> str | None:
     """Say what streaming reads, how much longer the job takes, and what that figure rests on."""
     job, plan = estimator.job, estimate.plan
     if not (streaming := plan.streaming or (plan.teacher.streaming if plan.teacher else None)):
@@ -57,11 +61,12 @@ def streaming_cost(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest
         reads = f"{show_size(timing.token_bytes(estimator, estimate))} from {source} for each token of a reply"
     else:
         reads = f"{show_size(fetched)} from {source}"
-    rate = timing.BYTES_A_SECOND[streaming.source] / 1e9
+    rates = timing.mean_load(estimator, plan, rates).rates
+    rate, times = timing.fetching_rate(streaming.source, rates) / 1e9, slowdown(estimator, estimate, fastest, rates)
     return (
         f"Streaming reads about {reads}. With all of this plan's savings, expect {'a step' if job.training else 'it'} "
-        f"to take {show_slowdown(*slowdown(estimator, estimate, fastest))} as with memory to spare. That is "
-        f"calculated, not measured: it assumes {rate:g} GB/s from {source} and {timing.flops(plan) / 1e12:g} TFLOP/s."
+        f"to take {show_slowdown(*times)} as with memory to spare. That is "
+        f"calculated, not measured: it assumes {rate:g} GB/s from {source} and {rates.flops / 1e12:.4g} TFLOP/s."
     )
 
 
@@ -72,10 +77,12 @@ def activations_cost(estimate: MemoryEstimate) -> str | None:
     return f"Up to {show_size(estimate.offloaded_bytes)} of activations go to {place} and back in each pass."
 
 
-def time_costs(estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan) -> list[str]:
+def time_costs(
+    estimator: MemoryEstimator, estimate: MemoryEstimate, fastest: Plan, rates: Rates | None = None
+) -> list[str]:
     """Describe each memory saving that the limit forces, the slowest first."""
     plan, layers = estimate.plan, estimator.job.family.architecture.layers
-    costs = list(filter(None, [offload_cost(estimate, fastest), streaming_cost(estimator, estimate, fastest)]))
+    costs = list(filter(None, [offload_cost(estimate, fastest), streaming_cost(estimator, estimate, fastest, rates)]))
     if plan.layout.shards_weights and not fastest.layout.shards_weights and plan.layout.replicas > 1:
         costs.append("The weights are sharded, so every micro-batch waits to gather each layer from the other devices.")
     if plan.checkpointed_layers > fastest.checkpointed_layers:

@@ -75,6 +75,12 @@ class MicroBatch:
     def targets(self) -> int:
         return sum(shape.targets for shape in self.shapes)
 
+    @property
+    def attended_pairs(self) -> float:
+        """Of a query and a key that it sees."""
+        parts = (part for shape in self.shapes for part in shape.parts or [(shape.tokens, shape.bidirectional)])
+        return (sum(size**2 + seeing**2 for size, seeing in parts) - sum(s.shared**2 for s in self.shapes[1:])) / 2
+
     def with_targets(self, most: int) -> "MicroBatch":
         shapes = []
         for shape in self.shapes:
@@ -173,7 +179,7 @@ def mean_work(steps: Steps, budget: int, most_tokens: int | None) -> StepWork:
     steps = steps[:_STEPS_AVERAGED]
     grouped = [each for step in steps for each in passes(step, budget, most_tokens)]
     batches = [batch for each in grouped for batch in each]
-    pairs = sum(shape.tokens**2 / 2 for step in steps for shape in step)
+    pairs = sum(batch.attended_pairs for batch in batches)
     totals = sum(b.tokens for b in batches), sum(b.targets for b in batches), pairs, len(batches), len(grouped)
     divided = sum(computed_tokens(divided_ties(step, budget)) for step in steps)
     return StepWork(*(total / max(len(steps), 1) for total in (*totals, divided)))

@@ -13,6 +13,7 @@ from torch.nn import functional
 from glmtune.compat.torch import flash_attention_backward, flash_attention_forward
 from glmtune.core.batch import Segment, send
 from glmtune.ops.attention.segments import SegmentAttention, of_one_size, visible_rows
+from glmtune.ops.capability import AMPERE, capability
 from glmtune.ops.kernels import Sizes
 
 
@@ -109,9 +110,8 @@ def takes(key_size: int, value_size: int) -> bool:
 
 
 def suits(device: torch.device, head_sizes: Sizes) -> bool:
-    """Whether the kernel serves any layer of these sizes. A GPU that is not here is taken to be a recent one."""
-    is_recent = not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] >= 8
-    return is_recent and any(takes(key, value) for key, value, *_ in head_sizes)
+    """Whether the kernel serves any layer of these sizes."""
+    return capability(device) >= AMPERE and any(takes(key, value) for key, value, *_ in head_sizes)
 
 
 def _index(segments: Sequence[Segment], prefix_length: int, device: torch.device) -> tuple[list[Call], Tensor | None]:

@@ -126,7 +126,13 @@ class MemoryEstimator:
     @cached_property
     def counts(self) -> MatrixCounts:
         """They are the same in every dry run, of which there must be one."""
-        return count_matrices(next(iter(self._dry_runs.values())).model.network, self.job.family.architecture)
+        model = next(iter(self._dry_runs.values())).model
+        return count_matrices(model.network, self.job.family.architecture, model.prefix_length)
+
+    @property
+    def key_value_width(self) -> int:
+        """The values that the cache holds for a token."""
+        return next(iter(self._dry_runs.values())).key_value_width
 
     def least_bytes(self, plan: Plan) -> int:
         """A lower bound on the peak, which needs no trace."""

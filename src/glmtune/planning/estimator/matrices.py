@@ -24,6 +24,14 @@ class MatrixCounts:
     chosen_share: float
     """The share of a layer's experts that one token goes to."""
     head: int
+    trains_head: bool
+    adapter: float
+    """The weights of LoRA that one token is multiplied by."""
+    widths: float
+    """The inputs and outputs of the matrices that one token goes through, which stand for its activations."""
+    attending_layers: int
+    prefix: int
+    """The keys of P-tuning that every token attends to."""
 
     @property
     def active(self) -> float:
@@ -35,18 +43,34 @@ class MatrixCounts:
         return 1 - self.experts / self.layers * math.pow(1 - self.chosen_share, tokens)
 
 
-def count_matrices(network: Network, architecture: Architecture) -> MatrixCounts:
+def count_matrices(network: Network, architecture: Architecture, prefix: int = 0) -> MatrixCounts:
     inside = {module for layer in network.layers for module in layer.modules()}
-    shapes = (
+    shapes = [
         slot.owner.shape if isinstance(slot.owner, PackedMatrix) else slot.tensor.shape
         for slot in network.slots.values()
         if slot.owner in inside
-    )
+    ]
     layers = sum(math.prod(shape) for shape in shapes if len(shape) > 1)
     experts = sum(each.count * sum(map(math.prod, each.shapes.values())) for each in network.mixtures)
     chosen = max((each for module in inside if isinstance(each := getattr(module, "top_k", None), int)), default=0)
     share = min(chosen / network.mixtures[0].count, 1) if chosen and network.mixtures else 1
-    return MatrixCounts(max(layers, experts, 1), experts, share, architecture.vocab_size * architecture.hidden_size)
+    widths = sum(sum(shape) for shape in shapes if len(shape) == 2)
+    widths += share * sum(each.count * sum(map(sum, each.shapes.values())) for each in network.mixtures)
+    routed = {weight for each in network.mixtures for weight in each.experts.parameters()}
+    lora = (weight for name, weight in network.module.named_parameters() if "lora" in name)
+    head = architecture.vocab_size * architecture.hidden_size
+    outside = (slot.tensor for slot in network.slots.values() if slot.owner not in inside)
+    return MatrixCounts(
+        layers=max(layers, experts, 1),
+        experts=experts,
+        chosen_share=share,
+        head=head,
+        trains_head=any(weight.requires_grad and weight.numel() >= head for weight in outside),
+        adapter=sum(weight.numel() * (share if weight in routed else 1) for weight in lora),
+        widths=widths,
+        attending_layers=len(network.layers) - len(network.recurrent),
+        prefix=prefix,
+    )
 
 
 def stored_bytes(network: Network, architecture: Architecture) -> int:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from glmtune.core.config.options.base import ALTERNATIVES, OUTPUT, RECIPE, Options, flag, option
+from glmtune.core.config.options.base import ALTERNATIVES, OUTPUT, PLAN, RECIPE, Options, flag, option
 from glmtune.core.config.options.data import DataOptions, HeldOutOptions, OrderOptions, PrepareOptions
 from glmtune.core.config.options.deployment import ChatOptions, ExportOptions, ServeOptions
 from glmtune.core.config.options.evaluation import DecodingOptions, EvalOptions, RunEvalOptions
@@ -60,9 +60,10 @@ class TrainOptions(
 
 
 class PlanCommandOptions(TrainOptions):
-    """Say whether and how a training job fits, without loading weights."""
+    """Say whether and how a training job fits and how long it takes, without loading weights."""
 
     data: Paths = option(RECIPE, [], "as for train (default: assume that every example has --max-length tokens)")
+    gpu: str | None = option(PLAN, None, 'plan for this card, such as "RTX 4090" or "A100 80GB"; it need not be here')
 
 
 class InspectOptions(TrainOptions):
