@@ -105,7 +105,12 @@ GPUS = [
 ]
 
 _FILLER = r"nvidia|geforce|tesla|rtx|gpu|generation|blackwell|workstation|server|edition|hbm\de?|英伟达|显卡|显存"
-_SPELLINGS = {r"\bh20 3e\b": "h20 141gb", r"\bpci e\b": "pcie", r"\b(40[78]0(?: ?ti)?) ?s\b": r"\1 super"}
+_SPELLINGS = {
+    r"\bh20 3e\b": "h20 141gb",
+    r"\bpci e\b": "pcie",
+    r"\b(h[18]00.*)hbm3\b": r"\1 sxm",
+    r"(40[78]0(?: ?ti)?) ?s\b": r"\1 super",
+}
 _OF_AMD = r"amd|radeon|instinct|\bmi ?\d{2,3}|\brx ?\d{4}"
 _WITHOUT_CUDA = (
     r"ascend|huawei|atlas|\b910|\b310p|npu|cambricon|mlu|moore|\bmtt|hygon|dcu|biren|metax|iluvatar|kunlun|enflame|tpu|"
@@ -154,12 +159,13 @@ def _words(name: str) -> str:
 
 
 def _parsed(name: str) -> _Name:
-    text = re.sub(_FILLER, " ", _words(name))
+    text = _words(name)
     for written, usual in _SPELLINGS.items():
         text = re.sub(written, usual, text)
+    text = re.sub(_FILLER, " ", text)
     form = re.search(r"(sxm|pcie|nvl)\d?", text)
     text = (text.replace(form[0], " ") if form else text).strip()
-    size = re.search(r"(?<=[ di])(\d{1,3}) ?(gi?b|g)\b|(?<=\w\w\w) +(\d{2,3})$", text)
+    size = re.search(r"(?<=[ di])(\d{1,3}) ?(gi?b|g)\b|(?<=\w\w) +(\d{2,3})$", text)
     model = text[: size.start()] + text[size.end() :] if size else text
     return _Name(model.replace(" ", ""), int(size[1] or size[3]) if size else 0, form[1] if form else "")
 
