@@ -36,6 +36,7 @@ JOBS = [
 TASK_JOBS = [
     ("smollm", 256, 2, "--task dpo"),
     ("qwen3", 768, 1, "--task dpo --no-share-starts"),
+    ("qwen3", 768, 1, "--task dpo --no-share-starts --memory-limit 1.2GiB"),
     ("gpt2", 128, 2, "--task dpo --method full"),
     ("qwen3", 256, 4, "--task kto"),
     ("qwen3", 128, 2, "--task grpo --reward pattern=a --beta 0.04 --group-size 4 --max-new-tokens 32"),

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from dataclasses import replace
 
 import pytest
@@ -13,10 +14,12 @@ from peft import PeftModel
 from torch.nn import functional
 
 import glmtune
+from glmtune.builders import planner
 from glmtune.core.example import blank_filling_example, causal_example
 from glmtune.core.plan import Streaming, TeacherPlan
-from glmtune.data.batching.packing import micro_batches
+from glmtune.data.batching.packing import micro_batches, split_evenly
 from glmtune.data.batching.shared_prefix import with_shared_prefixes
+from glmtune.engines import base
 from glmtune.engines.gradients import add_gradients
 from glmtune.engines.teacher import Teacher
 from glmtune.methods.base import Method
@@ -206,6 +209,19 @@ def test_two_processes_equal_one(job, alone, tmp_path):
     many.run_jobs(2, [("train", job | own | {"output": tmp_path / name}) for name, own in engines.items()], tmp_path)
     for name in engines:
         many.assert_close_run(tmp_path / name, alone)
+
+
+def test_concurrent_micro_batches_share_the_teacher(job, alone, tmp_path, monkeypatch):
+    def choose(job, options, plans, room):
+        return planner.PlanSelection(replace(plans[0], concurrency=2), room, None)
+
+    read, threads = Teacher.read, set()
+    monkeypatch.setattr(planner, "_choose", choose)
+    monkeypatch.setattr(Teacher, "read", lambda *given: threads.add(threading.get_ident()) or read(*given))
+    monkeypatch.setattr(base, "split_concurrent", split_evenly)  # However uneven the halves are.
+    glmtune.train(**job | {"max_steps": 1}, output=tmp_path)
+    assert len(threads) == 2
+    assert runs.logged(tmp_path)[0] == pytest.approx(runs.logged(alone)[0], rel=1e-4)
 
 
 def test_it_resumes_with_the_same_teacher_wherever_that_is(job, alone, teachers, tmp_path):
