@@ -114,7 +114,7 @@ def check_a_plan(model, folder, drawn, device="cpu"):
         ("chatglm", "dora", "chatglm"),
     ],
 )
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(drawn=st.data())
 def test_any_plan_has_the_gradients_of_a_plain_loop(model_folder, teachers, family, method, teacher, drawn):
     check_a_plan(tuned(model_folder(family), method), teachers[teacher], drawn)

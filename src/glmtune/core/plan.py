@@ -53,7 +53,8 @@ class TeacherPlan:
     def summary(self) -> str:
         if self.streaming:
             return f"a teacher with {self.streaming.summary()}"
-        return f"a teacher kept in {self.as_json()['narrow_dtype']}" if self.narrow_dtype else "a resident teacher"
+        narrow = self.as_json()["narrow_dtype"]
+        return f"a resident teacher with its float weights in {narrow}" if narrow else "a resident teacher"
 
 
 @dataclass(frozen=True)
