@@ -87,11 +87,11 @@ def test_every_link_between_pages_resolves():
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
     broken = []
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {name}#{anchor}")
+                broken.append(f"{page.relative_to(ROOT)}: {name}#{anchor}")
     assert broken == []
 
 
@@ -102,7 +102,8 @@ def test_both_readmes_give_the_same_commands_and_pages():
         return code, re.findall(r"\(docs/[^)]*\.md.*?\)", text)
 
     code, pages = skeleton("README.md")
-    assert (code, pages) == skeleton("README.zh-CN.md")
+    translated = {f"(docs/{path.name})": f"(docs/zh/{path.name})" for path in (ROOT / "docs" / "zh").glob("*.md")}
+    assert (code, [translated.get(page, page) for page in pages]) == skeleton("README.zh-CN.md")
     assert {page.strip("()").partition("#")[0] for page in pages} == {
         f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")
     }
