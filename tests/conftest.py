@@ -17,6 +17,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 from glmtune.cli.main import main
+from glmtune.core.system.extras import hide_triton_from_a_cpu_build
 from glmtune.core.system.garbage_collection import collect_less_often
 from glmtune.data.store import memo
 from glmtune.devices import memory
@@ -33,6 +34,7 @@ transformers.utils.logging.disable_progress_bar()
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 collect_less_often()
+hide_triton_from_a_cpu_build()
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONGEST_FILES = (

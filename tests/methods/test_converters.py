@@ -10,7 +10,7 @@ from glmtune.engines.gradients import accumulate_gradients
 from glmtune.methods import compiling
 from glmtune.methods.lora import method as lora
 from glmtune.models.hf.blocks import fused
-from glmtune.ops.pointwise import Rotation, gated_silu, rms_norm
+from glmtune.ops.pointwise import Rotation, gated_silu, gated_silu_of_halves, rms_norm
 
 from support import build, many, plain, tiny
 
@@ -41,10 +41,13 @@ def test_rope_norm_and_swiglu_equal_autograds(dtype, device):
         return weight * hidden / (hidden.square().mean(-1, keepdim=True) + 0.1).sqrt()
 
     angles = torch.arange(20.0, device=device).view(5, 1, 4)
-    rotation = Rotation(angles.cos().repeat_interleave(2, -1), angles.sin(), lambda x: (x[..., ::2], x[..., 1::2]))
+    rotation = Rotation(angles.cos().repeat_interleave(2, -1), angles.sin(), 1)
     assert_same_function(rotation, turned, [(5, 3, 8)], dtype, device)
     assert_same_function(lambda *each: rms_norm(*each, 0.1), normed, [(5, 3, 16), (16,)], dtype, device)
     assert_same_function(gated_silu, lambda gate, up: functional.silu(gate) * up, [(7, 9)] * 2, dtype, device)
+    assert_same_function(
+        gated_silu_of_halves, lambda both: functional.silu(both[..., :9]) * both[..., 9:], [(2, 7, 18)], dtype, device
+    )
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

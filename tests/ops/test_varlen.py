@@ -200,6 +200,8 @@ def test_a_gpu_gets_those_gradients_without_the_host_waiting(model_folder, famil
     examples, folder = examples_for(family), model_folder(family)
     model = build.tuned(folder, method, device="cuda", dtype=torch.float16, tokens=100, recompute=recompute)
     assert model.attention_kernel is varlen.VarlenAttention
+    accumulate_gradients(model, with_shared_prefixes(examples))  # The host does wait for each kernel's self-check.
+    model.modules.zero_grad()
     torch.cuda.set_sync_debug_mode("error")
     try:
         accumulate_gradients(model, with_shared_prefixes(examples))

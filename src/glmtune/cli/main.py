@@ -23,6 +23,7 @@ from glmtune.core.config.mistakes import Mistakes
 from glmtune.core.config.options import COMMANDS, ChatOptions, Options, PredictOptions
 from glmtune.core.config.resolve import DISPLAY_KEYS, read_config
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
+from glmtune.core.system.extras import hide_triton_from_a_cpu_build
 from glmtune.core.system.garbage_collection import collect_less_often
 from glmtune.core.system.launcher_environment import rank_info
 from glmtune.core.system.messages import messages_on_stderr, say
@@ -33,6 +34,7 @@ _MODULES = {name: name for name in COMMANDS} | {"eval": "evaluate"}
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         collect_less_often()
+        hide_triton_from_a_cpu_build()
         arguments = sys.argv[1:]
     # DeepSpeed's launcher adds this, even in front of the command. The environment says the same.
     arguments = [argument for argument in arguments if not re.fullmatch(r"--local[-_]rank=\d+", argument)]

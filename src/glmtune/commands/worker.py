@@ -10,6 +10,7 @@ from importlib import import_module
 
 from glmtune.core.config.options import EvalOptions, RunEvalOptions, TrainOptions
 from glmtune.core.errors import FailedOnOtherRank
+from glmtune.core.system.extras import hide_triton_from_a_cpu_build
 from glmtune.core.system.garbage_collection import collect_less_often
 from glmtune.core.system.launcher_environment import rank_info
 from glmtune.core.system.messages import messages_on_stderr
@@ -25,6 +26,7 @@ def main() -> int:
         return 1
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training begins, there is nothing to save.
     collect_less_often()
+    hide_triton_from_a_cpu_build()
     from glmtune.launch.callback_relay import CallbackRelay
     from glmtune.launch.heartbeat_store import HeartbeatStore
     from glmtune.launch.rendezvous import rendezvous_store

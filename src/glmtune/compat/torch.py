@@ -48,6 +48,11 @@ def new_fake_tensor(
         return FakeTensor(like.fake_mode, empty, like.fake_device)
 
 
+def is_dispatch_mode_active() -> bool:
+    """Whether a `TorchDispatchMode` intercepts this thread's operators."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def version_of(tensor: Tensor) -> int:
     """How often a tensor, or a view of it, has been changed in place."""
     return tensor._version

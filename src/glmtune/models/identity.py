@@ -13,7 +13,10 @@ from torch import Tensor, nn
 
 from glmtune.models.family import Family
 
-_SWITCHES = ("ATEN_", "BNB_", "CUBLAS", "DNNL_", "FLA_", "MKL_", "NVIDIA_TF32", "ONEDNN_", "TORCH_", "TRITON_")
+_SWITCHES = (
+    *("ATEN_", "BNB_", "CUBLAS", "DNNL_", "FLA_", "GLMTUNE_NO_TRITON", "MKL_", "NVIDIA_TF32", "ONEDNN_", "TORCH_"),
+    "TRITON_",
+)
 """How the environment variables begin that choose kernels or their precision."""
 
 

@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from glmtune.ops.kernels import Draw, Operation, Sizes
+from glmtune.ops.triton.registration import triton_kernel
+
 Backward = Callable[[Tensor, Tensor, list[Tensor]], None]
 """Propagates an output's gradient to the trainable parameters, and to the other leaves that are listed."""
 Weights = Tensor | Callable[[Tensor], Tensor]
 """One for each target, or a function that gives them from the targets' log-probabilities."""
+Score = Callable[[Tensor, Tensor, Tensor | None, float, float], tuple[Tensor, Tensor | None]]
 
 
 def scaled(weights: Weights, scale: float) -> Weights:
@@ -41,7 +45,7 @@ class ChunkedHead:
     @torch.no_grad()
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         chunks = self._split(hidden, targets)
-        return torch.cat([self._pick(self._distribution(self.logits(rows)), ids) for rows, ids in chunks])
+        return torch.cat([self._score(self.logits(rows), ids, None)[0] for rows, ids in chunks])
 
     def backward(
         self, hidden: Tensor, targets: Tensor, weights: Weights, backward: Backward = plain_backward
@@ -71,7 +75,7 @@ class ChunkedHead:
 
         def logprobs(rows: Tensor, ids: Tensor) -> Tensor:
             logits = self.logits(rows) if self.temperature == 1 else self.logits(rows) / self.temperature
-            return self._pick(logits.log_softmax(dim=1, dtype=torch.float32), ids)
+            return _pick(logits.log_softmax(dim=1, dtype=torch.float32), ids, self.label_smoothing)
 
         chunks = self._split(hidden, targets)
         return torch.cat(
@@ -82,23 +86,34 @@ class ChunkedHead:
         return zip(*(tensor.split(self.chunks) for tensor in tensors), strict=True)
 
     def _backward_chunk(self, rows: Tensor, targets: Tensor, weights: Tensor, backward: Backward) -> Tensor:
-        logits, smoothing = self.logits(rows), self.label_smoothing
-        distribution = self._distribution(logits.detach())
-        logprobs = self._pick(distribution, targets)
-        # The gradient is the wanted distribution less the predicted one; it takes over the same memory.
-        excess = distribution.exp_()
-        if smoothing:
-            excess -= smoothing / excess.shape[1]
-        excess.scatter_add_(1, targets[:, None], excess.new_full((len(targets), 1), smoothing - 1))
-        backward(logits, excess.mul_(weights[:, None] / -self.temperature).to(logits.dtype), [rows])
+        logits = self.logits(rows)
+        logprobs, gradient = self._score(logits.detach(), targets, weights)
+        backward(logits, gradient, [rows])
         return logprobs
 
-    def _distribution(self, logits: Tensor) -> Tensor:
-        return log_softmax_in_place(logits if self.temperature == 1 else logits.div_(self.temperature))
+    def _score(self, logits: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        return SCORE.run(logits, targets, weights, self.label_smoothing, self.temperature)
 
-    def _pick(self, distribution: Tensor, targets: Tensor) -> Tensor:
-        picked, smoothing = distribution.gather(1, targets[:, None]).squeeze(1), self.label_smoothing
-        return (1 - smoothing) * picked + smoothing * distribution.mean(dim=1) if smoothing else picked
+
+def _score(
+    logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, temperature: float
+) -> tuple[Tensor, Tensor | None]:
+    """The targets' logprobs and, with weights, the gradient of their weighted sum. The logits may be overwritten."""
+    distribution = log_softmax_in_place(logits if temperature == 1 else logits.div_(temperature))
+    logprobs = _pick(distribution, targets, smoothing)
+    if weights is None:
+        return logprobs, None
+    # The gradient is the wanted distribution less the predicted one; it takes over the same memory.
+    excess = distribution.exp_()
+    if smoothing:
+        excess -= smoothing / excess.shape[1]
+    excess.scatter_add_(1, targets[:, None], excess.new_full((len(targets), 1), smoothing - 1))
+    return logprobs, excess.mul_(weights[:, None] / -temperature).to(logits.dtype)
+
+
+def _pick(distribution: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    picked = distribution.gather(1, targets[:, None]).squeeze(1)
+    return (1 - smoothing) * picked + smoothing * distribution.mean(dim=1) if smoothing else picked
 
 
 def log_softmax_in_place(logits: Tensor) -> Tensor:
@@ -106,3 +121,13 @@ def log_softmax_in_place(logits: Tensor) -> Tensor:
     if logits.dtype == torch.float32 and logits.is_cpu:
         return torch.log_softmax(logits, dim=1, out=logits)
     return logits.log_softmax(dim=1, dtype=torch.float32)
+
+
+def _trial(form: Score, draw: Draw, sizes: Sizes) -> list[Tensor]:
+    weights = draw(3).float()
+    targets = torch.arange(3, device=weights.device) * 4500
+    results = [form(draw(3, 9001) * 4, targets, *each) for each in ((weights, 0.1, 0.5), (None, 0.0, 1.0))]
+    return [tensor for result in results for tensor in result if tensor is not None]
+
+
+SCORE: Operation[Score] = Operation(_score, _trial, [triton_kernel("The cross-entropy kernel", "cross_entropy.score")])

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
@@ -32,6 +32,12 @@ def hidden(module: str) -> Iterator[None]:
             del sys.modules[module]
         else:
             sys.modules[module] = before
+
+
+def hide_triton_from_a_cpu_build() -> None:
+    """For glmtune's own processes. torch imports Triton wherever it is installed, which takes 80 MiB."""
+    if find_spec("triton") and any(each.version.endswith("+cpu") for each in metadata.distributions(name="torch")):
+        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 
 
 @cache

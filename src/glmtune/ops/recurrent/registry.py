@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
 from glmtune.compat.torch import is_fake
 from glmtune.core.batch import Segment
-from glmtune.core.errors import first_line
 from glmtune.ops.kernels import Draw, Kernel, Operation, Sizes
 from glmtune.ops.recurrent import flash
 from glmtune.ops.recurrent.chunked import chunked_delta_rule
@@ -24,13 +22,8 @@ def _trial(rule: DeltaRule, draw: Draw, sizes: Sizes) -> list[Tensor]:
     tokens, (key, value, decay) = sum(segment.length for segment in _TREE), sizes
     drawn = [draw(tokens, *shape) for shape in (key, key, value, decay, (value[0], 1))]
     inputs = DeltaInputs(drawn[0], drawn[1], drawn[2], -functional.softplus(drawn[3].float()) / 16, drawn[4].sigmoid())
-    # The first call may come from inside a checkpointed layer, which must not take these tensors for its own.
-    with saved_tensors_hooks(Tensor.detach, Tensor.detach), torch.autocast(drawn[0].device.type, enabled=False):
-        try:
-            output, final = rule(DeltaInputs(*(each.requires_grad_() for each in inputs)), _TREE, {}, [3, 4])
-            gradients = torch.autograd.grad(output, inputs, draw(*output.shape))
-        except Exception as error:  # Triton's errors, and those of a broken installation, have no common type.
-            raise RuntimeError(first_line(error)) from error
+    output, final = rule(DeltaInputs(*(each.requires_grad_() for each in inputs)), _TREE, {}, [3, 4])
+    gradients = torch.autograd.grad(output, inputs, draw(*output.shape))
     return [each.detach() for each in (output, *final, *gradients)]
 
 

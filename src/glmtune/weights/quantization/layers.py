@@ -11,6 +11,7 @@ from torch.nn import functional
 from glmtune.ops import matmul
 from glmtune.weights.mapped import row_tiles
 from glmtune.weights.quantization.codecs import Codec, HalfPrecisionCodec, Packed
+from glmtune.weights.quantization.kernels import fused_matmul, unpack
 from glmtune.weights.quantization.tensor import packed_as
 
 # In float32 on a CPU a tile should stay in the cache. Elsewhere, few large matmuls are faster and round less.
@@ -82,7 +83,7 @@ class PackedMatrix(nn.Module):
     def unpacked(self) -> Tensor:
         """The whole matrix, in memory of its own."""
         if not self.source:
-            return self.codec.unpack(self.values, self.scales, self._new_buffer(self.values))
+            return unpack(self.codec, self.values, self.scales, self._new_buffer(self.values))
         whole = None
         for rows, tile in self.tiles():
             whole = tile.new_empty(self.shape) if whole is None else whole
@@ -107,20 +108,28 @@ class PackedMatrix(nn.Module):
                 yield rows, values
             else:
                 buffer = self._new_buffer(values) if buffer is None else buffer
-                yield rows, self.codec.unpack(values, scales, buffer[: len(values)])
+                yield rows, unpack(self.codec, values, scales, buffer[: len(values)])
 
     def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """Apply the matrix as a linear layer, without recording gradients."""
-        output = input.new_empty(len(input), self.shape[0])
-        for rows, tile in self.tiles(len(input)):
-            matmul.linear_into(output[:, rows], input, tile)
+        if (output := self._fused_matmul(input, backward=False)) is None:
+            output = input.new_empty(len(input), self.shape[0])
+            for rows, tile in self.tiles(len(input)):
+                matmul.linear_into(output[:, rows], input, tile)
         return output if bias is None else output.add_(bias)
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
+        if (total := self._fused_matmul(gradient, backward=True)) is not None:
+            return total
         total = gradient.new_empty(len(gradient), self.shape[1])
         for rows, tile in self.tiles(len(gradient)):
             matmul.add_input_gradient(total, gradient[:, rows], tile, first=not rows.start)
         return total
+
+    def _fused_matmul(self, input: Tensor, backward: bool) -> Tensor | None:
+        if self.source:
+            return None
+        return fused_matmul(self.codec, input, self.values, self.scales, self.shape[1 if backward else 0], backward)
 
     @property
     def _needs_no_unpacking(self) -> bool:
@@ -129,7 +138,7 @@ class PackedMatrix(nn.Module):
     def _unpack(self, values: Tensor, scales: Tensor, out: Tensor | None = None) -> Tensor:
         if self._needs_no_unpacking:
             return values
-        return self.codec.unpack(values, scales, self._new_buffer(values) if out is None else out)
+        return unpack(self.codec, values, scales, self._new_buffer(values) if out is None else out)
 
     def _new_buffer(self, values: Tensor) -> Tensor:
         return values.new_empty(len(values), self.shape[1], dtype=self.dtype)

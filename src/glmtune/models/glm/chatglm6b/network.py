@@ -122,8 +122,4 @@ def _rotation(positions: Tensor, head_size: int) -> Rotation:
     exponents = torch.arange(0, half, 2, dtype=torch.float32, device=positions.device) / half
     frequencies = (1.0 / 10000**exponents).half().float()  # The model was trained with them rounded to fp16.
     angles = positions.T[:, None, :, None] * frequencies  # [tokens, 1, 2, head size / 4]
-    return Rotation(torch.cat([angles.cos()] * 2, dim=3).flatten(2), angles.sin(), _pairs)
-
-
-def _pairs(heads: Tensor) -> tuple[Tensor, ...]:
-    return heads.unflatten(2, (2, -1)).chunk(2, dim=3)
+    return Rotation(torch.cat([angles.cos()] * 2, dim=3).flatten(2), angles.sin().flatten(2), half // 2)

@@ -14,7 +14,7 @@ from glmtune.models.forwards import replace_forward, wrap_forward
 from glmtune.models.hf.support import Unsupported
 from glmtune.models.network import EXPERT_PROJECTIONS, Mixture
 from glmtune.ops.experts.routed import Experts, Projection, experts_per_block
-from glmtune.ops.pointwise import gated_silu
+from glmtune.ops.pointwise import gated_silu_of_halves
 
 
 def find_mixtures(root: nn.Module) -> list[Mixture]:
@@ -38,7 +38,7 @@ def find_mixtures(root: nn.Module) -> list[Mixture]:
 def use_routed_experts(mixture: Mixture, device: torch.device) -> None:
     """`device` is the one to choose the size of a block for."""
     per_block = experts_per_block(device, max(map(math.prod, mixture.shapes.values())))
-    activation = gated_activation(mixture.experts, _swiglu)
+    activation = gated_activation(mixture.experts, gated_silu_of_halves)
 
     def forward(module: Any, hidden: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
         first, second = (_projection(module, name) for name in EXPERT_PROJECTIONS)
@@ -54,10 +54,6 @@ def _projection(module: Any, name: str) -> Projection:
         return Projection(weight, bias, transposed=module.is_transposed)
     factors = getattr(module, f"{name}_lora_A"), getattr(module, f"{name}_lora_B")
     return Projection(weight, bias, *factors, module.lora_scales[name], module.is_transposed)
-
-
-def _swiglu(projected: Tensor) -> Tensor:
-    return gated_silu(*projected.chunk(2, dim=-1))
 
 
 def _in_own_dtype(router: nn.Module, forward: Callable[..., Any], hidden: Tensor) -> Any:

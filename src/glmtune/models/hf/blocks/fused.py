@@ -1,7 +1,6 @@
 """Faster forward passes that keep fewer activations, for Llama and its relatives. The probe checks them on loading."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch.nn import functional
 
 from glmtune.models.forwards import call_together, replace_forward
 from glmtune.ops.attention.segments import Attention
-from glmtune.ops.pointwise import Rotation, gated_silu, rms_norm
+from glmtune.ops.pointwise import Rotation, gated_silu, gated_silu_of_halves, rms_norm
 
 _CLASS_PREFIXES = {
     "llama": "Llama",
@@ -54,7 +53,7 @@ def _norm(module: Any, hidden: Tensor) -> Tensor:
 
 def _feed_forward(module: Any, hidden: Tensor) -> Tensor:
     if hasattr(module, "gate_up_proj"):
-        return module.down_proj(gated_silu(*module.gate_up_proj(hidden).chunk(2, dim=-1)))
+        return module.down_proj(gated_silu_of_halves(module.gate_up_proj(hidden)))
     return module.down_proj(gated_silu(*call_together([module.gate_proj, module.up_proj], hidden)))
 
 
@@ -80,7 +79,7 @@ def _attention(
 
 def _rotation_of_halves(module: Any, hidden: Tensor, position_ids: Tensor) -> Rotation:
     cos, sin = _cos_sin(module, hidden, position_ids)
-    return Rotation(torch.cat([cos, cos], dim=-1), sin, _halves)
+    return Rotation(torch.cat([cos, cos], dim=-1), sin, sin.shape[-1])
 
 
 def _rotation_of_neighbours(module: Any, hidden: Tensor, position_ids: Tensor) -> Rotation:
@@ -88,17 +87,9 @@ def _rotation_of_neighbours(module: Any, hidden: Tensor, position_ids: Tensor) -
     cos, sin = _cos_sin(module, hidden, position_ids)
     turning = 2 * cos.shape[-1]
     cos = functional.pad(torch.stack([cos, cos], dim=-1).flatten(-2), (0, module.config.head_dim - turning), value=1)
-    return Rotation(cos, sin, partial(_neighbours, turning))
+    return Rotation(cos, sin, 1)
 
 
 def _cos_sin(module: Any, hidden: Tensor, position_ids: Tensor) -> Iterator[Tensor]:
     """The cosines and the sines, each [tokens, 1, pairs]. transformers lists them twice."""
     return (each[0, :, None].chunk(2, dim=-1)[0] for each in type(module).forward(module, hidden, position_ids))
-
-
-def _halves(heads: Tensor) -> tuple[Tensor, ...]:
-    return heads.chunk(2, dim=-1)
-
-
-def _neighbours(turning: int, heads: Tensor) -> tuple[Tensor, ...]:
-    return heads[..., 0:turning:2], heads[..., 1:turning:2]
