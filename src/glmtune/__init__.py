@@ -41,6 +41,7 @@ __all__ = [
     "Stopped",
     "__version__",
     "chat",
+    "check",
     "compare",
     "evaluate",
     "export",
@@ -176,3 +177,8 @@ def export(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 def serve(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Serve an OpenAI-compatible API until Ctrl-C or SIGTERM. Returns how much was generated."""
     return _run("serve", _options.ServeOptions, config, options)
+
+
+def check(config: _Config = None, **options: _Any) -> dict[str, _Any]:
+    """Test this machine, in other processes. Returns the `checks`, and whether all `passed`. No failure is raised."""
+    return _run("check", _options.CheckOptions, config, options)

@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A GBK console has no emoji.
     try:
         with messages_on_stderr():
-            _run(arguments, display)
+            status = _run(arguments, display)
             sys.stdout.flush()
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -55,11 +55,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(message if status > 2 else f"Error: {message}")
         if display["json"]:
             print(json.dumps({"error": message}))
-        return status
-    return 0
+    return status
 
 
-def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
+def _run(arguments: Sequence[str], display: dict[str, bool]) -> int:
     is_main = not (place := rank_info()) or place.rank == 0
     logging.getLogger("glmtune").setLevel(logging.INFO if is_main else logging.ERROR)
     translation = translate(arguments)
@@ -71,7 +70,7 @@ def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
         preflight(options)
         if isinstance(options, ChatOptions) and not display["json"]:
             converse(options)
-            return
+            return 0
         with redirect_stdout(sys.stderr):  # Libraries print; only the result belongs on standard output.
             results.append(import_module(f"glmtune.commands.{_MODULES[command]}").run(options))
         if is_main and not display["json"]:
@@ -79,6 +78,7 @@ def _run(arguments: Sequence[str], display: dict[str, bool]) -> None:
     if is_main and display["json"]:
         result = results[0] | ({"evaluations": results[1:]} if results[1:] else {})
         output.show_json(result)
+    return int(command == "check" and not results[0]["passed"])
 
 
 def _native_job(arguments: Sequence[str], display: dict[str, bool]) -> tuple[str, Options]:

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from glmtune.cli.check_text import check_lines
 from glmtune.cli.compare_text import show_comparison
 from glmtune.cli.eval_text import eval_lines
 from glmtune.cli.plan_text import plan_text
@@ -38,6 +39,9 @@ def show(command: str, result: dict[str, Any]) -> None:
         return
     if command == "compare":
         show_comparison(result)
+        return
+    if command == "check":
+        print(*check_lines(result), sep="\n")
         return
     if command == "eval":
         print(*eval_lines(result), sep="\n")

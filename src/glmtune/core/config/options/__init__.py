@@ -9,7 +9,7 @@ from glmtune.core.config.options.evaluation import DecodingOptions, EvalOptions,
 from glmtune.core.config.options.fields import Count, Index, MethodName, Paths
 from glmtune.core.config.options.model import ModelOptions
 from glmtune.core.config.options.objective import DistillationOptions, ObjectiveOptions, RewardOptions, SamplingOptions
-from glmtune.core.config.options.plan import EngineOptions, PlanOptions
+from glmtune.core.config.options.plan import CheckOptions, EngineOptions, PlanOptions
 from glmtune.core.config.options.prediction import PredictOptions
 from glmtune.core.config.options.run import CompareOptions, RunOptions
 from glmtune.core.config.options.training import MethodOptions, RecipeOptions
@@ -84,6 +84,7 @@ COMMANDS: dict[str, type[Options]] = {
     "prepare": PrepareOptions,
     "export": ExportOptions,
     "serve": ServeOptions,
+    "check": CheckOptions,
 }
 _ALIASES = {kind.spec(name).alias: name for kind in COMMANDS.values() for name in kind.model_fields}
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from glmtune.core.config.options.base import PLAN, Options, option
+from glmtune.core.config.options.base import OUTPUT, PLAN, Options, option
 from glmtune.core.config.options.fields import Count, Index, PathText, Positive, Size
 
 
@@ -31,3 +31,14 @@ class EngineOptions(Options):
     deepspeed: PathText | None = option(PLAN, None, "DeepSpeed JSON file; explicit options override it")
     accelerate_config: PathText | None = option(PLAN, None, "accelerate YAML file; explicit options override it")
     stall_timeout: Positive = option(PLAN, 300.0, "seconds without progress before all processes are stopped")
+
+
+class CheckOptions(Options):
+    """Test this machine, and each fast path on it, with tiny models."""
+
+    device: Literal["auto", "cpu", "cuda"] = option(PLAN, "auto", "device; auto prefers cuda")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        PLAN, "auto", "compute dtype; auto is float32 on a CPU"
+    )
+    only: list[str] = option(OUTPUT, [], "run this check, beside those of the machine; repeatable (default: all)")
+    time_limit: Positive = option(PLAN, 120.0, "seconds after which one check is ended, and has failed")
