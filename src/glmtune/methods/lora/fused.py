@@ -42,11 +42,14 @@ def _forward_together(layers: Sequence[Any], input: Tensor) -> Sequence[Tensor]:
         matrix = base.matrix if isinstance(base, PackedLinear) else base.weight
         operands += [down, up, layer.scaling["default"], matrix, base.bias]
     rows = input.to(matrix.dtype).flatten(0, -2)
-    # A layer's last matmul comes after its last tensor is saved, so that gradient checkpointing does not repeat it.
-    defers = len(layers) == 1 and layers[0].ends_block and not torch.compiler.is_compiling()
-    deferred: list[Callable[[], Tensor]] | None = [] if defers else None
-    outputs = _LoraLinears.apply(rows, deferred, *operands)
-    outputs = [computed_after(outputs[0], deferred.pop())] if deferred else outputs
+    if not torch.is_grad_enabled():  # Autograd's overhead shows in decoding.
+        outputs = [_output(rows, *layer) for layer in _prepared(rows, operands)[-1]]
+    elif layers[0].ends_block and len(layers) == 1 and not torch.compiler.is_compiling():
+        # A layer's last matmul comes after its last tensor is saved, so that gradient checkpointing does not repeat it.
+        deferred: list[Callable[[], Tensor]] = []
+        outputs = [computed_after(_LoraLinears.apply(rows, deferred, *operands)[0], deferred.pop())]
+    else:
+        outputs = _LoraLinears.apply(rows, None, *operands)
     return outputs if input.ndim == 2 else [output.unflatten(0, input.shape[:-1]) for output in outputs]
 
 
@@ -67,15 +70,14 @@ class _LoraLinears(torch.autograd.Function):
 
         With `deferred`, return a placeholder for the one layer's output, and put the computation there.
         """
-        downs, ups, ctx.scales, matrices, biases = (operands[place::_OPERANDS] for place in range(_OPERANDS))
-        down, ups = _joined(downs, dim=0).to(input.dtype), tuple(up.to(input.dtype) for up in ups)
-        narrow, ctx.ranks = input @ down.T, [len(each) for each in downs]
+        narrow, down, layers = _prepared(input, operands)
+        matrices, _, _, ups, ctx.scales = zip(*layers, strict=True)
+        ctx.ranks = [up.shape[1] for up in ups]
         ctx.packed = [None if isinstance(matrix, Tensor) else matrix for matrix in matrices]
         ctx.save_for_backward(input, narrow, down, *ups, *(m if isinstance(m, Tensor) else None for m in matrices))
-        layers = zip(matrices, biases, narrow.split(ctx.ranks, dim=1), ups, ctx.scales, strict=True)
         if deferred is None:
             return tuple(_output(input, *layer) for layer in layers)
-        deferred.append(partial(_output, input, *next(layers)))
+        deferred.append(partial(_output, input, *layers[0]))
         return (placeholder(input, len(input), len(ups[0])),)
 
     @staticmethod
@@ -96,6 +98,15 @@ class _LoraLinears(torch.autograd.Function):
         for grad_down, own, gradient, scale in zip(grad_downs, narrows, gradients, ctx.scales, strict=True):
             found += [grad_down, (own.T @ gradient).mul_(scale).T, None, None, None]
         return tuple(found)
+
+
+def _prepared(input: Tensor, operands: Sequence[Any]) -> tuple[Tensor, Tensor, list[tuple[Any, ...]]]:
+    """The input in all the layers' ranks, their joined down matrices, and each layer's arguments for `_output`."""
+    downs, ups, scales, matrices, biases = (operands[place::_OPERANDS] for place in range(_OPERANDS))
+    down = _joined(downs, dim=0).to(input.dtype)
+    narrow, ups = input @ down.T, [up.to(input.dtype) for up in ups]
+    narrows = narrow.split_with_sizes([up.shape[1] for up in ups], dim=1)
+    return narrow, down, list(zip(matrices, biases, narrows, ups, scales, strict=True))
 
 
 def _output(
