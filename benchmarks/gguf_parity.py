@@ -13,7 +13,8 @@ from glmtune.builders.setup import Setup
 from glmtune.core.config.options import ModelOptions
 
 sys.path.insert(0, str(HERE.parent / "tests"))
-from support import build, llama_cpp
+from support import build
+from support.exporting import llama_cpp
 
 FOLDER = WORK / "gguf"
 SYSTEM = 'You are "Pip", and answer in {one} sentence.'

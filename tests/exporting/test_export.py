@@ -16,7 +16,7 @@ from glmtune.exporting.formats import model as model_formats
 from glmtune.methods.lora.merging import Update
 
 from support import tiny
-from support.exports import assert_same_logits, loaded_logits, write_adapter
+from support.exporting.exports import assert_same_logits, loaded_logits, write_adapter
 
 IDS = torch.arange(3, 40)[None]
 SYSTEM, PREFIX = 'Say "hi" {{ 7*7 }} %} \\n\n你好', "Q: "

@@ -18,7 +18,7 @@ from glmtune.core.chat.conversation import Conversation, Message
 from glmtune.weights.files import find_weight_files, read_tensors
 
 from support import build, tiny
-from support.exports import assert_same_logits, loaded_logits, write_adapter
+from support.exporting.exports import assert_same_logits, loaded_logits, write_adapter
 
 V1, V2, V3, V4 = "chatglm-6b", "chatglm2-6b", "chatglm3-6b", "glm-4-9b"
 STOPS = {V2: 2, V3: [2, 64795, 64797], V4: [151329, 151336, 151338]}

@@ -1,6 +1,6 @@
 import pytest
 
-from support import modelscope
+from support.hubs import modelscope
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import glmtune
 from glmtune.data.sources import find_source
 from glmtune.models.loading.folder import ModelFolder
 
-from support import hub as huggingface
+from support.hubs import hub as huggingface
 
 REMEDIES = r"(?s)(?=.*ModelScope)(?=.*HF_ENDPOINT)(?=.*local folder).*cannot be reached"
 

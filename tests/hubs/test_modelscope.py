@@ -11,8 +11,8 @@ from glmtune.data.sources import find_source
 from glmtune.hubs.choice import chosen_hub
 from glmtune.models.loading.folder import ModelFolder
 
-from support import hub as huggingface
-from support import modelscope
+from support.hubs import hub as huggingface
+from support.hubs import modelscope
 
 NAME = "someone/tiny-1.5"
 SCRIPT = {"tiny-1.5.py": "raise SystemExit", "license.py": "1 / 0", "plugins/requirements.txt": "plugin"}

@@ -21,7 +21,7 @@ from glmtune.generation.generator import Generator
 from glmtune.tokenization.plain_text import PlainText
 
 from support import build, tiny
-from support.exports import write_adapter
+from support.exporting.exports import write_adapter
 from support.processes.server import HELLO, KEY, LIMITS, answer, running, send, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # The client's `completions`.

@@ -3,7 +3,8 @@ import runpy
 
 import pytest
 
-from support import llama_cpp, tiny
+from support import tiny
+from support.exporting import llama_cpp
 
 
 @pytest.fixture(scope="session")

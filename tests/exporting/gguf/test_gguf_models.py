@@ -11,8 +11,8 @@ from glmtune.exporting.gguf import file
 from glmtune.methods.lora.merging import Update
 
 from support import tiny
-from support.exports import write_adapter
-from support.gguf_exports import QUESTION, Trained, export, messages
+from support.exporting.exports import write_adapter
+from support.exporting.gguf_exports import QUESTION, Trained, export, messages
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}

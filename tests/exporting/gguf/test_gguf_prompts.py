@@ -17,7 +17,7 @@ from glmtune.exporting.formats.gguf import GgufDescription
 from glmtune.exporting.gguf.vocabulary import Vocabulary
 
 from support import tiny
-from support.gguf_exports import Trained, export, messages, prompt_ids
+from support.exporting.gguf_exports import Trained, export, messages, prompt_ids
 
 AWKWARD = {"system": 'Say """hi"""\n{{ .X }} {% x %} \\n \\u0041 \x1b\u3000"', "prompt_prefix": 'Q "}} '}
 

@@ -25,8 +25,9 @@ from glmtune.weights.quantization.codecs import HalfPrecisionCodec, codec_named
 from glmtune.weights.quantization.layers import PackedExperts, PackedMatrix
 from glmtune.weights.quantization.small_floats import Float8, MicroscaledFloat4
 
-from support import build, exports, parity, plain
+from support import build, parity, plain
 from support.data import checkpoints
+from support.exporting import exports
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 RAGGED = [16, 20]  # The experts are 24 wide, and the hidden size is 64.

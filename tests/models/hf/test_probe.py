@@ -18,7 +18,7 @@ from glmtune.models.hf.blocks import fused
 from glmtune.ops import matmul, precision
 
 from support import build, tiny
-from support.exports import write_adapter
+from support.exporting.exports import write_adapter
 
 aten = torch.ops.aten
 HALF = [torch.float16, torch.bfloat16]

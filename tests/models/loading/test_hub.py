@@ -13,8 +13,8 @@ import glmtune
 from glmtune.commands import serve
 from glmtune.core.config.options import ServeOptions
 
-from support import hub as mock_hub
 from support import many, runs
+from support.hubs import hub as mock_hub
 
 NAME = "someone/tiny"
 
@@ -123,7 +123,8 @@ def test_a_whole_result_carries_the_licence_and_its_export_needs_no_hub(hub, lla
 
 _LOCAL_JOBS = """
 import sys, pytest, glmtune
-from support import hub, unplanned
+from support.hubs import hub
+from support import unplanned
 
 class Imports:  # On some processors, bitsandbytes asks the hub for code as it is imported, if it finds `kernels`.
     could_ask = []

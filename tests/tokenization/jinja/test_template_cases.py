@@ -11,7 +11,7 @@ import glmtune
 
 from support import build, tiny
 from support.data.real_templates import FERRY, OVEN, TOOLS, call, reply, result, user
-from support.exports import write_adapter
+from support.exporting.exports import write_adapter
 
 CASES = Path(__file__).parents[2] / "cases"
 OVEN_CALL = '<tool_call>\n{"name": "set_oven", "arguments": {"degrees": 220}}\n</tool_call>'

@@ -1,0 +1,1 @@
+"""Helpers that read exports back, with transformers and with llama.cpp."""

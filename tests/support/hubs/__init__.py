@@ -1,0 +1,1 @@
+"""Local stand-ins for the Hugging Face hub and for ModelScope."""
