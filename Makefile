@@ -35,9 +35,8 @@ test-engines: install
 test-gpu: install
 	$(BIN)/pytest -m gpu
 
-gpu: test-gpu
-	$(BIN)/python benchmarks/speed.py --gpu
-	$(BIN)/python benchmarks/gpu_memory.py
+gpu: install
+	$(BIN)/python benchmarks/gpu.py
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py --alpaca $(DATA)/alpaca_en_demo.json --spider $(DATA)/spider_sql_en.jsonl

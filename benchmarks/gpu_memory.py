@@ -10,6 +10,7 @@ from harness import GIB, WORK, model, records
 
 from glmtune.devices.memory import CUDA_CONTEXT
 
+TARGET = 0.05
 # Model, tokens in an example, batch size, the limit in GiB, and the other options.
 JOBS = [
     ("glm4-wide", 1024, 8, 24, ""),
@@ -27,23 +28,50 @@ JOBS = [
 ]
 
 
-def run(number):
-    """Print the job's row, and return whether its prediction held. The context is outside torch's allocator."""
-    name, tokens, batch, limit, flags = JOBS[number]
-    command = [sys.executable, "-m", "glmtune", "train", "--model", model(name), "--data", records(24, tokens)]
-    command += ["--output", WORK / f"gpu-memory-{number}", "--overwrite", "--json", "--device", "cuda", "--nproc", "1"]
+def measured(job, name, device="cuda"):
+    """Train, and return the predicted and the reserved memory. The context is outside torch's allocator."""
+    weights, tokens, batch, limit, flags = job
+    output = WORK / f"gpu-memory-{name}"
+    command = [sys.executable, "-m", "glmtune", "train", "--model", model(weights), "--data", records(24, tokens)]
+    command += [
+        "--output",
+        output,
+        "--overwrite",
+        "--json",
+        "--device",
+        device,
+        "--nproc",
+        "1",
+        "--sample-replies",
+        "0",
+    ]
     command += f"--max-length {tokens} --batch-size {batch} --max-steps 3 --memory-limit {limit}GiB {flags}".split()
-    done, row = subprocess.run(command, capture_output=True, text=True), f"| {name} | {batch} x {tokens} | {limit} "
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode or "Memory ran out" in done.stderr:
-        print(f"{row}| {flags} failed:\n{done.stderr[-2000:]}", flush=True)
-        return False
+        raise RuntimeError(done.stderr[-2000:])
     result = json.loads(done.stdout)
-    predicted, reserved = result["predicted_peak_bytes"] - CUDA_CONTEXT, result["peak_bytes"]
-    error = predicted / reserved - 1
-    print(
-        f"{row}| {flags and f'`{flags}`'} | {predicted / GIB:.2f} | {reserved / GIB:.2f} | {error:+.1%} |", flush=True
-    )
-    return abs(error) <= 0.05
+    predicted, reserved = result["predicted_peak_bytes"] - CUDA_CONTEXT * (device == "cuda"), result["peak_bytes"]
+    figures = {"predicted_bytes": predicted, "reserved_bytes": reserved, "error": predicted / reserved - 1}
+    return {"job": job, **figures, "train_seconds": result["train_seconds"], "losses": losses(name)}
+
+
+def losses(name):
+    rows = map(json.loads, (WORK / f"gpu-memory-{name}" / "metrics.jsonl").read_text().splitlines())
+    return [row["loss"] for row in rows if "loss" in row]
+
+
+def run(number):
+    """Print the job's row, and return whether its prediction held."""
+    name, tokens, batch, limit, flags = JOBS[number]
+    row = f"| {name} | {batch} x {tokens} | {limit} | {flags and f'`{flags}`'} "
+    try:
+        found = measured(JOBS[number], number)
+    except RuntimeError as error:
+        print(f"{row}failed:\n{error}", flush=True)
+        return False
+    figures = f"{found['predicted_bytes'] / GIB:.2f} | {found['reserved_bytes'] / GIB:.2f} | {found['error']:+.1%}"
+    print(f"{row}| {figures} |", flush=True)
+    return abs(found["error"]) <= TARGET
 
 
 if __name__ == "__main__":

@@ -103,8 +103,8 @@ def spider_rows(text, task):
     return [{"prompt": prompt, "response": answer} for prompt, answer in zip(prompts, answers, strict=True)]
 
 
-def compare(name, job, files, rounds):
-    """Yields what went wrong."""
+def prepared(name, job, files):
+    """The job's folder, its options, and how much work it is."""
     folder = WORK / "speed" / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -114,7 +114,12 @@ def compare(name, job, files, rounds):
     work = python(
         HERE / "workload.py", folder, *["--for-peers"] * any(rival.packages or rival.is_stock for rival in job.rivals)
     ).result
+    return folder, options, work
 
+
+def compare(name, job, files, rounds):
+    """Yields what went wrong."""
+    folder, options, work = prepared(name, job, files)
     runs, peaks = {contender: [] for contender in (GLMTUNE, *job.rivals)}, []
     for _ in range(rounds):  # In turn, so that a slow spell of the machine falls on all.
         for contender, own in runs.items():

@@ -154,6 +154,8 @@ if __name__ == "__main__":
         write_streamed(name, target)
     elif name == "tiny":
         tiny.write_causal(target, "llama", max_position_embeddings=4096)
+    elif name == "tiny-moe":
+        tiny.write_causal(target, "qwen3_moe", num_experts=8, moe_intermediate_size=24)
     elif name in PUBLISHED_LAYOUTS:
         write_published(name, target)
     else:

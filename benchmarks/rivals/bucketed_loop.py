@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 PADDED_TOKENS = 2048
+DEVICE, DTYPE = OPTIONS["device"], getattr(torch, OPTIONS["dtype"])
 
 
 def buckets(examples):
@@ -24,11 +25,11 @@ def buckets(examples):
 
 def padded(examples, key, filler):
     rows = pad_sequence([torch.tensor(example[key]) for example in examples], batch_first=True, padding_value=filler)
-    return rows.pin_memory().cuda(non_blocking=True)
+    return rows.pin_memory().cuda(non_blocking=True) if DEVICE == "cuda" else rows
 
 
 torch.backends.cuda.enable_cudnn_sdp(False)  # It would compile again for every batch's length.
-base = AutoModelForCausalLM.from_pretrained(FOLDER / "model", dtype=torch.bfloat16, device_map="cuda")
+base = AutoModelForCausalLM.from_pretrained(FOLDER / "model", dtype=DTYPE, device_map=DEVICE)
 model, log, size = PeftModel.from_pretrained(base, FOLDER / "start", is_trainable=True), Log(), OPTIONS["batch_size"]
 weights = [weight for weight in model.parameters() if weight.requires_grad]
 optimizer = torch.optim.AdamW(weights, OPTIONS["learning_rate"], weight_decay=0, fused=True)
@@ -37,7 +38,8 @@ for start in range(0, len(EXAMPLES), size):
     examples, total = EXAMPLES[start : start + size], 0.0
     count = sum(token >= 0 for example in examples for token in example["target_ids"])
     for bucket in buckets(examples):
-        with torch.autocast("cuda", torch.bfloat16):  # Padding on the right is hidden by the causal edge.
+        with torch.autocast(DEVICE, enabled=torch.float32 != DTYPE, dtype=torch.bfloat16):
+            # Padding on the right is hidden by the causal edge.
             logits = model(input_ids=padded(bucket, "input_ids", 0), use_cache=False).logits.flatten(0, 1)
             loss = functional.cross_entropy(logits, padded(bucket, "target_ids", -100).flatten(), reduction="sum")
         (loss / count).backward()
