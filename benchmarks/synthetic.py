@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from transformers import AutoModelForCausalLM
+from transformers.utils.sentencepiece_model_pb2_new import ModelProto
 
 from glmtune.models.registry import open_family
 from glmtune.weights.writing import DeferredTensor, write_tensors

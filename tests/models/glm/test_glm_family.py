@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from transformers.utils.sentencepiece_model_pb2_new import ModelProto
 
 import glmtune
 from glmtune.builders.setup import Setup

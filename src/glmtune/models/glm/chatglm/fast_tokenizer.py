@@ -83,7 +83,7 @@ def fast_tokenizer(template: ChatGLM2Template | ChatGLM3Template, keeps_names_as
 
 def _converted(path: Path, removes_breaks: bool) -> Tokenizer:
     """Convert a SentencePiece model. Unlike transformers' converters, this always adds the first word marker."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+    from transformers.utils.sentencepiece_model_pb2_new import ModelProto  # type: ignore[attr-defined]
 
     model = ModelProto.FromString(path.read_bytes())
     if model.trainer_spec.model_type != model.trainer_spec.BPE:

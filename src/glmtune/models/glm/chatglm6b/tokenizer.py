@@ -59,7 +59,7 @@ def _restore_white_space(text: str) -> str:
 
 def _completed(early: SentencePieceProcessor) -> SentencePieceProcessor:
     """Add the 344 pieces that the early file lacks, as the original code does."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+    from transformers.utils.sentencepiece_model_pb2_new import ModelProto  # type: ignore[attr-defined]
 
     model = ModelProto.FromString(early.serialized_model_proto())
     kinds = ModelProto.SentencePiece
