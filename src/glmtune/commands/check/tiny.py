@@ -53,7 +53,7 @@ def byte_tokenizer(template: str | None = CHATML, eos: str | None = "<|im_end|>"
 
 
 def causal_config(model_type: str, **settings: Any) -> Any:
-    kind = transformers.CONFIG_MAPPING[model_type]
+    kind: Any = transformers.CONFIG_MAPPING[model_type]
     default = kind()
     sizes = {key: value for key, value in _SIZES.items() if hasattr(default, key)}
     if isinstance(getattr(kind, "head_dim", None), property):
