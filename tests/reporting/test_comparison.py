@@ -70,10 +70,11 @@ def test_unfinished_and_running_runs_with_metrics_of_their_own(cli):
 
 
 def test_losses_of_other_tokens_get_a_note():
-    for name, eval_set in zip("abc", "xxy", strict=True):
+    for name, eval_set in zip("abc", (1, 1, 2), strict=True):
         write_run(name, [{"step": 1, "eval_loss": 1.0, "eval_set": eval_set}])
     write_run("d", [{"step": 1, "eval_loss": 1.0}], max_length=9, fingerprints={"data": "other"})
     assert glmtune.compare("a", "b")["notes"] == []
+    assert "eval_set" not in glmtune.compare("a", "b")["runs"][0]["results"]
     assert "different tokens" in glmtune.compare("a", "c")["notes"][0]
     assert re.search("same --data.*different tokens", " ".join(glmtune.compare("a", "d")["notes"]))
 
@@ -93,7 +94,12 @@ def test_runs_are_named_by_files_too(cli):
     write_run("a", []), write_run("b", [])
     Path("train.yaml").write_text("data: d\noutput: a\n")
     Path("compare.yaml").write_text("runs: [a, b]\noutput: c.html\n")
-    for arguments in (["train.yaml", "b/run.yaml", "a"], ["compare.yaml"], ["a", "c.html", "--runs", "b"]):
+    Path("factory.yaml").write_text("model_name_or_path: m\noutput_dir: b\n")
+    for arguments in (
+        ["train.yaml", "factory.yaml", "b/run.yaml", "a"],
+        ["compare.yaml"],
+        ["a", "c.html", "--runs", "b"],
+    ):
         assert [run["name"] for run in cli("compare", *arguments, "--json").json["runs"]] == ["a", "b"]
     assert glmtune.compare(config="compare.yaml")["output"] == "c.html"
 

@@ -73,12 +73,12 @@ def _run_folder(path: Path) -> Path:
         raise InputError(f"{path}: no such folder.", did_you_mean_path(path))
     if (path / _RECORD).is_file():
         return path
-    values = read_config(path)[0] if path.suffix.lower() in (".yaml", ".yml") else {}
+    values = read_config(path)[0] if path.suffix.lower() in (".yaml", ".yml", ".json") else {}
     if (path.name in ("final", "best") or (path.name == _RECORD and "format_version" in values)) and (
         path.parent / _RECORD
     ).is_file():
         return path.parent
-    if isinstance(output := values.get("output"), str):
+    if isinstance(output := values.get("output") or values.get("output_dir"), str):  # The latter is LLaMA-Factory's.
         if not (Path(output).expanduser() / _RECORD).is_file():
             raise InputError(f"{path}: nothing has been trained in {output} yet.", "Train it first, or leave it out.")
         return Path(output).expanduser()
@@ -96,7 +96,7 @@ def _read(name: str, path: Path) -> StoredRun:
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.", "Check its permissions.") from error
     for row in rows:
+        eval_set = row.pop(EVAL_SET, eval_set)  # A checksum, not a metric.
         history.add(row)
-        eval_set = row.get(EVAL_SET, eval_set)
     is_running = summary is None and folder.is_locked
     return StoredRun(name, str(path), record, history, summary, is_running, eval_set and str(eval_set))
