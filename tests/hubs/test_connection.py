@@ -9,8 +9,10 @@ import glmtune
 from glmtune.data.sources import find_source
 from glmtune.models.loading.folder import ModelFolder
 
+from support import tiny
 from support.hubs import hub as huggingface
 
+ROWS = tiny.records(3)
 REMEDIES = r"(?s)(?=.*ModelScope)(?=.*HF_ENDPOINT)(?=.*local folder).*cannot be reached"
 
 
@@ -44,3 +46,17 @@ def test_a_cached_model_loads_after_one_wait(dead, llama, monkeypatch, tmp_path,
     with caplog.at_level("INFO", "glmtune"):
         assert ModelFolder("someone/tiny").weight_files == files
     assert caplog.text.count("cannot be reached") == 1
+
+
+def test_a_cached_data_set_is_read(dead, monkeypatch, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    files = datasets.data_files.DataFilesDict.from_patterns({"train": [str(tiny.write_jsonl(tmp_path / "a", ROWS))]})
+    named = {"repo_id": "someone/chats", "dataset_name": "chats", "config_name": "default", "hash": "0" * 40}
+    builder = pytest.importorskip("datasets.packaged_modules.json.json").Json(**named)
+    builder.config.data_files = files
+    builder.download_and_prepare()  # The cache is now as a download leaves it.
+    [file] = find_source("hf:someone/chats", ["train"]).files
+    assert datasets.Dataset.from_file(str(file.path)).to_list() == ROWS
+    assert constants.HF_HUB_OFFLINE is False
