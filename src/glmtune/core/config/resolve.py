@@ -1,7 +1,9 @@
 """Merge a YAML file with flags or arguments into validated options."""
 
+import json
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +28,7 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 # A run folder's run.yaml has these beside its options, and can be used as a config.
 _RECORD_KEYS = ("format_version", "versions", "fingerprints", "started", "total_steps", "plan")
 _EVERY_OPTION = {name for kind in COMMANDS.values() for name in kind.model_fields}
+_ESCAPES = re.compile(r"\\\\|(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2}))")
 
 
 def resolve(kind: type[OptionsT], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> OptionsT:
@@ -102,7 +105,8 @@ def _read_config(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], dict[s
     values: dict[str, Any] = {}
     places: dict[str, str] = {}
     try:
-        loader = LimitedLoader(decoded(raw, encoding, path))
+        text = decoded(raw, encoding, path)
+        loader = LimitedLoader(_as_yaml(text) if path.suffix.lower() == ".json" else text)
         root = loader.get_single_node()
         if root is None:
             return values, places
@@ -124,6 +128,11 @@ def _read_config(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], dict[s
             raise InputError(f"{place}: {cause}.", "Keep only options in this file.") from error
         raise InputError(f"{place}: not valid YAML ({cause}).", "Check the indentation and quoting there.") from error
     return RUN_FORMAT.migrate(values, path) if "format_version" in values else values, places
+
+
+def _as_yaml(text: str) -> str:
+    """Rewrite the JSON that PyYAML cannot read: tabs, and the pair of escapes that stands for an emoji."""
+    return _ESCAPES.sub(lambda match: json.loads(f'"{match[1]}"') if match[1] else match[0], text.replace("\t", " "))
 
 
 def _keys_for(
