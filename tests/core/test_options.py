@@ -22,12 +22,13 @@ adam_epsilon model_dropout max_grad_norm label_smoothing seed
 LATER = """
 reward_weights group_size max_new_tokens temperature top_p top_k
 router_loss
+pack_examples
 mask_history train_on_prompt train_on_turn_end shuffle eval_size
 teacher_quantize distill_temperature cross_entropy_share
 chosen_column rejected_column label_column beta simpo_gamma desirable_weight undesirable_weight
 """
 METHODS = {
-    "lora": "lora_rank lora_alpha lora_dropout lora_targets lora_experts dora rslora trainable_tokens",
+    "lora": "lora_rank lora_alpha lora_dropout lora_targets lora_experts dora rslora lora_plus_ratio trainable_tokens",
     "ptuning": "prefix_length prefix_projection prefix_dropout",
     "freeze": "freeze_layers trainable_layers",
     "full": "",
@@ -44,7 +45,7 @@ def test_the_roles_give_the_recipe_that_saved_runs_have(method):
 def test_the_recipes_checksum_is_stable():
     """A run that began before an option existed has no such key."""
     assert (
-        checksum_comment(TrainOptions(data="a").model_dump(exclude={"lora_experts", *LATER.split()}))
+        checksum_comment(TrainOptions(data="a").model_dump(exclude={"lora_experts", "lora_plus_ratio", *LATER.split()}))
         == "# Checksum of the recipe: 34c3c6ef\n"
     )
 

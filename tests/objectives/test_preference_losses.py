@@ -182,9 +182,10 @@ def test_a_mismatched_example_is_the_prompt_with_the_other_reply(family):
 
 
 @pytest.mark.parametrize(("count", "size"), [(8, 4), (9, 4), (10, 4), (5, 1), (3, 8)])
-def test_kto_takes_a_mismatched_reply_from_the_same_step_where_it_can(count, size):
-    neighbours = first_epoch_neighbours(count, size, 1)
+@pytest.mark.parametrize("seed", [1, None])
+def test_kto_takes_a_mismatched_reply_from_the_same_step_where_it_can(count, size, seed):
+    neighbours = first_epoch_neighbours(count, size, seed)
     assert all(neighbours != np.arange(count))
     for number in range(1, count // size + 2):
-        if len(indices := step_indices(number, count, size, 1)) > 1 and (number - 1) * size < count:
+        if len(indices := step_indices(number, count, size, seed)) > 1 and (number - 1) * size < count:
             assert neighbours[indices].tolist() == [indices[-1], *indices[:-1]]

@@ -60,7 +60,7 @@ def test_it_learns_and_eval_gives_the_runs_figures(job, task, tmp_path):
     assert result["loss"] < result["base"]["loss"] and result["accuracy"] > 0.5
 
 
-def test_the_reference_is_the_starting_adapter_as_stock_peft_runs_it(job, llama, data, tmp_path):
+def test_the_reference_is_the_starting_adapter_or_the_named_one_as_stock_peft_runs_it(job, llama, data, tmp_path):
     glmtune.train(model=llama, data=data, output=tmp_path / "sft", max_steps=2, learning_rate=0.05, sample_replies=0)
     start, options = tmp_path / "sft" / "final", job("dpo", output=tmp_path / "dpo")
     summary = glmtune.train(**options, adapter=start)
@@ -79,6 +79,18 @@ def test_the_reference_is_the_starting_adapter_as_stock_peft_runs_it(job, llama,
     wanted = -logsigmoid(0.1 * (differences(final) - differences(start))).mean().item()
     scoring = {"adapter": final, "task": "dpo", "data": options["data"]}
     assert summary["eval_loss"] == pytest.approx(wanted, abs=1e-5) == glmtune.evaluate(**scoring)["loss"]
+
+    # Without the starting adapter, as in LLaMA-Factory. The second attempt scores the pairs that the first did not.
+    options |= {"adapter": start, "reference": llama, "output": (other := tmp_path / "other")}
+    glmtune.train(**options | {"max_steps": 1, "eval_data": []})
+    summary = glmtune.train(**options | {"max_steps": 2})
+    plain = -logsigmoid(0.1 * (differences(other / "final") - differences(None))).mean().item()
+    assert summary["eval_loss"] == pytest.approx(plain, abs=1e-5) == glmtune.evaluate(other / "run.yaml")["loss"]
+    assert glmtune.evaluate(**scoring | {"adapter": other / "final"})["loss"] == pytest.approx(plain, abs=1e-5)
+    assert abs(runs.losses(other)[0] - math.log(2)) > 1e-3
+    with pytest.raises(glmtune.InputError, match="--reference was"):
+        glmtune.train(**options | {"reference": start})
+
     start.rename(moved := tmp_path / "moved")
     with pytest.raises(glmtune.InputError, match="--reference"):
         glmtune.evaluate(**scoring)
@@ -115,6 +127,11 @@ def test_a_whole_model_is_compared_with_the_one_it_started_from(job, llama, tmp_
     assert (alone["margin"], alone["accuracy"]) == (pytest.approx(0, abs=1e-5), 0.5)
 
 
+def test_a_reference_of_another_shape_is_refused(job, model_folder, tmp_path):
+    with pytest.raises(glmtune.InputError, match="differs from the trained model"):
+        glmtune.train(**job("dpo", reference=model_folder("qwen3"), output=tmp_path))
+
+
 def assert_close(run, reference):
     for row, expected in zip(runs.logged(run), runs.logged(reference), strict=True):
         assert row == pytest.approx(expected, rel=1e-4, abs=2e-5)
@@ -129,7 +146,7 @@ def test_streaming_and_divided_pairs_change_nothing(job, recipe, tmp_path):
         assert_close(tmp_path / name, tmp_path / "whole")
 
 
-def test_two_processes_equal_one(job, tmp_path):
+def test_two_processes_equal_one(job, llama, tmp_path):
     """The last step of an epoch has one pair, which leaves a rank idle. A budget of 40 divides some pairs."""
     cells = [
         ("dpo", "lora", {"engine": "ddp", "micro_batch_tokens": 40}),
@@ -140,13 +157,13 @@ def test_two_processes_equal_one(job, tmp_path):
         ("simpo", "lora", {"tensor_parallel": 2}),
         ("kto", "lora", {"engine": "fsdp", "micro_batch_tokens": 40}),
     ]
-    jobs = [
-        job(task, method, output=tmp_path / str(number), **plan) for number, (task, method, plan) in enumerate(cells)
-    ]
+    more = {("kto", "lora"): {"reference": llama}, ("dpo", "lora"): {"lora_plus_ratio": 2}}
+    recipes = [job(task, method, **more.get((task, method), {})) for task, method, _ in cells]
+    jobs = [recipes[at] | plan | {"output": tmp_path / str(at)} for at, (_, _, plan) in enumerate(cells)]
     # Made longer, it loads the starting weights and then the checkpoint.
     first = jobs[1] | {"max_steps": 1, "eval_data": [], "output": tmp_path / "longer"}
     many.run_jobs(2, [("train", each) for each in (*jobs, first, first | {"max_steps": 4})], tmp_path)
     for number, (task, method, _) in enumerate(cells):
-        glmtune.train(**job(task, method, output=(alone := tmp_path / f"{task}-{method}")))
+        glmtune.train(**recipes[number], output=(alone := tmp_path / f"{task}-{method}"))
         assert_close(tmp_path / str(number), alone)
     assert runs.losses(tmp_path / "longer") == pytest.approx(runs.losses(tmp_path / "dpo-full"), rel=1e-4)

@@ -102,10 +102,10 @@ def check_run_folder(options: TrainOptions) -> None:
         raise InputError("--output is missing.", "Name a folder for the run, as a flag or in a YAML file.")
     folder = RunFolder(Path(options.output))
     replaced = [each.resolve() for each in (folder.final, folder.best, folder.checkpoints)]
-    for option, name in (("--model", options.model), ("--adapter", options.adapter), ("--teacher", options.teacher)):
-        if name and any(map(Path(name).resolve().is_relative_to, replaced)):
+    for option in ("model", "adapter", "teacher", "reference"):
+        if (name := getattr(options, option)) and any(map(Path(name).resolve().is_relative_to, replaced)):
             raise InputError(
-                f"{option} {name} is inside the run folder, which would replace it.", "Choose another --output."
+                f"--{option} {name} is inside the run folder, which would replace it.", "Choose another --output."
             )
 
 

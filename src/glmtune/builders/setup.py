@@ -56,6 +56,11 @@ class ModelSetup:
         defaults = (_DEFAULT_MAX_LENGTH, architecture.trained_length, self.position_limit)
         self.max_length = options.max_length or min(length for length in defaults if length and length > 0)
 
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the weights of the model and its adapter."""
+        return "+".join(each.fingerprint for each in (self.family.folder, self.adapter) if each)
+
     def job(self, **work: Any) -> Job:
         return Job(self.family, self.adapter, self.quantization, **work)
 

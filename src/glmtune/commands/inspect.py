@@ -34,7 +34,7 @@ def run(options: InspectOptions) -> dict[str, Any]:
     indices = range(len(groups))[: _DEFAULT_ROWS if options.limit is None else options.limit]
     shown = (each for index in (_of_step(data, options) if options.step else indices) for each in groups[index])
     return {
-        "examples": len(groups),
+        "examples": len(data.examples) // data.group_size,
         "skipped": data.report.skipped_count,
         "truncated": len(data.report.truncated),
         "tokens": data.tokens,

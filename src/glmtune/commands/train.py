@@ -156,7 +156,8 @@ def _train(
         world.begin("loading")
         with _reading(checkpoint):
             engine.load_state(checkpoint)
-    manifest = training_manifest(options, setup, data).model_copy(update={"start_adapter": record["adapter"]})
+    origins = {"start_adapter": record["adapter"], "reference": record["reference"]}
+    manifest = training_manifest(options, setup, data).model_copy(update=origins)
     world.step, batches = state.step, task.batches(model, start)
     loop = TrainingLoop(
         engine,

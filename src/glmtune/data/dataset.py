@@ -80,11 +80,15 @@ class Dataset:
     layouts: tuple[PromptColumns, ...] = ()
     group_size: int = 1
     """How many consecutive examples are scored together: 2 for a chosen reply and then its rejected one."""
+    packs: Sequence[Sequence[int]] | None = None
+    """With `--pack-examples`, the examples that are drawn together."""
 
     @property
     def groups(self) -> Sequence[Group]:
         """What a step draws. Like `examples`, those of a mix go on past one epoch."""
         size, examples = self.group_size, self.examples
+        if packs := self.packs:
+            return LazySequence(len(packs), lambda index: tuple(examples[place] for place in packs[index]))
         return LazySequence(
             len(examples) // size,
             lambda index: tuple(examples[size * index + place] for place in range(size)),

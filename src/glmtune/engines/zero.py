@@ -18,7 +18,7 @@ from glmtune.distributed.fsdp import Root
 from glmtune.distributed.zero3 import Zero3Placement, deepspeed
 from glmtune.engines.base import BaseEngine
 from glmtune.engines.gradients import MicroBatches
-from glmtune.engines.optim.adamw import MOMENTS, stored_states
+from glmtune.engines.optim.adamw import MOMENTS, stored_states, weight_groups
 from glmtune.engines.routing import StepRouting
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective, StepLoss
@@ -87,7 +87,7 @@ class ZeroEngine(BaseEngine):
 
     def _update(self, learning_rate: float) -> float:
         for group in self._engine.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * group["rate_ratio"]
         self._norm = math.inf
         self._engine.step()
         if self._stage and not self._engine.optimizer.overflow:
@@ -138,15 +138,12 @@ class ZeroEngine(BaseEngine):
                 state["step"].fill_(steps)
 
     def _new_optimizer(self) -> torch.optim.AdamW:
-        recipe, weights = self._recipe, self._weights.values()
+        recipe = self._recipe
         groups = [
-            {
-                "params": [w for w in weights if (len(self._placement.whole_shape(w)) > 1) == matrices],
-                "weight_decay": decay,
-            }
-            for matrices, decay in ((True, recipe.weight_decay), (False, 0.0))
+            {"params": list(weights.values()), "weight_decay": decay, "rate_ratio": ratio}
+            for weights, decay, ratio in weight_groups(self._weights, recipe, self._placement)
         ]
-        betas, groups = (recipe.adam_beta1, recipe.adam_beta2), [group for group in groups if group["params"]]
+        betas = recipe.adam_beta1, recipe.adam_beta2
         self._optimizer = torch.optim.AdamW(groups, 0.0, betas, recipe.adam_epsilon, fused=True)
         if self._stage == 0:
             self._optimizer.register_step_pre_hook(lambda *_: self._clip_or_drop())

@@ -119,9 +119,9 @@ def steps_of(
     size = schedule.options.batch_size
     if isinstance(examples, Samples):
         return _steps_of_samples(examples, schedule.indices(1)[0], schedule.total * size, size)
-    walked = min(schedule.total, max(_MOST_EXAMPLES_WALKED // size, 1))
     arrange = with_shared_prefixes if schedule.options.shares_prefixes else list
     drawn = drawn or (lambda indices: [examples[index] for index in indices])
+    walked = min(schedule.total, max(_MOST_EXAMPLES_WALKED // max(size, len(drawn(schedule.indices(1)))), 1))
     in_steps = (drawn(schedule.indices(step)) for step in range(1, walked + 1))
     steps = [list(map(ExampleSize.of, arrange(step))) for step in in_steps]
     if walked < schedule.total:

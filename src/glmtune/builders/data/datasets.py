@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from glmtune.builders.data import corpora
 from glmtune.builders.data.label_balance import check_balance
@@ -14,6 +15,7 @@ from glmtune.core.config.user_code import split_reference
 from glmtune.core.errors import InputError
 from glmtune.core.storage.manifest import Manifest
 from glmtune.core.tasks import CORPUS_TASKS
+from glmtune.data.batching.order import packs_of
 from glmtune.data.dataset import Dataset
 from glmtune.data.formats.paired_files import SCORING_SPLITS, TRAINING_SPLITS, VALIDATION_SPLITS
 from glmtune.data.labels import labels_of
@@ -88,6 +90,9 @@ def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup
             share = weight / sum(options.data_weights)
             passes = share * len(training.groups) / size
             log.info("%s gives %.3g%% of the examples: %.3g passes over it an epoch.", source.name, 100 * share, passes)
+    if options.pack_examples and isinstance(kept, Selection):
+        training = replace(training, packs=packs_of(kept.lengths, setup.max_length))
+        log.info("They make %d packs, which --batch-size counts.", len(training.groups))
     if options.task == "kto" and isinstance(kept, Selection):
         check_balance(kept.desirable_share(options.data_weights), options)
     return training, _dataset(held, "Evaluation", sources, setup) if held else None

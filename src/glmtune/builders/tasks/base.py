@@ -51,7 +51,9 @@ class Task:
 
     def training_work(self, schedule: Schedule, data: Dataset, held_out: Dataset | None) -> dict[str, Any]:
         """The fields of the `Job` that the planner must fit."""
-        return {"steps": steps_of(data.examples, schedule), **self.scoring_work(held_out)}
+        groups = data.groups
+        steps = steps_of(data.examples, schedule, lambda indices: [each for at in indices for each in groups[at]])
+        return {"steps": steps, **self.scoring_work(held_out)}
 
     def scoring_work(self, data: Dataset | None) -> dict[str, Any]:
         return {"scoring": steps_of_scoring(self.scored_examples(data) if data else [])}

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -12,10 +12,12 @@ from glmtune.builders.tasks.base import RunStart, Task
 from glmtune.builders.tasks.reference_model import reference_setup
 from glmtune.core.config.options import EvalOptions, TrainOptions
 from glmtune.core.config.recipe import checksum_comment
+from glmtune.core.errors import InputError
 from glmtune.core.example import Example, Group
 from glmtune.data.batching.order import first_epoch_neighbours
 from glmtune.data.dataset import Dataset, LazySequence
 from glmtune.distributed.context import DistributedContext, Poll
+from glmtune.engines.registry import make_placement
 from glmtune.engines.scoring import ModelScorer
 from glmtune.methods.tuned import TunedModel
 from glmtune.objectives.base import Objective
@@ -69,12 +71,31 @@ class DpoTask(PairTask):
     def objective(self, model: TunedModel) -> Objective:
         return Dpo(self.options.settled_beta, self.reference)
 
+    def add_to_record(self, record: dict[str, Any]) -> None:
+        if self._named:
+            record["fingerprints"]["reference"] = self._named.fingerprint
+
+    @cached_property
+    def _named(self) -> Setup | None:
+        """The `--reference` of training. It runs under the trained model's plan, so it must be of that size."""
+        if not self.options.reference:
+            return None
+        named = reference_setup(self.setup, self.options)
+        theirs, ours = ((each.family.architecture.shape, each.quantization) for each in (named, self.setup))
+        if theirs != ours:
+            raise InputError(
+                f"--reference {self.options.reference} differs from the trained model in its shape or quantization.",
+                "Give that model, a tuned copy of it, or an adapter of it.",
+            )
+        return named
+
     def load(self, run: RunStart) -> TunedModel:
-        record, reference = run.record, self.reference
-        start = [checksum_comment(record), record["fingerprints"]["model"], record["fingerprints"]["adapter"]]
+        record, reference, named, plan = run.record, self.reference, self._named, run.fitted.plan
+        weights = [named.fingerprint] if named else [record["fingerprints"][name] for name in ("model", "adapter")]
+        start = [checksum_comment(record), *weights]
         reference.keep_in(run.folder.reference, [*start, record["dtype"]], fresh=run.schedule.options.overwrite)
         counted = reference.seconds if run.checkpoint else 0.0
-        skips_first = not run.state.step and not run.schedule.options.has_dropout
+        skips_first = not (run.state.step or run.schedule.options.has_dropout or named)
         missing = reference.missing(self._needed_after(run.state.step + skips_first, run))
 
         def scored_with(model: TunedModel) -> TunedModel:
@@ -82,11 +103,18 @@ class DpoTask(PairTask):
                 reference.compute(missing, partial(self.scorer, model))
             return model
 
-        if missing and run.checkpoint:
+        if missing and named:
+            log.info("Loading the reference first: %s.", self.options.reference)
+            self.world.begin("loading")
+            scored_with(named.load(plan, make_placement(plan, self.world)))
+            release_earlier_models()
+        elif missing and run.checkpoint:
             log.info("Loading the starting weights first: the reference has not scored all that the run now needs.")
             scored_with(run.load(None))
             release_earlier_models()
-        model = scored_with(run.load(None)) if missing and not run.checkpoint else run.load(run.checkpoint)
+        model = run.load(run.checkpoint)
+        if missing and not (named or run.checkpoint):
+            scored_with(model)
         if skips_first:
             reference.leave_to_first_step(self.batches(model, run).groups(1, lambda: None))
         run.state.train_seconds += reference.seconds - counted
@@ -127,7 +155,8 @@ class KtoTask(DpoTask):
         examples, count = data.examples, len(data.examples)
         partners = None
         if schedule and not schedule.options.data_weights:
-            partners = first_epoch_neighbours(count, schedule.options.batch_size, schedule.options.seed)
+            seed = schedule.options.seed if schedule.options.shuffle else None
+            partners = first_epoch_neighbours(count, schedule.options.batch_size, seed)
         limit = min(self.setup.max_length, self.setup.position_limit or self.setup.max_length)
 
         def group(index: int) -> Group:

@@ -1,26 +1,26 @@
-"""Find the reference that `eval` compares a model with under DPO and KTO."""
+"""Find the reference that a model is compared with under DPO and KTO."""
 
 import copy
 import logging
 from pathlib import Path
 
 from glmtune.builders.setup import ModelSetup, Setup
-from glmtune.core.config.options import EvalOptions
+from glmtune.core.config.options import EvalOptions, TrainOptions
 from glmtune.core.errors import InputError, first_line
 from glmtune.methods.adapter import read_adapter
 
 log = logging.getLogger(__name__)
 
 
-def reference_setup(setup: Setup, options: EvalOptions) -> Setup:
+def reference_setup(setup: Setup, options: TrainOptions | EvalOptions) -> Setup:
     """`--reference`, or else what the scored model's training started from, with the scored model's template."""
     reference, trained = copy.copy(setup), setup.adapter.manifest if setup.adapter else setup.family.folder.manifest
     reference.adapter = None
     try:
-        if name := options.reference:
+        if name := options.reference or (trained.reference if trained else None):
             if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
                 reference.adapter = read_adapter(name).for_family(setup.family)
-            else:
+            elif name != setup.family.folder.name:  # The model itself keeps its revision.
                 _open_model(reference, options, model=name, revision=None)
         elif setup.adapter and trained and (name := trained.start_adapter):
             reference.adapter = read_adapter(name).for_family(setup.family)
@@ -35,12 +35,12 @@ def reference_setup(setup: Setup, options: EvalOptions) -> Setup:
     except InputError as error:
         raise InputError(
             f"The reference, {name}, cannot be used. {first_line(error)}",
-            "Give the model or adapter that training started from as --reference.",
+            "As --reference, give a model with the same tokenizer, or the folder of an adapter of this model.",
         ) from error
     return reference
 
 
-def _open_model(reference: Setup, options: EvalOptions, **changes: object) -> None:
+def _open_model(reference: Setup, options: TrainOptions | EvalOptions, **changes: object) -> None:
     opened = ModelSetup(options.model_copy(update={"adapter": None, **changes}))
     if (size := opened.family.architecture.vocab_size) != (wanted := reference.family.architecture.vocab_size):
         raise InputError(f"It has {size} tokens, and the scored model {wanted}.")

@@ -51,8 +51,7 @@ class TeacherSetup:
 
     @property
     def fingerprint(self) -> str:
-        model = self._model
-        return "+".join([model.family.folder.fingerprint, *([model.adapter.fingerprint] if model.adapter else [])])
+        return self._model.fingerprint
 
     def check_tokenizer(self, student: Setup) -> None:
         """Refuse a teacher whose ids mean other tokens, or that cuts a text elsewhere."""

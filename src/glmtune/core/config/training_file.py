@@ -41,12 +41,12 @@ _MODEL_OPTIONS = [name for name in ModelOptions.model_fields if name not in ("ad
 # Not `converter`: code is run only when the user's own command or file names it.
 _DATA_OPTIONS = [
     *(name for name in DataOptions.model_fields if name not in ("data_workers", "converter")),
-    *("beta", "simpo_gamma", "desirable_weight", "undesirable_weight"),
+    *("beta", "reference", "simpo_gamma", "desirable_weight", "undesirable_weight"),
     *("max_length", "dtype", "data_weights", "eval_data", "eval_fraction", "eval_size", "seed"),
     *("teacher", "teacher_quantize", "distill_temperature", "cross_entropy_share"),
 ]
 _COLUMN_OPTIONS = ("prompt_column", "response_column", "history_column", "text_column", "text_unit")
-_PATHS = ("model", "tokenizer", "teacher", "data", "eval_data")
+_PATHS = ("model", "tokenizer", "teacher", "reference", "data", "eval_data")
 
 
 class TrainingFile:

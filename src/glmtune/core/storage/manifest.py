@@ -45,6 +45,8 @@ class Manifest(BaseModel):
     base_attention_heads: int | None = None
     start_adapter: str | None = None
     """The adapter that training began with, which `eval` takes as the reference of DPO and KTO."""
+    reference: str | None = None
+    """The `--reference` of training, which comes before that."""
     files: dict[str, int] = {}
     """Size in bytes, by path within the folder."""
     checksums: dict[str, str] = {}

@@ -1,5 +1,6 @@
 """Choose each step's examples from the recipe alone, so that resuming needs no saved position."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -7,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glmtune.core.errors import InputError
+
+_PACKED_AT_ONCE = 1000
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:
@@ -22,16 +25,31 @@ def step_indices(step: int, examples: int, batch_size: int, seed: int | None) ->
     return _shuffled(examples, seed, epoch)[position * batch_size : (position + 1) * batch_size].tolist()
 
 
-def first_epoch_neighbours(examples: int, batch_size: int, seed: int) -> NDArray[np.int64]:
+def first_epoch_neighbours(examples: int, batch_size: int, seed: int | None) -> NDArray[np.int64]:
     """For each example, the one before it in its step of the first epoch. A step's first example gets its last.
 
-    An example that is alone in its step gets the one of the step before.
+    An example that is alone in its step gets the one of the step before. With no seed they are in order.
     """
-    order, places = _shuffled(examples, seed, 0), np.arange(examples)
+    places = np.arange(examples, dtype=np.int64)
+    order = places if seed is None else _shuffled(examples, seed, 0)
     last = np.minimum(places + batch_size, examples) - 1
     neighbours = np.empty_like(order)
     neighbours[order] = order[np.where((places % batch_size == 0) & (last > places), last, places - 1)]
     return neighbours
+
+
+def packs_of(lengths: list[int], most_tokens: int) -> list[list[int]]:
+    """Group the examples' indices as LLaMA-Factory does: in each thousand, a pack takes the longest that still fits."""
+    packs: list[list[int]] = []
+    for first in range(0, len(lengths), _PACKED_AT_ONCE):
+        left, room = sorted(range(len(lengths))[first : first + _PACKED_AT_ONCE], key=lengths.__getitem__), -1
+        while left:
+            if not (fitting := bisect_right(left, room, key=lengths.__getitem__)):
+                packs.append([])
+                fitting, room = len(left), most_tokens
+            packs[-1].append(left.pop(fitting - 1))
+            room -= lengths[packs[-1][-1]]
+    return packs
 
 
 def seeded(seed: int, *counts: int) -> np.random.RandomState:

@@ -59,6 +59,11 @@ class Selection:
     def records(self) -> int:
         return sum(int(mask.sum()) for mask in self._chosen)
 
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens of each example."""
+        return list(map(int, self._column("length")))
+
     def divide(self, fraction: float, seed: int) -> tuple["Selection", "Selection"]:
         """Split into training and held-out records. A `fraction` of 1 or more is their number."""
         ends = list(accumulate(map(len, self._chosen)))

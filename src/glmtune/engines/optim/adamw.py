@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from glmtune.core.config.options import RecipeOptions
+from glmtune.core.config.options import MethodOptions, RecipeOptions
 from glmtune.core.errors import InputError
 from glmtune.core.system.extras import bitsandbytes
 from glmtune.models.loading.placement import Placement
@@ -39,6 +39,7 @@ class AdamW:
     ) -> None:
         """The state of `embeddings` is always in 32 bits, as bitsandbytes advises: their gradients are very uneven."""
         self._weights, self._recipe, self._placement = weights, recipe, placement
+        self._groups = weight_groups(weights, recipe, placement)
         self.states = {
             name: _new_state(placement.local(weight), _in_8_bits(weight, recipe, embeddings))
             for name, weight in weights.items()
@@ -52,16 +53,16 @@ class AdamW:
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         local = self._placement.local
-        for are_matrices, decay in ((True, self._recipe.weight_decay), (False, 0.0)):
+        for weights, decay, ratio in self._groups:
             group = [
                 (local(weight), local(weight.grad), self.states[name])
-                for name, weight in self._weights.items()
-                if weight.grad is not None and (weight.ndim > 1) == are_matrices
+                for name, weight in weights.items()
+                if weight.grad is not None
             ]
-            self._step_fused([entry for entry in group if "exp_avg" in entry[2]], learning_rate, decay)
+            self._step_fused([entry for entry in group if "exp_avg" in entry[2]], learning_rate * ratio, decay)
             for weight, gradient, state in group:
                 if "exp_avg" not in state:
-                    self._step_8_bit(weight, gradient, state, learning_rate, decay)
+                    self._step_8_bit(weight, gradient, state, learning_rate * ratio, decay)
 
     def save(self, folder: Path) -> None:
         tensors = {
@@ -122,6 +123,19 @@ class AdamW:
     def _code_books(self) -> list[Tensor]:
         device = next(iter(self._weights.values())).device
         return [bitsandbytes().create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
+
+
+def weight_groups(
+    weights: Mapping[str, nn.Parameter], recipe: RecipeOptions, placement: Placement
+) -> list[tuple[dict[str, nn.Parameter], float, float]]:
+    """The matrices and then the other weights, each group with its weight decay and its multiple of the rate."""
+    ratio = recipe.lora_plus_ratio if isinstance(recipe, MethodOptions) else 1.0
+    groups: dict[tuple[bool, float], dict[str, nn.Parameter]] = {}
+    for name, weight in weights.items():
+        is_vector = len(placement.whole_shape(weight)) < 2
+        is_faster = "lora_B" in name or "lora_magnitude_vector" in name
+        groups.setdefault((is_vector, ratio if is_faster else 1.0), {})[name] = weight
+    return [(groups[key], 0.0 if key[0] else recipe.weight_decay, key[1]) for key in sorted(groups)]
 
 
 def stored_states(

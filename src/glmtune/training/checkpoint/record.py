@@ -19,6 +19,7 @@ _CONTENT = {
     "model": "its weights",
     "adapter": "its weights",
     "teacher": "its weights",
+    "reference": "its weights",
     "data": "its tokens",
     "reward": "the rewards",
 }
@@ -33,8 +34,8 @@ def make_record(
     values = options.model_dump(exclude={"overwrite"})
     for name in ("data", "eval_data"):
         values[name] = [absolute_name(path) for path in values[name]]
-    for name in ("adapter", "output"):
-        if values[name] and (name == "output" or Path(values[name]).exists()):  # An adapter may be a hub's.
+    for name in ("adapter", "reference", "output"):
+        if values[name] and (name == "output" or Path(values[name]).exists()):  # The others may be a hub's.
             values[name] = str(Path(values[name]).absolute())
     if options.converter:
         values["converter"] = absolute_reference(options.converter)

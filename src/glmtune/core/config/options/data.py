@@ -165,6 +165,9 @@ class OrderOptions(Options):
         RECIPE, "first", "an epoch of a mix ends when the first --data is used up, or any, or all", indirect=True
     )
     shuffle: bool = option(RECIPE, True, "shuffle the data in each epoch; off keeps the files' order")
+    pack_examples: bool = option(
+        RECIPE, False, "--batch-size counts packs of examples, each of up to --max-length tokens", tasks=("sft",)
+    )
     order: Literal["shuffled", "megatron"] = option(
         RECIPE, "shuffled", "order of pre-training samples", tasks=("pretrain",)
     )
@@ -181,6 +184,8 @@ class OrderOptions(Options):
             )
         if self.consumed_samples and not given["max_steps"]:
             raise ValueError("--consumed-samples needs --max-steps: give the steps that remain")
+        if self.pack_examples and self.data_weights:
+            raise ValueError("--pack-examples does not go with --data-weights: leave one out")
         if self.mix_epoch != "first" and not self.data_weights:
             raise ValueError("--mix-epoch is for a mix: give --data-weights, or leave it out")
         if not self.shuffle and (self.data_weights or self.consumed_samples or self.order == "megatron"):

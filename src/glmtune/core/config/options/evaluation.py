@@ -69,9 +69,6 @@ class EvalOptions(
     worst_replies: Index = option(OUTPUT, 5, "wrong replies to list, the worst first")
     batch_size: Count = option(PLAN, 16, "replies generated at once")
     compare_base: bool = option(OUTPUT, False, "also score the model without its --adapter")
-    reference: PathText | None = option(
-        RECIPE, None, "reference model or adapter (default: what training started from)", tasks=("dpo", "kto")
-    )
 
     @property
     def generates(self) -> bool:

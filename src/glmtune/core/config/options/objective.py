@@ -26,6 +26,13 @@ class ObjectiveOptions(Options):
         "β of the loss (default: 0.1; 2 for simpo; 0 for grpo, where it weighs the KL term)",
         tasks=(*PREFERENCE_TASKS, "grpo"),
     )
+    reference: PathText | None = option(
+        RECIPE,
+        None,
+        "reference model or adapter (default: as in training, which takes its starting weights)",
+        indirect=True,
+        tasks=("dpo", "kto"),
+    )
     simpo_gamma: NonNegative = option(RECIPE, 0.5, "SimPO's target margin γ", tasks=("simpo",))
     desirable_weight: Positive = option(RECIPE, 1.0, "KTO's weight of a desirable reply", tasks=("kto",))
     undesirable_weight: Positive = option(RECIPE, 1.0, "KTO's weight of an undesirable reply", tasks=("kto",))

@@ -36,6 +36,9 @@ class MethodOptions(Options):
     lora_experts: bool = option(RECIPE, False, "adapt the routed experts of a mixture of experts too", method="lora")
     dora: bool = option(RECIPE, False, "use weight-decomposed LoRA (DoRA)", method="lora")
     rslora: bool = option(RECIPE, False, "scale by alpha / sqrt(rank) (rsLoRA)", method="lora")
+    lora_plus_ratio: Positive = option(
+        RECIPE, 1.0, "LoRA+: B and DoRA's magnitudes learn at this multiple of the rate", method="lora"
+    )
     trainable_tokens: Tokens = option(
         RECIPE,
         [],
