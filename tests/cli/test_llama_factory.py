@@ -21,6 +21,7 @@ from glmtune.training.schedule import Schedule
 from support import runs, tiny
 
 SHORTER = "max_samples=4", "cutoff_len=96", "num_train_epochs=2", "gradient_accumulation_steps=4"
+DPO = {"stage": "dpo", "dataset": "pairs"}
 
 
 @pytest.fixture
@@ -139,6 +140,28 @@ def test_its_defaults_hold(job):
         ({"stage": "dpo", "dataset": "pairs", "pref_loss": "simpo"}, "", {"task": "simpo", "beta": 0.1}),
         ({"stage": "dpo", "dataset": "pairs", "pref_loss": "orpo"}, "pref_beta=0.3", {"task": "orpo", "beta": 0.3}),
         ({"stage": "kto", "dataset": "labels", "kto_rejected_weight": 2}, "", {"undesirable_weight": 2}),
+        ({"stage": "kto", "dataset": "labels", "lora_dropout": 0.1}, "", {"lora_dropout": 0, "reference": None}),
+        (DPO | {"adapter_name_or_path": "sft"}, "model_name_or_path=base", {"reference": "base"}),
+        (DPO | {"adapter_name_or_path": "sft"}, "--reference sft", {"reference": "sft"}),
+        (DPO | {"adapter_name_or_path": "sft", "pref_loss": "orpo"}, "", {"reference": None}),
+        (DPO | {"ref_model": "other"}, "", {"reference": "other"}),
+        (DPO | {"ref_model": "m", "ref_model_adapters": "sft"}, "model_name_or_path=m", {"reference": "sft"}),
+        ({"packing": True, "loraplus_lr_ratio": 16}, "", {"pack_examples": True, "lora_plus_ratio": 16}),
+        ({"neat_packing": True, "packing": False}, "", {"pack_examples": True}),
+        ({"stage": "orpo", "dataset": "pairs", "orpo_beta": 0.2, "split": "train"}, "", {"task": "orpo", "beta": 0.2}),
+        ({"val_size": 2, "evaluation_strategy": "steps", "eval_steps": 7}, "visual_inputs=false", {"eval_steps": 7}),
+        ({"max_samples": "1e5", "learning_rate": "1e-4"}, "", {"max_samples": 100_000, "learning_rate": 1e-4}),
+        ({"deepspeed": "", "resume_from_checkpoint": "", "default_system": ""}, "", {"deepspeed": None, "system": ""}),
+        (
+            {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": '{"min_lr_rate": 0.1}'},
+            "",
+            {"final_rate_ratio": 0.1},
+        ),
+        (
+            {"eval_dataset": "b", "load_best_model_at_end": True, "metric_for_best_model": "eval_b_loss"},
+            "",
+            {"keep_best": True},
+        ),
         ({"template": "qwen3"}, "", {"template": "llamafactory:qwen3", "thinking": "on"}),
         ({"template": "qwen3", "enable_thinking": None}, "", {"thinking": "auto"}),
         ({"template": "qwen3"}, "enable_thinking=false 'default_system=a: b'", {"thinking": "off", "system": "a: b"}),
@@ -190,7 +213,7 @@ def test_each_step_has_the_trainers_learning_rate(job, given):
 
 
 def test_all_refusals_come_together_with_their_lines(cli, job, tmp_path):
-    wrong = {"use_galore": True, "lora_rnak": 4, "cutoff_len": -1, "packing": True, "template": "qwen3_nothnk"}
+    wrong = {"use_galore": True, "lora_rnak": 4, "cutoff_len": -1, "use_muon": True, "template": "qwen3_nothnk"}
     wrong |= {"dataset": "a,pairs,absent", "optim": "sgd", "hf_hub_token": "hf_secret"}
     outcome = cli("train", job(**wrong, use_badam=False), "neftune_noise_alpha=5", "--seed", "x", "--epocs", "2")
     assert (outcome.status, (tmp_path / "out").exists()) == (2, False)
@@ -213,7 +236,11 @@ def test_all_refusals_come_together_with_their_lines(cli, job, tmp_path):
     [
         ({"stage": "ppo"}, "grpo"),
         ({"stage": "dpo", "dataset": "pairs", "pref_loss": "ipo"}, "no ipo loss"),
-        ({"stage": "dpo", "dataset": "pairs", "ref_model": "other"}, "ref_model cannot"),
+        (DPO | {"ref_model": "other", "ref_model_adapters": "sft"}, "Merge them"),
+        (DPO | {"ref_model": "other", "quantization_bit": 4}, "ref_model_quantization_bit"),
+        ({"resize_vocab": True}, "--trainable-tokens auto"),
+        ({"dataset": "a,b", "mix_strategy": "interleave_over", "packing": True}, "concat"),
+        ({"val_size": 2, "metric_for_best_model": "eval_accuracy"}, "lowest loss"),
         ({"stage": "kto"}, "Use stage: sft"),
         ({"adapter_name_or_path": "one,two"}, "one adapter"),
         ({"dataset": "hub", "streaming": True}, "downloaded whole"),
@@ -252,6 +279,22 @@ def test_a_run_resumes_and_its_checkpoints_keep_their_names(cli, job, tmp_path):
     (theirs := tmp_path / "out" / "checkpoint-5").mkdir(parents=True)
     (theirs / "trainer_state.json").write_text("{}")
     assert "cannot resume" in cli("train", job()).err
+
+
+@pytest.mark.parametrize(("saved", "option"), [("adapter_config.json", "adapter"), ("config.json", "model")])
+def test_a_training_file_finds_the_result_that_it_left_itself(job, tmp_path, saved, option):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / saved).write_text("{}")
+    for command in (["chat"], ["export", "export_dir=merged"], ["eval", "eval_dataset=b"]):
+        assert getattr(options_of(command[0], job(), *command[1:]), option) == "out"
+
+
+def test_a_json_file_may_have_tabs_and_escapes(job, tmp_path):
+    system = "你好 😀 \\ud83d\\ude00\t"
+    values = yaml.safe_load((tmp_path / job(default_system=system, learning_rate=1e-5)).read_text())
+    (tmp_path / "job.json").write_text(json.dumps(values, indent="\t"))
+    assert options_of("train", "job.json") == options_of("train", "job.yaml")
+    assert options_of("train", "job.json").system == system
 
 
 def test_freeze_trains_only_the_last_layers_and_predictions_follow(job, llama, tmp_path):

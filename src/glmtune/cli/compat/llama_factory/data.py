@@ -1,5 +1,6 @@
 """Translate the keys that choose the stage, its loss and its data sets."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,6 @@ def task_options(job: FactoryJob) -> dict[str, Any]:
         return options | ({"text_column": "text"} if job.take("packing") is False else packed)
     options["train_on_turn_end"] = True
     if stage == "sft":
-        for name in filter(job.take, ("packing", "neat_packing")):
-            remedy = "Set it to false, since nothing is padded, and raise the batch to the examples wanted in a step."
-            job.refuse(name, "a step here counts examples, not packed sequences", remedy)
         if job.take("mask_history") & job.take("train_on_prompt"):
             job.refuse("train_on_prompt", "mask_history is set too", "Give one of them.")
         return options | {name: job.take(name) or None for name in ("mask_history", "train_on_prompt")}
@@ -42,22 +40,7 @@ def task_options(job: FactoryJob) -> dict[str, Any]:
     else:
         job.refuse("pref_loss", f"there is no {loss} loss", "Use sigmoid, orpo or simpo.")
         return options
-    if options["task"] in ("dpo", "kto"):
-        _check_reference(job)
     return options | {"beta": job.take("pref_beta")}
-
-
-def _check_reference(job: FactoryJob) -> None:
-    """glmtune's reference is the model as training starts. LLaMA-Factory's is by default that without its adapter."""
-    model, adapters = job.peek("model_name_or_path"), job.peek("adapter_name_or_path")
-    if reference := job.take("ref_model"):
-        if (reference, job.take("ref_model_adapters")) != (model, adapters):
-            remedy = "Leave it out, or start from that model."
-            job.refuse("ref_model", "the reference is the model as training starts, with its adapter", remedy)
-    elif adapters and not job.peek("create_new_adapter"):
-        job.warnings.append(
-            "The reference is the model with its adapter, as training starts. LLaMA-Factory's would be without it."
-        )
 
 
 def training_data(job: FactoryJob) -> dict[str, Any]:
@@ -76,6 +59,20 @@ def training_data(job: FactoryJob) -> dict[str, Any]:
     elif len(names) > 1 and shares:
         job.notes.append("interleave_once takes each record once, so interleave_probs has no effect on an epoch.")
     return options
+
+
+def packing_options(job: FactoryJob, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` are those of the data. Packing changes what a step counts, so only training has it."""
+    if job.peek("stage") != "sft" or job.native("task") not in (None, "sft"):
+        return {}
+    if not (given := list(filter(job.take, ("packing", "neat_packing")))):
+        return {}
+    if options.get("data_weights"):
+        job.refuse(given[0], "interleaved data is not packed", "Set it to false, or use mix_strategy: concat.")
+        return {}
+    if "neat_packing" not in given:
+        job.notes.append("Packed examples do not attend to each other, as with neat_packing.")
+    return {"pack_examples": True}
 
 
 def _held_out(job: FactoryJob) -> dict[str, Any]:

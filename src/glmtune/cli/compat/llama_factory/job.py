@@ -1,20 +1,24 @@
 """A LLaMA-Factory job's keys, taken one by one, with what there is to say about them."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from glmtune.cli.compat.llama_factory.keys import TRANSLATED
+from glmtune.cli.compat.llama_factory.keys import RENAMED, TRANSLATED
 from glmtune.cli.compat.llama_factory.untranslated import REFUSED, UNNEEDED, Refusal
 from glmtune.core.config.mistakes import Mistakes
 from glmtune.core.config.options import COMMANDS, canonical_name
+from glmtune.core.config.options.fields import Count, Index
 from glmtune.core.config.suggestions import typo_of
 
-KEYS = {*TRANSLATED, *UNNEEDED, *REFUSED}
+KEYS = {*TRANSLATED, *RENAMED, *UNNEEDED, *REFUSED}
 NATIVE_FIELDS = {name: field for kind in COMMANDS.values() for name, field in kind.model_fields.items()}
 
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+# Any other null or empty text asks for the default.
+_MEANINGFUL_BLANKS = (("enable_thinking", None), ("default_system", ""))
 
 
 class FactoryJob:
@@ -22,7 +26,7 @@ class FactoryJob:
         self, values: Mapping[str, Any], places: Mapping[str, str], flags: Mapping[str, Any], mistakes: Mistakes
     ) -> None:
         """A key without a place is an override. `flags` are glmtune's own options, which go on top."""
-        self.mistakes, self._places = mistakes, places
+        self.mistakes, self._places = mistakes, {RENAMED.get(name, name): at for name, at in places.items()}
         self.flags = dict(flags)
         self.own_keys: dict[str, Any] = {}
         """glmtune's options in the file."""
@@ -31,9 +35,13 @@ class FactoryJob:
         self._values: dict[str, Any] = {}
         self._taken: set[str] = set()
         self._unneeded: dict[str, list[str]] = {}
+        if values.get("stage") == "orpo":  # It was a stage of its own in earlier releases.
+            values = {**values, "stage": "dpo", "pref_loss": "orpo"}
         for name, value in values.items():
-            if name in KEYS:
-                self._read(name, value)
+            if (name, value) == ("split", "train"):  # Earlier releases' default. glmtune's --split is another thing.
+                self._unneeded.setdefault("dataset_info.json has it", []).append(name)
+            elif name in KEYS:
+                self._read(RENAMED.get(name, name), value)
             elif (own := canonical_name(name)) in NATIVE_FIELDS:
                 (self.own_keys if name in places else self.flags).setdefault(own, value)
             else:
@@ -42,10 +50,16 @@ class FactoryJob:
                 mistakes.add(f"{self._place(name)}unknown key {name[:200]}.", remedy)
 
     def _read(self, name: str, value: Any) -> None:
-        if value is None and name != "enable_thinking":  # Its null is a third choice, and any other is the default.
+        if value in (None, "") and (name, value) not in _MEANINGFUL_BLANKS:
             return
+        kind = TRANSLATED[name][0] if name in TRANSLATED else Any
+        if (
+            kind in (Count, Index, int)
+            and isinstance(value, str)
+            and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,9})?e\+?[0-9]", value)
+        ):
+            value = float(value)  # LLaMA-Factory's YAML reader takes 1e5 for a number.
         try:
-            kind = TRANSLATED[name][0] if name in TRANSLATED else Any
             self._values[name] = TypeAdapter(kind, config=_LENIENT).validate_python(value)
         except ValidationError as error:
             cause = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "should")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, Json
 
 from glmtune.core.config.options.fields import (
     Count,
@@ -62,6 +62,7 @@ DATA: dict[str, Key] = {
     "kto_rejected_weight": (Positive, 1.0),
     "ref_model": (PathText, None),
     "ref_model_adapters": (_Names, []),
+    "ref_model_quantization_bit": (int, None),
 }
 METHOD: dict[str, Key] = {
     "finetuning_type": (Literal["lora", "oft", "freeze", "full"], "lora"),
@@ -71,6 +72,8 @@ METHOD: dict[str, Key] = {
     "lora_target": (_Names, ["all"]),
     "use_rslora": (bool, False),
     "use_dora": (bool, False),
+    "loraplus_lr_ratio": (Positive, None),
+    "resize_vocab": (bool, False),
     "create_new_adapter": (bool, False),
     "freeze_trainable_layers": (int, 2),
     "freeze_trainable_modules": (_Names, ["all"]),
@@ -83,7 +86,7 @@ OPTIMISATION: dict[str, Key] = {
     "num_train_epochs": (Positive, 3.0),
     "max_steps": (int, -1),
     "lr_scheduler_type": (Text, "linear"),
-    "lr_scheduler_kwargs": (dict[str, Any], {}),
+    "lr_scheduler_kwargs": (dict[str, Any] | Json[dict[str, Any]], {}),
     "warmup_ratio": (Fraction, 0.0),
     "warmup_steps": (NonNegative, 0),
     "optim": (Text, "adamw_torch"),
@@ -109,19 +112,19 @@ RUN: dict[str, Key] = {
     "overwrite_output_dir": (bool, False),
     "resume_from_checkpoint": (bool | PathText, False),
     "save_strategy": (_Strategy, "steps"),
-    "save_steps": (Positive, 500),
+    "save_steps": (NonNegative, 500),
     "save_total_limit": (Index, 0),
     "eval_strategy": (_Strategy, "no"),
-    "evaluation_strategy": (_Strategy, "no"),
-    "eval_steps": (Positive, None),
+    "eval_steps": (NonNegative, None),
     "logging_steps": (NonNegative, 500),
     "load_best_model_at_end": (bool, False),
+    "metric_for_best_model": (Text, "loss"),
     "early_stopping_steps": (Count, None),
     "report_to": (_Names, []),
     "use_swanlab": (bool, False),
     "swanlab_project": (Text, "llamafactory"),
     "swanlab_workspace": (Text, None),
-    "swanlab_mode": (Literal["cloud", "local"], None),
+    "swanlab_mode": (Literal["cloud", "local", "offline", "disabled"], None),
 }
 USE: dict[str, Key] = {
     "use_cpu": (bool, False),
@@ -141,3 +144,16 @@ USE: dict[str, Key] = {
     "export_device": (Literal["cpu", "auto"], "cpu"),
 }
 TRANSLATED = MODEL | DATA | METHOD | OPTIMISATION | RUN | USE
+RENAMED = {
+    "evaluation_strategy": "eval_strategy",
+    "dpo_beta": "pref_beta",
+    "kto_beta": "pref_beta",
+    "orpo_beta": "pref_beta",
+    "dpo_loss": "pref_loss",
+    "dpo_ftx": "pref_ftx",
+    "kto_ftx": "pref_ftx",
+    "num_layer_trainable": "freeze_trainable_layers",
+    "name_module_trainable": "freeze_trainable_modules",
+    "train_last_turn_only": "mask_history",
+}
+"""Earlier releases' names, and today's."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from glmtune.core.config.suggestions import typo_of
 from glmtune.core.storage.run_results import last_checkpoint
 
 _QUANTIZATIONS = {("bnb", 4): "nf4", ("bnb", 8): "int8", ("hqq", 4): "int4", ("hqq", 8): "int8", ("eetq", 8): "int8"}
-_THEIR_FILES = ("adapter_config.json", "config.json")
+_THEIR_FILES = {"adapter_config.json": "adapter", "config.json": "model"}
 
 
 def model_options(job: FactoryJob, reads_records: bool) -> dict[str, Any]:
@@ -38,6 +39,24 @@ def model_options(job: FactoryJob, reads_records: bool) -> dict[str, Any]:
     if (not named or named.reasons) and ("enable_thinking" in job or (named and reads_records)):
         options["thinking"] = {True: "on", False: "off", None: "auto"}[job.take("enable_thinking")]
     return options | {"template": named and PREFIX + name, "system": job.take("default_system")}
+
+
+def reference_options(job: FactoryJob, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The reference of DPO and KTO, which is by default the model without its adapter. `options` have those two."""
+    if options.get("task") not in ("dpo", "kto") or job.native("reference"):
+        return {}
+    if not (name := job.take("ref_model")):
+        model, adapter = (job.native(each) or options[each] for each in ("model", "adapter"))
+        return {"reference": model if adapter else None}
+    if job.take("ref_model_quantization_bit") != job.peek("quantization_bit"):
+        remedy = "Give ref_model_quantization_bit the value of quantization_bit."
+        job.refuse("ref_model", "the reference is quantized as the trained model is", remedy)
+    if not (adapters := job.take("ref_model_adapters")):
+        return {"reference": _saved(job, "ref_model", name)}
+    if len(adapters) > 1 or name != job.peek("model_name_or_path"):
+        remedy = "Merge them with glmtune export, and name that as ref_model."
+        job.refuse("ref_model_adapters", "the reference may have one adapter, on the trained model", remedy)
+    return {"reference": _saved(job, "ref_model_adapters", os.path.expanduser(adapters[0]))}  # noqa: PTH111
 
 
 def count_gpus(job: FactoryJob) -> int:
@@ -79,6 +98,14 @@ def result_of(run: Path) -> Path:
     """The weights that LLaMA-Factory would have left in this output_dir."""
     keeps_best = read_config(run / "run.yaml")[0].get("keep_best") and (run / "best").is_dir()
     return run / ("best" if keeps_best else "final")
+
+
+def their_result(output: str) -> dict[str, Any]:
+    """The options that load what LLaMA-Factory itself left in this output_dir, if it finished there."""
+    found = [option for file, option in _THEIR_FILES.items() if os.path.isfile(Path(output, file))]  # noqa: PTH113
+    if "adapter" in found:
+        return {"adapter": output}
+    return {"model": output, "revision": None, "adapter": None} if found else {}
 
 
 def is_run(folder: str | os.PathLike[str]) -> bool:

@@ -7,9 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from glmtune.cli.compat.deepspeed_file import apply_deepspeed_path
-from glmtune.cli.compat.llama_factory.data import task_options, training_data
+from glmtune.cli.compat.llama_factory.data import packing_options, task_options, training_data
 from glmtune.cli.compat.llama_factory.job import FactoryJob
-from glmtune.cli.compat.llama_factory.model import count_gpus, is_run, model_options, our_checkpoint, training_dtype
+from glmtune.cli.compat.llama_factory.model import (
+    count_gpus,
+    is_run,
+    model_options,
+    our_checkpoint,
+    reference_options,
+    training_dtype,
+)
 from glmtune.cli.compat.llama_factory.untranslated import REFUSED_IN_TRAINING
 from glmtune.core.config.engine_files import read_accelerate_file
 from glmtune.core.errors import InputError
@@ -33,6 +40,7 @@ def training_options(job: FactoryJob) -> dict[str, Any]:
     job.refuse_any(REFUSED_IN_TRAINING)
     options = model_options(job, reads_records=True)
     options |= task_options(job) | training_data(job)
+    options |= packing_options(job, options) | reference_options(job, options)
     options |= _method(job, job.native("adapter") or options["adapter"]) | _optimizer(job) | _schedule(job)
     if job.take("disable_shuffling") | (job.take("train_sampling_strategy") == "sequential"):
         options["shuffle"] = False
@@ -56,7 +64,10 @@ def _method(job: FactoryJob, adapter: str | None) -> dict[str, Any]:
         return options | {"trainable_layers": max(layers, 1)}
     if method != "lora":
         return options
-    options |= {"trainable_tokens": "none"}
+    options |= {"trainable_tokens": "none", "lora_plus_ratio": job.take("loraplus_lr_ratio")}
+    has_dropout = job.peek("stage") not in ("dpo", "kto")
+    if not has_dropout:
+        job.drop(["lora_dropout"], "LLaMA-Factory turns dropout off in dpo and kto")
     if adapter:
         if job.take("create_new_adapter"):
             remedy = "Set it to false to go on training the adapter, or merge that with glmtune export first."
@@ -64,9 +75,12 @@ def _method(job: FactoryJob, adapter: str | None) -> dict[str, Any]:
         job.drop(["lora_rank", "lora_alpha", "lora_dropout", "lora_target", "use_dora", "use_rslora"], "as the adapter")
         with suppress(InputError):  # The adapter is checked when it is loaded.
             stored = read_json_object(Path(adapter, "adapter_config.json"))
-            options["lora_dropout"] = stored.get("lora_dropout") or None
+            options["lora_dropout"] = (has_dropout and stored.get("lora_dropout")) or None
             options["trainable_tokens"] = None if stored.get("trainable_token_indices") else "none"
         return options
+    if job.take("resize_vocab"):
+        remedy = "Set it to false, and give --trainable-tokens auto for tokens that the model has not learnt."
+        job.refuse("resize_vocab", "with LoRA it trains the whole embedding and head too", remedy)
     rank, targets = _whole_number(job.native("lora_rank"), job.take("lora_rank")), job.take("lora_target")
     return options | {
         "lora_rank": rank,
@@ -161,11 +175,15 @@ def _intervals(job: FactoryJob) -> dict[str, Any]:
     options = {"keep_checkpoints": 1 if saving == "no" else job.take("save_total_limit")}
     options["save_steps"] = _interval(job, "save", saving, job.take("save_steps") if saving == "steps" else None)
     if job.peek("eval_dataset") or job.peek("val_size") or job.native("eval_data"):
-        scoring = job.take("evaluation_strategy" if "evaluation_strategy" in job else "eval_strategy")
+        scoring = job.take("eval_strategy")
         steps = (job.take("eval_steps") or job.take("logging_steps")) if scoring == "steps" else None
         options["eval_steps"] = _interval(job, "eval", scoring, steps)
         options |= {"keep_best": job.take("load_best_model_at_end") or None}
         options |= {"patience": job.take("early_stopping_steps")}
+        names = job.peek("eval_dataset")
+        losses = ["loss", *([f"{names[0]}_loss"] if len(names) == 1 else [])]
+        if job.take("metric_for_best_model").removeprefix("eval_") not in losses:
+            job.refuse("metric_for_best_model", "the best has the lowest loss on all the evaluation data")
     if "eval_steps" not in options or "eval_steps" in job:
         job.drop(["logging_steps"], "every step is in metrics.jsonl and report.html")
     return options

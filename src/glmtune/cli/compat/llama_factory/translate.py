@@ -14,7 +14,9 @@ from glmtune.cli.compat.llama_factory.model import (
     inference_dtype,
     is_run,
     model_options,
+    reference_options,
     result_of,
+    their_result,
     training_dtype,
 )
 from glmtune.cli.compat.llama_factory.training import training_options
@@ -73,16 +75,18 @@ def _find_run(job: FactoryJob, command: str) -> tuple[str | None, Options]:
     """For a training file, return its run's record and the options that choose among that run's weights."""
     output = job.own_keys.get("output") or job.take("output_dir")
     is_chosen = job.is_override("model_name_or_path") or job.is_override("adapter_name_or_path")
+    is_chosen = is_chosen or bool(job.native("model") or job.native("adapter"))
     if not (isinstance(output, str) and is_run(output)):
-        if not (is_chosen or job.native("model") or job.native("adapter")):
-            job.warnings.append(f"Nothing has been trained in {output} yet, so this uses the untuned starting point.")
-        return None, {}
+        theirs = their_result(output) if isinstance(output, str) and not is_chosen else {}
+        if not (theirs or is_chosen):
+            job.warnings.append(f"There is no result in {output} yet, so this uses the untuned starting point.")
+        return None, theirs
     recorded = {*keys.MODEL, *keys.DATA, *keys.METHOD, *keys.OPTIMISATION, "use_cpu", "no_cuda"}
     if command == "eval" and (job.peek("eval_dataset") or job.is_override("dataset")):
         recorded -= {"eval_dataset", "dataset_dir", "max_samples", "stage"}
     job.drop([name for name in recorded if not job.is_override(name)], "as the run recorded")
     result = result_of(Path(output))
-    is_best = result.name == "best" and not is_chosen and not (job.native("model") or job.native("adapter"))
+    is_best = result.name == "best" and not is_chosen
     return str(Path(output, "run.yaml")), {option_that_loads(result) or "adapter": str(result)} if is_best else {}
 
 
@@ -95,7 +99,8 @@ def _use_options(job: FactoryJob, command: str, has_run: bool) -> Options:
         )
     options["dtype"] = inference_dtype(job) or (training_dtype(job) if command == "eval" else None)
     if command == "eval":
-        return options | _scored_data(job, has_run) | _generation(job)
+        options |= _scored_data(job, has_run)
+        return options | reference_options(job, options) | _generation(job)
     if command == "export":
         job.refuse_any(REFUSED_IN_EXPORT)
         if not (options["dtype"] or job.native("dtype") or job.native("format")):

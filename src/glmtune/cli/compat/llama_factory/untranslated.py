@@ -14,9 +14,10 @@ _UNNEEDED = {
     "activation_checkpointing activation_checkpointing_kwargs disable_gradient_checkpointing use_reentrant_gc "
     "low_cpu_mem_usage offload_folder quantization_device_map double_quantization auto_find_batch_size "
     "torch_empty_cache_steps per_device_eval_batch_size eval_accumulation_steps torch_compile_backend "
-    "torch_compile_mode fsdp_config use_kv_cache use_cache use_kt kt_weight_path",
+    "torch_compile_mode fsdp_config use_kv_cache use_cache use_kt kt_weight_path "
+    "kt_optimize_rule cpu_infer chunk_size fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap",
     "glmtune chooses each operation's precision": "upcast_layernorm upcast_lmhead_output tf32 bf16_full_eval "
-    "fp16_full_eval half_precision_backend fp16_opt_level",
+    "fp16_full_eval half_precision_backend fp16_opt_level lora_bf16_mode",
     "every step is in metrics.jsonl and report.html": "plot_loss logging_strategy logging_first_step logging_dir "
     "logging_nan_inf_filter log_level log_level_replica log_on_each_node disable_tqdm include_num_input_tokens_seen "
     "include_tokens_per_second include_effective_tokens_per_second print_param_status skip_memory_metrics",
@@ -27,15 +28,16 @@ _UNNEEDED = {
     "there is no Trainer": "ddp_timeout ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers "
     "ddp_static_graph local_rank accelerator_config remove_unused_columns label_names prediction_loss_only debug "
     "average_tokens_across_devices eval_on_start eval_delay eval_do_concat_batches eval_use_gather_object "
-    "batch_eval_metrics include_for_metrics include_inputs_for_metrics",
+    "batch_eval_metrics include_for_metrics include_inputs_for_metrics dispatch_batches split_batches "
+    "ray_run_name ray_storage_path ray_storage_filesystem resources_per_worker placement_strategy",
     "glmtune generates by itself": "infer_backend vllm_maxlen vllm_gpu_util vllm_enforce_eager vllm_max_lora_rank "
     "vllm_config sglang_maxlen sglang_mem_fraction sglang_tp_size sglang_config sglang_lora_backend",
-    "cutoff_len and max_new_tokens are the limits": "max_length generation_max_length",
+    "cutoff_len and max_new_tokens are the limits": "max_length generation_max_length reserved_label_len",
     "an export is cut into files by itself": "export_size",
     "only text is read": "media_dir image_max_pixels image_min_pixels image_do_pan_and_scan crop_to_patches "
     "video_max_pixels video_min_pixels video_fps video_maxlen use_audio_in_video audio_sampling_rate "
-    "freeze_vision_tower freeze_multi_modal_projector",
-    "settings of a feature that is off": "resize_vocab init_special_tokens loraplus_lr_embedding pissa_iter "
+    "freeze_vision_tower freeze_multi_modal_projector visual_inputs image_dir image_resolution video_resolution",
+    "settings of a feature that is off": "init_special_tokens loraplus_lr_embedding pissa_iter "
     "module_dropout oft_rank oft_block_size oft_target ppo_buffer_size ppo_epochs ppo_score_norm ppo_target "
     "ppo_whiten_rewards reward_model reward_model_adapters reward_model_quantization_bit reward_model_type "
     "galore_target galore_rank galore_update_interval galore_scale galore_proj_type galore_layerwise apollo_target "
@@ -80,23 +82,25 @@ _ALWAYS = {
 }
 _IN_TRAINING = {
     "additional_target": Refusal(
-        "no whole module is trained beside LoRA", "For new tokens, give --trainable-tokens; or finetuning_type: full."
+        "no whole module is trained beside LoRA",
+        "Leave it out. --trainable-tokens trains rows of the embedding and head, and finetuning_type: full all.",
     ),
     "freeze_extra_modules": Refusal("only layers are chosen", "--freeze-layers N also trains the last norm and head."),
-    "loraplus_lr_ratio": Refusal("there is no LoRA+", "Leave it out, and try a higher learning_rate."),
     "pissa_init pissa_convert": Refusal("there is no PiSSA", "Leave it out, for plain LoRA."),
     "use_llama_pro": Refusal("there is no LLaMA Pro", "Use finetuning_type: lora or freeze."),
     "shift_attn": Refusal("attention is always exact", "Leave it out: memory grows only linearly with the length."),
     "use_galore use_apollo use_badam use_adam_mini use_muon optim_args": Refusal("the optimizer is AdamW", _ADAMW),
     "use_dft_loss use_asft_loss use_eaft_loss": Refusal("supervised training uses the cross-entropy"),
-    "neftune_noise_alpha": Refusal("there is no NEFTune"),
+    "neftune_noise_alpha": Refusal(
+        "there is no NEFTune",
+        "Leave it out. Against overfitting, use lora_dropout or val_size with early_stopping_steps.",
+    ),
     "pref_ftx": Refusal("no supervised term is added to a preference loss", "Leave it out, or use pref_loss: orpo."),
     "pref_bco_weight dpo_label_smoothing ld_alpha": Refusal("glmtune has only the plain DPO loss"),
-    "ref_model_quantization_bit": Refusal("the reference is the model itself as training starts"),
     "ignore_pad_token_for_loss": Refusal("there is no padding to learn", harmless=(True,)),
     "dataloader_drop_last": Refusal("an epoch's last, short batch is trained on"),
     "ignore_data_skip": Refusal("a resumed run goes on where it stopped"),
-    "freeze_language_model": Refusal("only the language model is trained"),
+    "freeze_language_model train_mm_proj_only": Refusal("only the language model is trained"),
     "use_mca use_hyper_parallel parallelism_config kt_use_lora_experts": Refusal(
         "glmtune has its own engines", "Leave it out, and see --engine, --tensor-parallel and --lora-experts."
     ),
@@ -108,7 +112,6 @@ _IN_TRAINING = {
     "eval_on_each_dataset": Refusal(
         "evaluation gives one loss", "Afterwards, run eval with eval_dataset=NAME for each."
     ),
-    "metric_for_best_model": Refusal("the best has the lowest loss", harmless=("loss", "eval_loss")),
     "greater_is_better": Refusal("the best has the lowest loss"),
     "push_to_hub": Refusal("glmtune uploads nothing", "Upload the result with hf upload."),
     "swanlab_api_key": Refusal("the printed command would show it", "Set SWANLAB_API_KEY instead."),
