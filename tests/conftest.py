@@ -38,6 +38,7 @@ hide_triton_from_a_cpu_build()
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONGEST_FILES = (
+    *("screens", "failures_on_the_page"),
     *("engines", "planning", "supervisor", "resume", "glm_family", "training", "every_command", "attention_kinds"),
     *("trainable_tokens", "router", "concurrent", "export_published", "plans", "report", "compat", "engine_files"),
     *("engines_with_experts", "chatglm_reference", "real_model", "streaming_plans", "export_layouts", "converters"),

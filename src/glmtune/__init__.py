@@ -52,6 +52,7 @@ __all__ = [
     "prepare",
     "serve",
     "train",
+    "ui",
 ]
 
 _Path = str | _os.PathLike[str]
@@ -182,3 +183,8 @@ def serve(config: _Config = None, **options: _Any) -> dict[str, _Any]:
 def check(config: _Config = None, **options: _Any) -> dict[str, _Any]:
     """Test this machine, in other processes. Returns the `checks`, and whether all `passed`. No failure is raised."""
     return _run("check", _options.CheckOptions, config, options)
+
+
+def ui(config: _Config = None, **options: _Any) -> dict[str, _Any]:
+    """Serve the web page for the current folder until Ctrl-C or SIGTERM. Its jobs go on afterwards."""
+    return _import_module("glmtune.web.server").run(_resolve(_options.UiOptions, config, options))

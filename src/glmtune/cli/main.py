@@ -20,7 +20,7 @@ from glmtune.cli.parser import parse
 from glmtune.cli.terminal_chat import converse
 from glmtune.core.config.command_options import command_options
 from glmtune.core.config.mistakes import Mistakes
-from glmtune.core.config.options import COMMANDS, ChatOptions, Options, PredictOptions
+from glmtune.core.config.options import COMMANDS, ChatOptions, Options, PredictOptions, UiOptions
 from glmtune.core.config.resolve import DISPLAY_KEYS, read_config
 from glmtune.core.errors import GlmtuneError, InputError, Stopped, first_line
 from glmtune.core.system.extras import hide_triton_from_a_cpu_build
@@ -28,7 +28,7 @@ from glmtune.core.system.garbage_collection import collect_less_often
 from glmtune.core.system.launcher_environment import rank_info
 from glmtune.core.system.messages import messages_on_stderr, say
 
-_MODULES = {name: name for name in COMMANDS} | {"eval": "evaluate"}
+_MODULES = {name: f"commands.{name}" for name in COMMANDS} | {"eval": "commands.evaluate", "ui": "web.server"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -71,8 +71,11 @@ def _run(arguments: Sequence[str], display: dict[str, bool]) -> int:
         if isinstance(options, ChatOptions) and not display["json"]:
             converse(options)
             return 0
+        if isinstance(options, UiOptions) and not display["json"]:
+            import_module("glmtune.web.server").run(options, lambda address: print(address, flush=True))
+            return 0
         with redirect_stdout(sys.stderr):  # Libraries print; only the result belongs on standard output.
-            results.append(import_module(f"glmtune.commands.{_MODULES[command]}").run(options))
+            results.append(import_module(f"glmtune.{_MODULES[command]}").run(options))
         if is_main and not display["json"]:
             output.show(command, results[-1])
     if is_main and display["json"]:

@@ -16,6 +16,7 @@ def status_text(run: RunFacts) -> str:
         "error": run.error,
         "peak_bytes": run.peak_bytes,
         "predicted_peak_bytes": max(run.predicted.values(), default=None),
+        "groups": run.latest_groups,
         "findings": [asdict(finding) for finding in find_problems(run)],
     }
     return json_text(status)

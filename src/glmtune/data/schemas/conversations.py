@@ -56,7 +56,7 @@ class ItemReader:
 
     def __init__(self, files: Sequence[DataFile], settings: ReadSettings) -> None:
         self._files, self._settings = files, settings
-        self._candidates, self._others = _candidates(settings), OtherTasks(settings)
+        self._candidates, self._others = task_layouts(settings), OtherTasks(settings)
         self.notes = Notes()
         self.layouts: dict[tuple[tuple[str, ...], str], set[str]] = {}
         """The optional columns that were joined to the prompt, for each pair of prompt and reply columns found."""
@@ -76,7 +76,7 @@ class ItemReader:
         for number, file in enumerate(self._files):
             if self._sampler.is_done:
                 return
-            candidates = _candidates(self._settings.without_columns()) if file.entry else self._candidates
+            candidates = task_layouts(self._settings.without_columns()) if file.entry else self._candidates
             detector = LayoutDetector(candidates, file.name)
             reading = ReadContext.of(file, self._settings, partial(_is_header, detector, self._others), self.notes)
             self._current = number, reading
@@ -251,7 +251,7 @@ class ItemReader:
             self.notes.count("Accents stored apart from their letters (NFD) are kept so", origin)
 
 
-def _candidates(settings: ReadSettings) -> list[Layout]:
+def task_layouts(settings: ReadSettings) -> list[Layout]:
     return preference_layouts(settings) if settings.judged else candidate_layouts(settings)
 
 

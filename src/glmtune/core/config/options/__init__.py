@@ -4,7 +4,7 @@ from pathlib import Path
 
 from glmtune.core.config.options.base import ALTERNATIVES, OUTPUT, PLAN, RECIPE, Options, flag, option
 from glmtune.core.config.options.data import DataOptions, HeldOutOptions, OrderOptions, PrepareOptions
-from glmtune.core.config.options.deployment import ChatOptions, ExportOptions, ServeOptions
+from glmtune.core.config.options.deployment import ChatOptions, ExportOptions, ServeOptions, UiOptions
 from glmtune.core.config.options.evaluation import DecodingOptions, EvalOptions, RunEvalOptions
 from glmtune.core.config.options.fields import Count, Index, MethodName, Paths
 from glmtune.core.config.options.model import ModelOptions
@@ -85,6 +85,7 @@ COMMANDS: dict[str, type[Options]] = {
     "export": ExportOptions,
     "serve": ServeOptions,
     "check": CheckOptions,
+    "ui": UiOptions,
 }
 _ALIASES = {kind.spec(name).alias: name for kind in COMMANDS.values() for name in kind.model_fields}
 

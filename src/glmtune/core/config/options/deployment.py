@@ -1,4 +1,4 @@
-"""Options of `chat`, `export` and `serve`."""
+"""Options of `chat`, `export`, `serve` and `ui`."""
 
 from typing import Literal
 
@@ -53,3 +53,11 @@ class ServeOptions(ServerOptions, DecodingOptions, PlanOptions, ModelOptions):
     """Serve an OpenAI-compatible API."""
 
     adapter: Paths = option(RECIPE, [], "adapter folder, or NAME=FOLDER; repeatable")  # type: ignore[assignment]
+
+
+class UiOptions(Options):
+    """Open a web page for the whole job, from a spreadsheet to a tuned model."""
+
+    port: Index = option(OUTPUT, 8765, "port to listen on, at 127.0.0.1; 0 for any free one", le=65535)
+    browser: bool = option(OUTPUT, True, "open the page in the default browser")
+    max_upload_size: Size = option(PLAN, "1GiB", "size limit of an uploaded file", validate_default=True)

@@ -1,0 +1,1 @@
+"""Helpers that start `glmtune ui` and drive its page in a browser."""
