@@ -1,10 +1,13 @@
 """oneDNN's matmuls give the gradients of torch's own."""
 
+import os
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
+from glmtune.builders import hardware
 from glmtune.core.example import causal_example
 from glmtune.engines.gradients import accumulate_gradients
 from glmtune.ops import matmul
@@ -71,3 +74,18 @@ def test_a_weights_tiles_give_the_matmuls_of_the_whole(by_onednn, monkeypatch):
         matmul.add_input_gradient(total, gradient[:, tile], weight[tile], first=not start)
     torch.testing.assert_close(output, rows @ weight.T)
     torch.testing.assert_close(total, gradient @ weight)
+
+
+@pytest.mark.parametrize("units", ["amx_bf16", "avx512_bf16", "avx512_f"])
+def test_bfloat16_warns_without_units_and_with_them_pads_an_experts_rows(units, monkeypatch, caplog):
+    monkeypatch.setattr(matmul, "_cpu_features", lambda: {units: True})
+    for module in (matmul, hardware):
+        monkeypatch.setattr(module, "has_units_for", module.has_units_for.__wrapped__)
+    monkeypatch.setattr(os, "environ", {})
+    assert hardware.choose_dtype("bfloat16", torch.device("cpu"), None) == torch.bfloat16
+    assert ("float32 is faster" in caplog.text) == (units == "avx512_f")
+    rows, weight = (torch.randint(4, shape).bfloat16() for shape in [(13, 16), (24, 16)])
+    with FlopCounterMode(display=False) as counter:
+        product = matmul.linear_of_any_height(rows, weight)
+    assert torch.equal(product, rows @ weight.T)
+    assert counter.get_total_flops() == 2 * weight.numel() * (13 if units == "avx512_f" else 16)

@@ -22,6 +22,7 @@ from glmtune.devices.gpus import Gpu, installed_gpu
 from glmtune.devices.out_of_memory import is_out_of_memory
 from glmtune.methods.tuned import loaded_modules
 from glmtune.ops.capability import AMPERE
+from glmtune.ops.matmul import has_units_for
 from glmtune.ops.precision import tf32_under_torchs_control
 from glmtune.planning.budget import MemoryBudget
 from glmtune.planning.disk import room_for_activations
@@ -66,10 +67,7 @@ def _use_expandable_segments() -> None:
 def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None, gpu: Gpu | None = None) -> torch.dtype:
     """Resolve --dtype. `gpu` is a card that is planned for, in place of any that is here."""
     if device.type == "cpu":
-        # oneDNN compiles a kernel for each shape, and would keep 1024 of them, at up to 1 MiB each.
-        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(cache, "32")
-        return torch.float32 if wanted == "auto" else getattr(torch, wanted)
+        return _cpu_dtype(torch.float32 if wanted == "auto" else getattr(torch, wanted))
     if gpu:
         has_bfloat16 = gpu.capability >= AMPERE
     else:
@@ -81,6 +79,18 @@ def choose_dtype(wanted: str, device: torch.device, stored: torch.dtype | None, 
         return getattr(torch, wanted)
     # bfloat16 would round away three bits of weights that were published in float16.
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
+
+
+def _cpu_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Set oneDNN up for the dtype, and warn of one that is slow here."""
+    has_units, name = has_units_for(dtype), str(dtype).removeprefix("torch.")
+    if dtype != torch.float32 and has_units is False:
+        log.warning("This CPU has no %s units, so float32 is faster. --dtype %s only saves memory here.", name, name)
+    # oneDNN compiles a kernel for each shape, and would keep 1024 of them, at up to 1 MiB each. In 16 bits it also
+    # gets LoRA's matmuls, and a layer's shapes in two concurrent micro-batches are more than 32.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64" if has_units else "32")
+    return dtype
 
 
 def release_earlier_models() -> None:

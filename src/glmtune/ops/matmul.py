@@ -19,6 +19,10 @@ from glmtune.ops.kernels import Draw, Kernel, Operation, Sizes
 _FEWEST_ROWS, _SMALLEST_WEIGHT = 4, 2**16
 _MOST_ROWS_ON_INTEL = 128
 _SPARE_VALUES, _ROWS_ROUNDED_TO = 128, 8
+_UNITS = {
+    torch.bfloat16: ("amx_bf16", "avx512_bf16", "avx10_1", "bf16", "sve_bf16"),
+    torch.float16: ("amx_fp16", "avx512_fp16", "avx10_1", "fp16_arith"),
+}
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -37,7 +41,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear_of_any_height(input: Tensor, weight: Tensor) -> Tensor:
     """`linear` for an expert, whose number of rows is new each time. Padding lets oneDNN reuse its compiled kernels."""
-    if (spare := -len(input) % _ROWS_ROUNDED_TO) and (kernel := _kernel_for(input, weight)):
+    is_half = input.is_cpu and len(input) >= _FEWEST_ROWS and has_units_for(input.dtype)  # torch itself calls oneDNN.
+    if (spare := -len(input) % _ROWS_ROUNDED_TO) and (kernel := linear if is_half else _kernel_for(input, weight)):
         return kernel(functional.pad(input, (0, 0, 0, spare)), weight, None)[: len(input)]
     return linear(input, weight, None)
 
@@ -107,6 +112,13 @@ def _kernel_for(input: Tensor, weight: Tensor, backward: bool = False) -> Linear
         return None
     kernel = LINEAR.choose(input.device, input.dtype)
     return None if kernel is LINEAR.plain else kernel
+
+
+@cache
+def has_units_for(dtype: torch.dtype) -> bool | None:
+    """Whether this CPU multiplies in that 16-bit dtype without widening it. None if torch cannot tell."""
+    features = _cpu_features()
+    return any(features.get(name) for name in _UNITS.get(dtype, ())) if features else None
 
 
 @cache
