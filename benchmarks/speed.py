@@ -24,11 +24,13 @@ from contenders import (
     UNPADDED_DPO,
     Contender,
 )
-from harness import GIB, HERE, WORK, model, python, uneven_records
+from harness import GIB, HERE, WORK, glmtune, model, python, uneven_records
 
 RECIPE = {"epochs": 1, "learning_rate": 2e-4, "schedule": "constant", "warmup_steps": 0}
 # Relative, for the loss and for the gradient's norm, at every step.
 TOLERANCES = {"cpu": (1e-3, 1e-2), "cuda": (1e-2, 1e-1)}
+TIME_ERROR = 0.25
+"""How far the time that `plan` gives may be from the measured one, on a CPU."""
 
 
 @dataclass
@@ -120,8 +122,9 @@ def prepared(name, job, files):
 def compare(name, job, files, rounds):
     """Yields what went wrong."""
     folder, options, work = prepared(name, job, files)
-    runs, peaks = {contender: [] for contender in (GLMTUNE, *job.rivals)}, []
+    runs, peaks, plans = {contender: [] for contender in (GLMTUNE, *job.rivals)}, [], []
     for _ in range(rounds):  # In turn, so that a slow spell of the machine falls on all.
+        plans.append(glmtune("plan", *(f"--{option}={value}" for option, value in options.items())).result)
         for contender, own in runs.items():
             # Before each, so that none inherits the pages that the last has just freed, which are quicker to touch.
             peaks.append(python(HERE / "matmul_peak.py", options["device"]).result["flops"])
@@ -133,6 +136,7 @@ def compare(name, job, files, rounds):
     show(runs, work, max(peaks))
     yield from (f"{name}: {fault}" for fault in disagreements(runs, TOLERANCES[options["device"]]))
     yield from (f"{name}: {fault}" for fault in misses(runs, job))
+    yield from (f"{name}: {fault}" for fault in mistimed(runs[GLMTUNE], plans, options["device"]))
 
 
 def middle(runs, figure):
@@ -182,6 +186,14 @@ def misses(runs, job):
             yield f"{rival.name} starts its first step sooner"
 
 
+def mistimed(runs, plans, device):
+    estimated, measured = median(plan["estimated_seconds"] for plan in plans), middle(runs, "seconds")
+    error = estimated / measured - 1
+    print(f"`plan` gives {estimated:.1f} s for glmtune's {measured:.1f} s: {error:+.0%}. {plans[-1]['time_basis']}")
+    if device == "cpu" and abs(error) > TIME_ERROR:
+        yield f"the time that `plan` gives is off by {error:+.0%}"
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)} (default: those for a CPU)")
@@ -190,6 +202,7 @@ if __name__ == "__main__":
     parser.add_argument("--spider", type=Path, help="Spider as JSONL with context, question and answer, for `*sql`")
     parser.add_argument("--pairs", type=Path, help="LLaMA-Factory's dpo_en_demo.json, for `dpo-chat`")
     parser.add_argument("--labelled", type=Path, help="LLaMA-Factory's kto_en_demo.json, for `kto`")
+    parser.add_argument("--alone", action="store_true", help="only glmtune, against its predicted memory and time")
     parser.add_argument("--rounds", type=int, default=3)
     chosen = parser.parse_args()
     names = chosen.jobs or [name for name in JOBS if (name in ON_A_CPU) != chosen.gpu]
@@ -198,6 +211,8 @@ if __name__ == "__main__":
             parser.error(f"there is no job {name}")
         if isinstance(source := JOBS[name].records, str) and not getattr(chosen, source):
             parser.error(f"`{name}` needs --{source}")
+        if chosen.alone:
+            JOBS[name].rivals = []
     WORK.mkdir(parents=True, exist_ok=True)
     compileall.compile_dir(HERE.parent / "src", quiet=1)  # As pip does for the peers.
     faults = [fault for name in names for fault in compare(name, JOBS[name], chosen, chosen.rounds)]

@@ -48,7 +48,8 @@ def run(options: PlanCommandOptions) -> dict[str, Any]:
     with allocator.strict(), planning_for(gpu.capability if gpu else None):
         job, schedule, held_out = _job(options, notes)
         try:
-            return _answer(job, schedule, held_out, options, gpu, notes)
+            estimator = MemoryEstimator(job)
+            answer, estimate = _answer(estimator, schedule, options, gpu, notes)
         except GlmtuneError:
             raise
         except Exception as error:  # A model's own code may need real values.
@@ -56,6 +57,8 @@ def run(options: PlanCommandOptions) -> dict[str, Any]:
                 f"{job.family.folder.name}: its memory cannot be predicted ({first_line(error)}).",
                 "`glmtune train` gives it the smallest plan, if it can run the model at all.",
             ) from error
+    # A CPU is measured last: that takes memory which the estimate must not see, and the strict allocator would slow it.
+    return answer | _time(estimator, estimate, schedule, held_out, gpu or present_gpu(estimate.plan.device))
 
 
 def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule, int | None]:
@@ -80,11 +83,11 @@ def _job(options: TrainOptions, notes: list[str]) -> tuple[Job, Schedule, int | 
 
 
 def _answer(
-    job: Job, schedule: Schedule, held_out: int | None, options: PlanCommandOptions, named: Gpu | None, notes: list[str]
-) -> dict[str, Any]:
-    device = choose_device(options, may_be_absent=True)
+    estimator: MemoryEstimator, schedule: Schedule, options: PlanCommandOptions, named: Gpu | None, notes: list[str]
+) -> tuple[dict[str, Any], MemoryEstimate]:
+    job, device = estimator.job, choose_device(options, may_be_absent=True)
     dtype = choose_dtype(options.dtype, device, job.family.architecture.stored_dtype, named)
-    fastest, estimator = fastest_plans(job, options, device, dtype), MemoryEstimator(job)
+    fastest = fastest_plans(job, options, device, dtype)
     if named and not options.memory_limit:
         room = MemoryBudget(named.memory_bytes, f"the {named.name}'s memory")
     else:
@@ -115,7 +118,7 @@ def _answer(
         notes.append(
             "There is no GPU here to tell the limit, so this is the fastest plan. Give --gpu or --memory-limit."
         )
-    return {
+    answer = {
         "fits": None if room.limit is None else fits,
         "peak_bytes": estimate.peak_bytes,
         "limit_bytes": room.limit,
@@ -136,14 +139,13 @@ def _answer(
         "without_offload": [asdict(remedy) for remedy in on_device],
         "notes": notes,
         "gpu": gpu and _described(gpu),
-        **_time(estimator, estimate, schedule, held_out, gpu),
     }
+    return answer, estimate
 
 
 def _time(
     estimator: MemoryEstimator, estimate: MemoryEstimate, schedule: Schedule, held_out: int | None, gpu: Gpu | None
 ) -> dict[str, Any]:
-    """It comes last, because measuring a CPU takes memory that the estimate must not see."""
     plan, options = estimate.plan, schedule.options
     with threads_within_the_quota():
         rates = measured_rates(plan.dtype) if plan.device.type == "cpu" else published_rates(gpu, plan.dtype)

@@ -15,8 +15,8 @@ from glmtune.devices.gpus import Gpu
 from glmtune.ops import matmul
 
 # Fitted to benchmarks/speed.py. The first two are shares of the rate of one large matmul.
-_CPU_MATMULS, _CPU_ATTENTION = 1.0, 0.33
-_CPU_LAYER_SECONDS = 0.5e-3
+_CPU_MATMULS, _CPU_ATTENTION = 0.85, 0.33
+_CPU_LAYER_SECONDS = 1e-3
 # Assumed shares of the published rates. They have never been checked.
 _GPU_MATMULS, _GPU_ATTENTION, _GPU_MEMORY, _GPU_LINKS = 0.7, 0.4, 0.75, 0.6
 _GPU_LAYER_SECONDS = 0.5e-3
@@ -53,7 +53,7 @@ class Rates:
     def shared_by(self, ways: int) -> "Rates":
         """Those of one of `ways` processes or threads that divide a CPU's cores among them."""
         names = "flops", "attention_flops", "read_weights", "unpacked_weights", "memory"
-        return replace(self, **{name: getattr(self, name) / ways for name in names})  # type: ignore[arg-type]
+        return replace(self, **{name: getattr(self, name) / ways for name in names})
 
 
 def assumed_rates(device: torch.device, dtype: torch.dtype) -> Rates:
@@ -70,7 +70,7 @@ def published_rates(gpu: Gpu | None, dtype: torch.dtype) -> Rates:
     peak = 1e12 * (card.float32_tflops if dtype == torch.float32 else card.half_tflops)
     bandwidth = _GPU_MEMORY * card.memory_gb_a_second * 1e9
     figures = f"{peak / 1e12:g} TFLOP/s in {_named(dtype)} and {card.memory_gb_a_second} GB/s of memory"
-    source = f"the {card.name}'s published {figures}" if gpu else f"a guess of {figures}, since no --gpu names the card"
+    source = f"the {card.name}'s published {figures}" if gpu else f"a guess of {figures}, since the card is not known"
     return Rates(
         flops=_GPU_MATMULS * peak,
         attention_flops=_GPU_ATTENTION * peak,

@@ -54,8 +54,9 @@ def count_matrices(network: Network, architecture: Architecture, prefix: int = 0
     experts = sum(each.count * sum(map(math.prod, each.shapes.values())) for each in network.mixtures)
     chosen = max((each for module in inside if isinstance(each := getattr(module, "top_k", None), int)), default=0)
     share = min(chosen / network.mixtures[0].count, 1) if chosen and network.mixtures else 1
-    widths = sum(sum(shape) for shape in shapes if len(shape) == 2)
-    widths += share * sum(each.count * sum(map(sum, each.shapes.values())) for each in network.mixtures)
+    widths: float = sum(sum(shape) for shape in shapes if len(shape) == 2)
+    # An expert's rows are also gathered, weighted and scattered.
+    widths += 2 * share * sum(each.count * sum(map(sum, each.shapes.values())) for each in network.mixtures)
     routed = {weight for each in network.mixtures for weight in each.experts.parameters()}
     lora = (weight for name, weight in network.module.named_parameters() if "lora" in name)
     head = architecture.vocab_size * architecture.hidden_size
