@@ -64,7 +64,7 @@ def _matmul_trial(form: Matmul, draw: Draw, sizes: Sizes) -> list[Tensor]:
     [(bits, is_nf4)], weight = sizes, draw(40, 200).float()
     packed = (NormalFloat4() if is_nf4 else RowScaled(bits)).pack(weight)
     table = _nf4_table(weight.device) if is_nf4 else None
-    return [form(draw(5, 200), *packed, table, bits, 40, False), form(draw(5, 40), *packed, table, bits, 200, True)]
+    return [form(draw(1, 200), *packed, table, bits, 40, False), form(draw(5, 40), *packed, table, bits, 200, True)]
 
 
 DEQUANTIZE: Operation[Dequantize] = Operation(
