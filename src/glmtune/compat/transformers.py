@@ -27,6 +27,15 @@ def import_models_with_one_scan() -> None:
         import_module("transformers.models")
 
 
+def use_own_sentencepiece_schema() -> None:
+    """Make transformers convert a tokenizer.model with its own copy of the schema.
+
+    It prefers sentencepiece's, which needs protobuf 7, and SwanLab needs an older one.
+    """
+    schema = import_module("transformers.utils.sentencepiece_model_pb2_new")
+    sys.modules.setdefault("sentencepiece.sentencepiece_model_pb2", schema)
+
+
 def ignored_checkpoint_keys(model: Any) -> list[str]:
     """Patterns of the stored tensors that the model is known not to use."""
     return list(model._keys_to_ignore_on_load_unexpected or ())

@@ -67,6 +67,14 @@ def test_chatglm_in_its_published_layout(release, shared, serving, tmp_path):
     assert ("len $round }}" in (tmp_path / "Modelfile").read_text(encoding="utf-8")) == (release == "chatglm2-6b")
 
 
+def test_an_earlier_export_whose_template_names_a_token_that_the_tokenizer_lacks(llama, serving, tmp_path):
+    options = AWKWARD | {"model": llama, "template": "llamafactory:llama2"}
+    glmtune.export(output=tmp_path / "merged", **options)
+    assert export(tmp_path / "out", model=tmp_path / "merged")["same_prompt_ids"]
+    with serving(tmp_path / "out") as server:
+        assert_same_prompts(server, Setup(ModelOptions(**options)))
+
+
 def test_tools_in_hermes_tags(llama, serving, tmp_path):
     call = {"type": "function", "function": {"name": "f", "arguments": {}}}
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
@@ -114,6 +122,13 @@ def test_the_pre_tokenizer_comes_from_the_tokenizer():
         described(backend)
     with pytest.raises(glmtune.InputError, match="WordPiece"):
         described(Tokenizer(models.WordPiece({"[UNK]": 0})))
+
+
+def test_an_unknown_token_that_llama_cpp_drops_is_reported():
+    backend = Tokenizer(models.BPE({"<unk>": 0, "a": 1, "b": 2}, [], unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    vocabulary = Vocabulary(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), 3, [2], [], "llama")
+    assert vocabulary.as_in_llama_cpp().encode("azb").ids == [1, 2] and "drops it" in vocabulary.differences[0]
 
 
 def test_the_modelfile_keeps_text_as_text(llama):

@@ -3,9 +3,12 @@
 import shutil
 
 import pytest
+import sentencepiece
 import torch
 
 import glmtune
+from glmtune.builders.setup import Setup
+from glmtune.core.config.options import ModelOptions
 
 from support import tiny
 
@@ -84,3 +87,14 @@ def test_code_in_a_model_folder_is_never_run(model_folder, data, family, tmp_pat
 def test_inspect_needs_no_weights(llama, data, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     assert glmtune.inspect(model=folder, data=data)["examples"] == 10
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_model(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*", "*.jinja"))
+    settings = {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(tiny.CORPUS), model_prefix=folder / "tokenizer", **settings
+    )
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    ids = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode("the cat sat")
+    assert Setup(ModelOptions(model=folder)).template.encode_texts(["the cat sat"]) == [ids]

@@ -26,7 +26,7 @@ _COPIES = {
     ),
     "dict(message, role='observation')": "{'role': 'observation', 'content': message.content}",
 }
-_ESCAPE = re.compile(r"\\(?:u([0-9a-f]{4})|.)")
+_ESCAPE = re.compile(r"\\(?:u(00[01][0-9a-f])|.)")
 _NO_TOOLS = "{%- set tools = tools if tools is defined else none %}\n"
 # llama.cpp passes today's date, which would replace the fixed one that Llama 3.1 was trained with.
 _NO_DATE = "{%- set date_string = date_of_training %}\n"
@@ -38,18 +38,11 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, template: Template, framing: PromptDefaults) -> None:
         self._tokenizer, self._template, self.framing = tokenizer, template, framing
-        own = source_of(tokenizer)
-        code = framing_code(template, framing)
-        for call, literal in _COPIES.items():
-            code = code.replace(call, literal)
+        own = source_of(tokenizer)  # It has framing code of its own if the model is an earlier export.
         words = set(re.findall(r"\w+", own))
-        # llama.cpp knows only bos_token and eos_token, and its eos_token is the file's first stop token.
-        names = {name: token for name, token in tokenizer.special_tokens_map.items() if name in words}
-        code = "".join(f"{{%- set {name} = {_literal(token)} %}}\n" for name, token in names.items()) + code
         has_fixed_date = "date_string" in words and "date_string" not in trained_kwargs(template, framing.usage)
-        code = _NO_TOOLS * bool(re.search(r"tools is (not )?none", own)) + _NO_DATE * has_fixed_date + code
-        # Its lexer has no \u escapes, but takes any character as it is.
-        self.source = _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else match[0], code) + own
+        code = _NO_TOOLS * bool(re.search(r"tools is (not )?none", own)) + _NO_DATE * has_fixed_date
+        self.source = _in_its_dialect(code + _token_names(tokenizer, words) + framing_code(template, framing) + own)
         # It always passes enable_thinking, and true unless asked, so no default in the template would ever apply.
         self.keeps_thinking_off = self._text([QUESTION]) != self.render([QUESTION])
         self.source = _NO_THINKING * self.keeps_thinking_off + self.source
@@ -81,5 +74,19 @@ class ChatTemplate:
         )
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _token_names(tokenizer: Any, words: set[str]) -> str:
+    """Return Jinja that gives the special tokens among `words` their values in training.
+
+    llama.cpp knows only bos_token and eos_token. Its eos_token is the file's first stop token, and where the tokenizer
+    has no bos_token, it takes token 11 for one.
+    """
+    values = dict.fromkeys(["bos_token", "eos_token"], "undefined_in_training")
+    values |= {name: json.dumps(token, ensure_ascii=False) for name, token in tokenizer.special_tokens_map.items()}
+    return "".join(f"{{%- set {name} = {value} %}}\n" for name, value in values.items() if name in words)
+
+
+def _in_its_dialect(source: str) -> str:
+    for call, literal in _COPIES.items():
+        source = source.replace(call, literal)
+    # llama.cpp's lexer has no \u escapes, but takes a control character as it is.
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else match[0], source)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 from glmtune.exporting.gguf.conversion import Setting
 from glmtune.exporting.gguf.errors import cannot_hold
@@ -84,7 +85,9 @@ class Vocabulary:
         spec = self._spec | {"normalizer": None, "truncation": None, "padding": None}
         plain = dict.fromkeys(["lstrip", "rstrip", "single_word", "normalized"], False)
         spec["added_tokens"] = [added | plain for added in self._added.values()]
-        if self._settings["model"] != "gpt2":
+        if self._settings["model"] == "gpt2":
+            spec["model"] = spec["model"] | {"unk_token": None}
+        else:
             steps = [_MARK_START, _MARK_SPACES] if self._settings["add_space_prefix"] else [_MARK_SPACES]
             spec |= {"normalizer": {"type": "Sequence", "normalizers": steps}, "pre_tokenizer": None}
         return Tokenizer.from_str(json.dumps(spec))
@@ -108,6 +111,8 @@ class Vocabulary:
                 "llama.cpp splits words at a change of case only for ASCII letters, and counts no combining mark as "
                 "a letter, so such text can get other ids than in training."
             )
+        if (unknown := model.get("unk_token")) and not model["vocab"].keys() >= set(ByteLevel.alphabet()):
+            self.differences.append(f"The tokenizer gives {unknown} for a byte that it lacks, and llama.cpp drops it.")
         return {"model": "gpt2", "pre": name, "merges": self._merges()}
 
     def _merges(self) -> list[str]:

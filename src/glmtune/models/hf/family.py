@@ -9,6 +9,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import logging as library_logging
 
+from glmtune.compat.transformers import use_own_sentencepiece_schema
 from glmtune.core.chat.template import Template
 from glmtune.core.errors import BadRecord, GlmtuneError, InputError, first_line
 from glmtune.core.storage.files import check_not_lfs_pointer, json_text, read_json_object
@@ -180,6 +181,8 @@ class TransformersFamily(Family):
         path = self.tokenizer_path
         if path.is_file():
             check_not_lfs_pointer(path)
+        else:
+            use_own_sentencepiece_schema()
         tokenizer = AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
         # Without its files, transformers builds a tokenizer that has only special tokens.
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
