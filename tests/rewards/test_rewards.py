@@ -1,6 +1,7 @@
 """Each reward, and what happens to a function or to data that is wrong."""
 
 import json
+import sys
 from fractions import Fraction
 
 import pytest
@@ -100,6 +101,37 @@ def test_a_wrong_result_names_its_record(tmp_path, result, message):
 def test_a_function_may_be_async_and_return_an_array(tmp_path):
     reward = own_reward(tmp_path, "import numpy\nasync def mine(completions): return numpy.array([True, False])")
     assert totals([reward], [completion("a"), completion("b")]) == [1, 0]
+
+
+JUDGE = """
+import asyncio
+
+class Judge:
+    limit = asyncio.Semaphore(1)
+
+    async def ask(self, text):
+        async with self.limit:
+            return await asyncio.sleep(0, len(text))
+
+    async def __call__(self, completions):
+        return map(float, await asyncio.gather(*map(self.ask, completions)))
+
+mine = Judge()
+"""
+
+
+def test_an_async_object_keeps_its_event_loop_from_step_to_step(tmp_path):
+    rewards = Rewards([own_reward(tmp_path, JUDGE)], ())
+    for _ in range(2):
+        assert [score.total for score in rewards([completion("a"), completion("bc")])] == [1, 2]
+
+
+def test_a_function_from_a_module_beside_the_file_has_its_traceback(tmp_path):
+    source = "def mine(completions):\n    for each in completions:\n        yield len(each[0]['content'])"
+    (tmp_path / "rewards_for_trl.py").write_text(source)
+    with pytest.raises(RewardError, match=r"(?s)last\):\n[^\n]*rewards_for_trl.py., line 3.*Each completion is text"):
+        totals([own_reward(tmp_path, "from rewards_for_trl import mine")], [completion("a")])
+    assert str(tmp_path) not in sys.path
 
 
 @pytest.mark.parametrize(

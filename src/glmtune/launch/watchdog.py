@@ -17,6 +17,7 @@ from glmtune.distributed.context import DistributedContext
 from glmtune.launch.heartbeat_monitor import HeartbeatMonitor
 from glmtune.launch.heartbeat_store import Failure, HeartbeatStore
 from glmtune.launch.liveness import LivenessCheck
+from glmtune.training.batch_source import BatchFailed
 
 _PERIOD = 0.25
 _SECONDS_TO_FIND_THE_CAUSE, _SILENCE_AFTER_A_BROKEN_LINK = 6.0, 4.0
@@ -83,6 +84,8 @@ class Watchdog:
             )
         if isinstance(error, InputError):
             return Failure(2, f"Rank {world.rank}: {error}" if names_rank else str(error), world.rank)
+        if isinstance(error, BatchFailed):  # It names its own place, and is no more this rank's than another's.
+            return Failure(1, str(error), world.rank)
         what = str(error) if isinstance(error, GlmtuneError) else f"{type(error).__name__}: {first_line(error)}"
         stacks = f"{failed}:\n{''.join(traceback.format_exception(error))}\n{self._liveness.stacks()}"
         smaller = error.options if isinstance(error, NeedsSmallerPlan) else None

@@ -1,17 +1,20 @@
 """A reward function of the user's own, which `--reward FILE.py:NAME` names. It is called as TRL calls it."""
 
 import asyncio
+import atexit
 import copy
 import inspect
 import math
+import sys
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from typing import Any
 
-from glmtune.core.config.user_code import UserCodeError, load_function
+from glmtune.core.config.user_code import UserCodeError, UserFunction, load_function, split_reference
 from glmtune.core.errors import InputError, first_few, nearest
 from glmtune.rewards.records import Completion
 from glmtune.training.batch_source import BatchFailed
@@ -20,6 +23,8 @@ _GIVEN = ("completions", "prompts", "completion_ids")
 _SIGNATURE = "Define it as NAME(completions, prompts, **columns)."
 _RESULT = "It must return a list with a finite number for each completion, or None where it does not apply."
 _RECORDS_NAMED = 8
+_NOT_MESSAGES = 'Each completion is text, also when its prompt is messages: use it in place of completion[0]["content"].'
+_CALLERS = ("glmtune", "concurrent", "asyncio")
 
 
 class RewardError(BatchFailed):
@@ -29,7 +34,7 @@ class RewardError(BatchFailed):
 class UserReward:
     def __init__(self, reference: str, name: str) -> None:
         self.name, self._flag = name, f"--reward {reference}"
-        self._function = load_function(reference, "--reward")
+        self._function = _loaded(reference)
         function = self._function.function
         try:
             self._parameters = inspect.signature(function).parameters
@@ -39,8 +44,7 @@ class UserReward:
         self._columns: dict[str, None] = {}
         if not self._takes_any and self._parameters.keys().isdisjoint(("completions", "completion_ids")):
             raise InputError(f"{self._flag} has no parameter called completions.", _SIGNATURE)
-        if inspect.iscoroutinefunction(function):
-            self._function = replace(self._function, function=lambda **named: _awaited(function(**named)))
+        self._function = replace(self._function, function=lambda **named: _finished(function(**named)))
 
     def use_columns(self, columns: Collection[str], data_name: str) -> None:
         """Note the columns of a data set, and refuse it if the function requires another."""
@@ -60,9 +64,9 @@ class UserReward:
         """Score all the completions in one call. Raises `RewardError`."""
         if isinstance(returned := self._call(completions), UserCodeError):
             blamed, error = self._culprit(completions) or (completions, returned)
-            raise RewardError(
-                f"{self._flag} failed on {_records(blamed)}:\n{_own_traceback(error)}"
-            ) from error.__cause__
+            cause = f"{self._flag} failed on {_records(blamed)}:\n{_own_traceback(error)}"
+            takes_messages = "string indices" in str(error) or "'str' object has no attribute 'get'" in str(error)
+            raise RewardError(cause, _NOT_MESSAGES * takes_messages) from error.__cause__
         values = returned.tolist() if hasattr(returned, "tolist") else returned  # NumPy's, pandas's, torch's arrays.
         if not isinstance(values, list | tuple):
             raise RewardError(f"{self._flag} returned {_shown(returned)} for {_records(completions)}. {_RESULT}")
@@ -109,17 +113,36 @@ class UserReward:
         raise RewardError(f"{self._flag} returned {_shown(value)} for {place}. {_RESULT}")
 
 
-def _awaited(coroutine: Any) -> Any:
-    """In a thread of its own, because a notebook's thread already runs an event loop."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, coroutine).result()
+def _loaded(reference: str) -> UserFunction:
+    """While the file runs, it can import the modules beside it, as a script can."""
+    sys.path.append(folder := str(split_reference(reference)[0].absolute().parent))
+    try:
+        return load_function(reference, "--reward")
+    finally:
+        del sys.path[max(place for place, each in enumerate(sys.path) if each == folder)]
+
+
+def _finished(returned: Any) -> Any:
+    """Run what a function left to be done: a coroutine or a generator."""
+    if inspect.isawaitable(returned):
+        with ThreadPoolExecutor(1) as pool:  # A notebook's thread already runs an event loop.
+            returned = pool.submit(_event_loop().run_until_complete, returned).result()
+    return list(returned) if isinstance(returned, Iterator) else returned
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore works only in the loop that first used it."""
+    loop = asyncio.new_event_loop()
+    atexit.register(loop.close)
+    return loop
 
 
 def _own_traceback(error: UserCodeError) -> str:
     """The traceback from the user's function on, without glmtune's frames."""
     raised = error.__cause__ or error
     frames = raised.__traceback__
-    while frames and not frames.tb_frame.f_globals.get("__name__", "").startswith("glmtune_user_"):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _CALLERS:
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(raised), raised, frames, limit=-30)).rstrip()[-8000:]
 

@@ -87,7 +87,8 @@ class TrainingLoop:
             except BatchFailed as error:
                 self._save()
                 saved = f"All up to step {self.state.step} is saved. " if self.state.step else ""
-                raise RunError(str(error), f"{saved}Mend that, and run the same command to go on.") from error.__cause__
+                remedy = f"{saved}Mend that, and run the same command to go on."
+                raise BatchFailed(str(error), remedy) from error.__cause__
             if self.notifier.verdict is Verdict.FAILED:
                 raise Stopped(f"Stopped after step {self.state.step}, and saved, because a callback raised an error.")
             return self._finish()
