@@ -89,6 +89,18 @@ def test_a_reward_that_raises_saves_the_run_which_resumes_as_if_uninterrupted(jo
         assert first["kl"] < 1e-9 < 1e-6 < last["kl"]
 
 
+def test_a_reward_that_raises_on_one_rank_saves_the_run_and_gives_its_own_message(job, tmp_path):
+    (tmp_path / "broken").touch()
+    with pytest.raises(glmtune.RunError, match=r"(?s)^--reward .*jsonl:6:\nTraceback.*step 2 is saved[^\n]*$"):
+        glmtune.train(**job(reward="brittle", shuffle=False, nproc=2, device="cpu"))
+    assert runs.checkpoints(tmp_path / "run")[-1] == "step-000002"
+
+
+def test_weights_that_diverge_in_sampling_name_the_step_and_the_remedy(job):
+    with pytest.raises(glmtune.RunError, match=r"(?s)prompts.jsonl:\d got no reply at step 2.*lower --learning-rate"):
+        glmtune.train(**job(method="full", learning_rate=1e30, schedule="constant", warmup_steps=0))
+
+
 def test_the_reference_is_the_adapter_that_training_starts_from(job, tmp_path):
     glmtune.train(**job("first"))
     glmtune.train(**job(adapter=tmp_path / "first" / "final", beta=0.1, max_steps=2))

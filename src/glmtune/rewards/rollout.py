@@ -13,6 +13,7 @@ from glmtune.core.config.options import DecodingOptions
 from glmtune.core.errors import RunError, first_line
 from glmtune.core.example import Example
 from glmtune.data.batching.order import seeded
+from glmtune.devices.out_of_memory import is_out_of_memory
 from glmtune.distributed.context import DistributedContext, Poll
 from glmtune.engines.gradients import own_poll
 from glmtune.generation.continuation import Reply
@@ -111,8 +112,7 @@ class Policy:
                 own_poll(self.world, poll)()
                 for request in (each for each in generator.step() if each not in generator.requests):
                     if not request.reply:
-                        cause = first_line(request.error or RuntimeError())
-                        raise _SamplingFailed(f"{request.prompt.origin} got no reply: {cause}") from request.error
+                        raise _no_reply(request, step) from request.error
                     ids, stopped = request.reply.ids, request.reply.stopped
                     stop = chooser.last.get(request.sampler, min(self.template.stop_ids, default=0))
                     replies[numbers.pop(request)] = [*ids, *[stop] * stopped], stopped
@@ -130,6 +130,15 @@ class Policy:
 
 class _SamplingFailed(RunError):
     pass
+
+
+def _no_reply(request: Request, step: int | None) -> _SamplingFailed:
+    error, place = request.error or RuntimeError(), f" at step {step}" if step else ""
+    cause = f"{request.prompt.origin} got no reply{place}: {first_line(error)}"
+    if is_out_of_memory(error):
+        return _SamplingFailed(cause, "Lower --max-new-tokens or --max-length.")
+    remedy = "If training has diverged, lower --learning-rate, or change float16 for --dtype bfloat16 or float32."
+    return _SamplingFailed(cause, remedy * isinstance(error, RunError))
 
 
 class _Chooser:

@@ -23,7 +23,9 @@ _GIVEN = ("completions", "prompts", "completion_ids")
 _SIGNATURE = "Define it as NAME(completions, prompts, **columns)."
 _RESULT = "It must return a list with a finite number for each completion, or None where it does not apply."
 _RECORDS_NAMED = 8
-_NOT_MESSAGES = 'Each completion is text, also when its prompt is messages: use it in place of completion[0]["content"].'
+_NOT_MESSAGES = (
+    'Each completion is text, also when its prompt is messages: use it in place of completion[0]["content"].'
+)
 _CALLERS = ("glmtune", "concurrent", "asyncio")
 
 
