@@ -132,6 +132,31 @@ def test_a_reference_of_another_shape_is_refused(job, model_folder, tmp_path):
         glmtune.train(**job("dpo", reference=model_folder("qwen3"), output=tmp_path))
 
 
+def test_a_result_is_scored_with_its_own_loss_on_data_of_its_kind(job, data, tmp_path):
+    options = job("simpo", beta=0.7, simpo_gamma=0.2, max_steps=1, output=tmp_path)
+    loss, scoring = glmtune.train(**options)["eval_loss"], {"adapter": tmp_path / "final", "data": options["data"]}
+    assert glmtune.evaluate(**scoring)["loss"] == pytest.approx(loss, abs=1e-5)
+    assert glmtune.evaluate(**scoring, task="simpo")["loss"] == pytest.approx(loss, abs=1e-5)
+    assert glmtune.evaluate(**scoring, task="simpo", simpo_gamma=0.3)["loss"] > loss + 0.01
+    for supervised in ({"data": data}, {"response_column": "chosen"}):
+        assert "margin" not in glmtune.evaluate(**scoring | supervised)
+
+
+def test_no_generated_reply_is_compared_with_an_undesirable_one(llama, tmp_path):
+    scoring = {"model": llama, "task": "kto", "max_new_tokens": 1, "predictions": tmp_path / "replies.jsonl"}
+    with pytest.raises(glmtune.InputError, match="no desirable reply"):
+        glmtune.evaluate(**scoring, data=LABELLED[::3])
+    assert glmtune.evaluate(**scoring, data=LABELLED)["examples"] == 9
+    references = [row["reference"] for row in tiny.read_jsonl(scoring["predictions"])]
+    assert references == [row["completion"] for row in LABELLED if row["label"]]
+
+
+def test_a_reference_that_cannot_be_saved_is_named(job, tmp_path):
+    (tmp_path / "reference-logprobs.npz").mkdir()
+    with pytest.raises(glmtune.RunError, match=r"Could not write .*reference-logprobs"):
+        glmtune.train(**job("dpo", output=tmp_path))
+
+
 def assert_close(run, reference):
     for row, expected in zip(runs.logged(run), runs.logged(reference), strict=True):
         assert row == pytest.approx(expected, rel=1e-4, abs=2e-5)

@@ -63,7 +63,7 @@ def make_callback(
 ) -> Callback:
     """Make this rank's callback. Every rank generates sample replies, and only the main one reports."""
     options, plan = schedule.options, model.plan.as_json()
-    asked = () if options.task == "grpo" else (held_out or data).conversations  # GRPO's steps have replies to show.
+    asked = () if options.task == "grpo" else (held_out or data).exemplary  # GRPO's steps have replies to show.
     sampler = ReplySampler(setup, model, schedule, asked, estimate)
     if not is_main:
         return sampler

@@ -15,6 +15,7 @@ from glmtune.builders.launch import launch_job
 from glmtune.builders.planner import fit
 from glmtune.builders.setup import Setup
 from glmtune.builders.tasks.registry import make_task
+from glmtune.builders.tasks.trained_objective import with_trained_objective
 from glmtune.core.config.options import EvalOptions, RunEvalOptions
 from glmtune.core.errors import InputError, first_few
 from glmtune.core.example import Example
@@ -46,12 +47,13 @@ def _run_rank(options: EvalOptions, world: DistributedContext) -> dict[str, Any]
     with managing_memory(options, "Give a lower --memory-limit, or lower --batch-size or --max-length."):
         started = options.started if isinstance(options, RunEvalOptions) else None
         setup = Setup(options, date.fromisoformat(started) if started else None)
+        options = with_trained_objective(options, setup)
         data, about_the_data = _load_data(options, setup)
         if table:
-            table.check_holds(len(data.conversations))
+            table.check_holds(len(data.exemplary))
         cases, prompts, generation = [], [], None
         if options.generates:
-            cases = cases_of(data.conversations, setup.template, setup.labels)
+            cases = cases_of(data.exemplary, setup.template, setup.labels)
             prompts = _prompts(cases, setup, options)
             longest, batch_size = ExampleSize.of(max(prompts, key=len)), min(options.batch_size, len(prompts))
             generation = Generation(longest, options.max_new_tokens, options.num_beams, batch_size)
@@ -109,6 +111,11 @@ def _load_data(options: EvalOptions, setup: Setup) -> tuple[Dataset, dict[str, A
         raise InputError(
             f"{options.data[0]} is plain text, with no reply to generate.",
             "Leave out --generate, --predictions and --metric.",
+        )
+    if not data.exemplary and options.generates:
+        raise InputError(
+            f"{options.data[0]} has no desirable reply to compare a generated one with.",
+            "Leave out --generate, --predictions and --metric, or answer its prompts with glmtune predict.",
         )
     return data, about
 

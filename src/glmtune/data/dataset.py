@@ -82,6 +82,8 @@ class Dataset:
     """How many consecutive examples are scored together: 2 for a chosen reply and then its rejected one."""
     packs: Sequence[Sequence[int]] | None = None
     """With `--pack-examples`, the examples that are drawn together."""
+    desirable: Sequence[Conversation] | None = None
+    """Where replies have labels, the conversations with a desirable one."""
 
     @property
     def groups(self) -> Sequence[Group]:
@@ -94,6 +96,11 @@ class Dataset:
             lambda index: tuple(examples[size * index + place] for place in range(size)),
             endless=isinstance(examples, LazySequence) and examples.has(len(examples)),
         )
+
+    @property
+    def exemplary(self) -> Sequence[Conversation]:
+        """The conversations whose reply a generated one can be compared with."""
+        return self.conversations if self.desirable is None else self.desirable
 
     @property
     def tokens(self) -> int:

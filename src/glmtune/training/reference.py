@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from glmtune.core.errors import RunError, Stopped, first_few
+from glmtune.core.errors import RunError, Stopped, first_few, first_line
 from glmtune.core.example import Example, Group
 from glmtune.core.storage.files import write_atomically
 from glmtune.core.system.progress import Progress
@@ -98,7 +98,13 @@ class ReferenceLogprobs:
         if self._path and self._world.is_main:
             digests, sums = np.fromiter(self._sums, np.uint64), np.fromiter(self._sums.values(), np.float64)
             np.savez(content := io.BytesIO(), start=self._start, digests=digests, sums=sums, seconds=self.seconds)
-            write_atomically(self._path, content.getvalue())
+            try:
+                write_atomically(self._path, content.getvalue())
+            except OSError as error:
+                raise RunError(
+                    f"Could not write {self._path}: {first_line(error)}",
+                    "Free some disk space, then run the same command.",
+                ) from error
 
     def _read(self, path: Path) -> tuple[dict[int, float], float]:
         try:

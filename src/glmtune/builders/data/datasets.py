@@ -13,8 +13,8 @@ from glmtune.core.chat.columns import TrainedColumns
 from glmtune.core.config.options import DataOptions, EvalOptions, RunEvalOptions, TrainOptions
 from glmtune.core.config.user_code import split_reference
 from glmtune.core.errors import InputError
-from glmtune.core.storage.manifest import Manifest
-from glmtune.core.tasks import CORPUS_TASKS
+from glmtune.core.storage.manifest import Manifest, TrainedObjective
+from glmtune.core.tasks import CORPUS_TASKS, PREFERENCE_TASKS
 from glmtune.data.batching.order import packs_of
 from glmtune.data.dataset import Dataset
 from glmtune.data.formats.paired_files import SCORING_SPLITS, TRAINING_SPLITS, VALIDATION_SPLITS
@@ -70,8 +70,13 @@ def training_manifest(options: TrainOptions, setup: Setup, data: Dataset) -> Man
     path, function = split_reference(options.converter) if options.converter else (None, "")
     columns = TrainedColumns(**named, layouts=data.layouts, converter=f"{path.name}:{function}" if path else None)
     labels = [] if options.task == "kto" else labels_of(data.conversations, setup.template.markers)
-    learnt = {"columns": columns, "labels": labels, "max_length": setup.max_length}
+    learnt = {"columns": columns, "labels": labels, "max_length": setup.max_length, "objective": _objective(options)}
     return setup.manifest(options.method, data.usage).model_copy(update=learnt)
+
+
+def _objective(options: TrainOptions) -> TrainedObjective | None:
+    own = {name for name in TrainedObjective.model_fields if options.task in options.spec(name).tasks}
+    return TrainedObjective(**options.model_dump(include={"task", *own})) if options.task in PREFERENCE_TASKS else None
 
 
 def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:

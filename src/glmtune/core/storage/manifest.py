@@ -1,6 +1,7 @@
 """`glmtune.json`: what a saved adapter, model or checkpoint is, and which files belong to it."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,6 +15,16 @@ from glmtune.core.storage.files import read_json_object
 from glmtune.core.storage.migration import MANIFEST_FORMAT
 
 MANIFEST = "glmtune.json"
+
+
+class TrainedObjective(BaseModel):
+    """The options that decide a preference loss. Those of other tasks are None."""
+
+    task: Literal["dpo", "orpo", "simpo", "kto"]
+    beta: float
+    simpo_gamma: float | None = None
+    desirable_weight: float | None = None
+    undesirable_weight: float | None = None
 
 
 class Manifest(BaseModel):
@@ -30,6 +41,7 @@ class Manifest(BaseModel):
     labels: list[str] = []
     """The distinct replies of the training data, if they were a small set of short labels."""
     max_length: int | None = None
+    objective: TrainedObjective | None = None
     base_model: str
     base_revision: str | None = None
     """If the base came from a hub: its commit on Hugging Face, or its branch or tag on ModelScope."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from glmtune.core.chat.conversation import Conversation
 from glmtune.core.chat.usage import PromptSettings
 from glmtune.core.errors import InputError
 from glmtune.core.example import Example
@@ -97,7 +98,7 @@ class Selection:
         conversations = self._chained(TokenStore.conversation, dialogues)
         layouts = tuple(dict.fromkeys(layout for store in self._stores for layout in store.layouts))
         found = self._fingerprint, self._stats, self._usage(), layouts, self._group_size
-        return Dataset(examples, conversations, report, count, *found)
+        return Dataset(examples, conversations, report, count, *found, desirable=self._desirable())
 
     def mixed(self, report: DataReport, weights: Sequence[float], seed: int, until: str = "first") -> Dataset:
         mix, plain, starts = Mix(weights), self.dataset(report), [0, *accumulate(self.sizes)]
@@ -128,6 +129,7 @@ class Selection:
             plain.usage,
             plain.layouts,
             group_size,
+            desirable=plain.desirable,
         )
 
     def desirable_share(self, weights: Sequence[float] = ()) -> float:
@@ -136,6 +138,15 @@ class Selection:
         if not weights:
             return float(np.concatenate(labels).mean())
         return float(np.average([each.mean() for each in labels], weights=weights))
+
+    def _desirable(self) -> Sequence[Conversation] | None:
+        if not self._stores[0].has_labels:
+            return None
+        records = [
+            store.examples["record"][indices][store.examples["is_desirable"][indices] > 0]
+            for store, indices in self._each(self._indices)
+        ]
+        return self._chained(TokenStore.conversation, records)
 
     def _by_group(self, values: NDArray[Any]) -> NDArray[Any]:
         """The largest value of each pair."""

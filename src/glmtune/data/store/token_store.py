@@ -52,6 +52,7 @@ class TokenStore:
         self._entry = cached(key, source.paths, partial(_build, source, tokenizer, settings))
         self.tokenizer = tokenizer
         self.group_size = 2 if settings.judged == "pairs" else 1
+        self.has_labels = settings.judged == "labels"
         self.examples = self._entry.files[_EXAMPLES].view(_EXAMPLE)
         self.records = self._entry.files[_RECORDS].view(_RECORD)
         self.fingerprint: str = self._entry.info["fingerprint"]
