@@ -87,6 +87,7 @@ def test_a_schema_that_cannot_be_used_is_refused(tmp_path, schema):
     [
         ("[0, float('nan')]", "returned nan for data:2, whose completion is 'b'"),
         ("[0, '1']", "returned '1' for data:2"),
+        ("columns['completion_ids']", "a parameter called completion_ids"),
         ("[1]", "returned 1 rewards for 2 completions, those of data:1, data:2"),
         ("0.5", "returned 0.5 for data:1, data:2"),
         ("[1 / (text == 'a') for text in completions]", r"(?s)failed on data:2:.*line 2, in mine.*ZeroDivisionError"),
@@ -99,7 +100,7 @@ def test_a_wrong_result_names_its_record(tmp_path, result, message):
 
 
 def test_a_function_may_be_async_and_return_an_array(tmp_path):
-    reward = own_reward(tmp_path, "import numpy\nasync def mine(completions): return numpy.array([True, False])")
+    reward = own_reward(tmp_path, "import numpy\nasync def mine(completions): return numpy.array([[True], [False]])")
     assert totals([reward], [completion("a"), completion("b")]) == [1, 0]
 
 

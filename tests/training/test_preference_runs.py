@@ -80,6 +80,10 @@ def test_the_reference_is_the_starting_adapter_or_the_named_one_as_stock_peft_ru
     scoring = {"adapter": final, "task": "dpo", "data": options["data"]}
     assert summary["eval_loss"] == pytest.approx(wanted, abs=1e-5) == glmtune.evaluate(**scoring)["loss"]
 
+    glmtune.export(adapter=final, output=tmp_path / "merged")
+    merged = glmtune.evaluate(model=tmp_path / "merged", data=options["data"])
+    assert (merged["reference"], merged["loss"]) == (str(start), pytest.approx(wanted, abs=1e-5))
+
     # Without the starting adapter, as in LLaMA-Factory. The second attempt scores the pairs that the first did not.
     options |= {"adapter": start, "reference": llama, "output": (other := tmp_path / "other")}
     glmtune.train(**options | {"max_steps": 1, "eval_data": []})
@@ -123,6 +127,10 @@ def test_a_whole_model_is_compared_with_the_one_it_started_from(job, llama, tmp_
     summary = glmtune.train(**options)
     result = glmtune.evaluate(model=tmp_path / "final", task="dpo", data=options["data"])
     assert (result["reference"], result["loss"]) == (str(llama), pytest.approx(summary["eval_loss"], abs=1e-5))
+    glmtune.train(**job("dpo", max_steps=1, output=tmp_path / "lora"))
+    named = options | {"reference": tmp_path / "lora" / "final", "max_steps": 1, "output": tmp_path / "named"}
+    loss = glmtune.train(**named)["eval_loss"]  # That adapter is of the first weights, not of the trained ones.
+    assert glmtune.evaluate(tmp_path / "named" / "run.yaml")["loss"] == pytest.approx(loss, abs=1e-5)
     alone = glmtune.evaluate(model=llama, task="dpo", data=options["data"])
     assert (alone["margin"], alone["accuracy"]) == (pytest.approx(0, abs=1e-5), 0.5)
 

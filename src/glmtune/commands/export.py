@@ -143,8 +143,10 @@ def _write(export: ExportFormat, setup: Setup, framing: PromptDefaults, folder: 
 
 def _manifest(setup: Setup, export: ExportFormat) -> Manifest:
     """Return the manifest by which glmtune itself uses the export as it was trained."""
+    trained = setup.adapter.manifest if setup.adapter else None
+    kept = {name: getattr(trained, name) for name in ("objective", "start_adapter", "reference")} if trained else {}
     if export.content != "model":
-        return setup.manifest("lora" if export.content == "lora" else "ptuning")
-    whole = setup.manifest("full").model_copy(update={"base_tokenizer": None, "base_attention_heads": None})
+        return setup.manifest("lora" if export.content == "lora" else "ptuning").model_copy(update=kept)
+    whole = setup.manifest("full").model_copy(update=kept | {"base_tokenizer": None, "base_attention_heads": None})
     in_the_template = {"template": "tokenizer", "system": None, "prompt_prefix": None}
     return whole.model_copy(update=in_the_template) if export.has_chat_template else whole

@@ -26,6 +26,12 @@ _RECORDS_NAMED = 8
 _NOT_MESSAGES = (
     'Each completion is text, also when its prompt is messages: use it in place of completion[0]["content"].'
 )
+_UNLIKE_TRL = {
+    "string indices": _NOT_MESSAGES,
+    "'str' object has no attribute 'get'": _NOT_MESSAGES,
+    "KeyError: 'completion_ids'": "Only a function with a parameter called completion_ids is given them.",
+}
+"""By a part of the error, what to change in a function that was written for TRL."""
 _CALLERS = ("glmtune", "concurrent", "asyncio")
 
 
@@ -67,8 +73,8 @@ class UserReward:
         if isinstance(returned := self._call(completions), UserCodeError):
             blamed, error = self._culprit(completions) or (completions, returned)
             cause = f"{self._flag} failed on {_records(blamed)}:\n{_own_traceback(error)}"
-            takes_messages = "string indices" in str(error) or "'str' object has no attribute 'get'" in str(error)
-            raise RewardError(cause, _NOT_MESSAGES * takes_messages) from error.__cause__
+            remedy = next((text for sign, text in _UNLIKE_TRL.items() if sign in str(error)), "")
+            raise RewardError(cause, remedy) from error.__cause__
         values = returned.tolist() if hasattr(returned, "tolist") else returned  # NumPy's, pandas's, torch's arrays.
         if not isinstance(values, list | tuple):
             raise RewardError(f"{self._flag} returned {_shown(returned)} for {_records(completions)}. {_RESULT}")
@@ -104,6 +110,8 @@ class UserReward:
         return None
 
     def _number(self, value: Any, completion: Completion) -> float | None:
+        if isinstance(value, list) and len(value) == 1:  # A row of a reward model's logits.
+            [value] = value
         try:
             if value is None:
                 return None

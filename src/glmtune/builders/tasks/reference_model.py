@@ -15,23 +15,25 @@ log = logging.getLogger(__name__)
 def reference_setup(setup: Setup, options: TrainOptions | EvalOptions) -> Setup:
     """`--reference`, or else what the scored model's training started from, with the scored model's template."""
     reference, trained = copy.copy(setup), setup.adapter.manifest if setup.adapter else setup.family.folder.manifest
-    reference.adapter = None
+    name = options.reference or (trained.reference if trained else None)
+    is_model = name and not (Path(name).is_dir() and not (Path(name) / "config.json").is_file())
+    name = name or (trained.start_adapter if trained else None)
     try:
-        if name := options.reference or (trained.reference if trained else None):
-            if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
-                reference.adapter = read_adapter(name).for_family(setup.family)
-            elif name != setup.family.folder.name:  # The model itself keeps its revision.
+        adapter = read_adapter(name) if name and not is_model else None
+        if is_model:
+            if name != setup.family.folder.name:  # The model itself keeps its revision.
                 _open_model(reference, options, model=name, revision=None)
-        elif setup.adapter and trained and (name := trained.start_adapter):
-            reference.adapter = read_adapter(name).for_family(setup.family)
-        elif trained and not setup.adapter:
+        # A whole model is tuned already, so an adapter of the model that it began with goes on that one.
+        elif trained and not setup.adapter and (not adapter or adapter.base_model == trained.base_model):
+            name = name or trained.base_model
             base = {"tokenizer": trained.base_tokenizer, "num_attention_heads": trained.base_attention_heads}
-            _open_model(reference, options, model=(name := trained.base_model), revision=trained.base_revision, **base)
-        elif not setup.adapter:
+            _open_model(reference, options, model=trained.base_model, revision=trained.base_revision, **base)
+        elif not (setup.adapter or adapter):
             log.warning(
                 "The model is its own reference, so every margin is 0. Give its --adapter or a --reference, or read "
                 "likelihood_accuracy, which needs no reference."
             )
+        reference.adapter = adapter.for_family(reference.family) if adapter else None
     except InputError as error:
         raise InputError(
             f"The reference, {name}, cannot be used. {first_line(error)}",
