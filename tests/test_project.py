@@ -11,12 +11,15 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from glmtune.cli.parser import flags_of
 from glmtune.core.config.options import COMMANDS
 
 from support import runs, tiny
 
 ROOT = Path(__file__).resolve().parents[1]
+TRANSLATED = ["walk-through.md", "data.md", "memory.md", "troubleshooting.md", "from-llama-factory.md"]
 
 
 def test_the_wheel_trains_away_from_the_checkout(llama, data, tmp_path):
@@ -78,32 +81,67 @@ def test_the_option_reference_is_current_and_has_every_option():
     assert set(re.findall(r"--[\w-]+", first_cells)) == flags
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def code_without_comments(page):
+    blocks = re.findall(r"```.*?```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return [re.sub(r"\s+#.*", "", block) for block in blocks]
+
+
+def anchors(page):
+    titles = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def links(page):
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in found]
+
+
+def in_chinese(target, anchor):
+    """Where a Chinese page should link instead: the translation, if there is one, at the heading in the same place."""
+    if target.parent != ROOT / "docs" or target.name not in TRANSLATED:
+        return target, anchor
+    translation = target.parent / "zh" / target.name
+    return translation, anchor and anchors(translation)[anchors(target).index(anchor)]
+
+
 def test_every_link_between_pages_resolves():
-    def prose(page):
-        return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-
-    def anchors(page):
-        titles = re.findall(r"(?m)^#+ (.*)", prose(page))
-        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
-
-    broken = []
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
-            target = page.parent / name if name else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.relative_to(ROOT)}: {name}#{anchor}")
+    broken = [
+        f"{page.relative_to(ROOT)}: {target.name}#{anchor}"
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
     assert broken == []
 
 
 def test_both_readmes_give_the_same_commands_and_pages():
-    def skeleton(name):
-        text = (ROOT / name).read_text(encoding="utf-8")
-        code = [re.sub(r"\s+#.*", "", block) for block in re.findall(r"```.*?```", text, re.DOTALL)]
-        return code, re.findall(r"\(docs/[^)]*\.md.*?\)", text)
+    def pages(readme):
+        return [link for link in links(readme) if link[0].is_relative_to(ROOT / "docs") and link[0].suffix == ".md"]
 
-    code, pages = skeleton("README.md")
-    translated = {f"(docs/{path.name})": f"(docs/zh/{path.name})" for path in (ROOT / "docs" / "zh").glob("*.md")}
-    assert (code, [translated.get(page, page) for page in pages]) == skeleton("README.zh-CN.md")
-    assert {page.strip("()").partition("#")[0] for page in pages} == {
-        f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")
-    }
+    english, chinese = ROOT / "README.md", ROOT / "README.zh-CN.md"
+    assert code_without_comments(chinese) == code_without_comments(english)
+    assert pages(chinese) == [in_chinese(*link) for link in pages(english)]
+    assert {target for target, _ in pages(english)} == set(ROOT.glob("docs/*.md"))
+    assert {target for target, _ in pages(chinese)} >= set(ROOT.glob("docs/zh/*.md"))
+
+
+@pytest.mark.parametrize("name", TRANSLATED)
+def test_a_chinese_page_has_the_commands_flags_messages_and_links_of_the_english_one(name):
+    def flags(page):
+        return set(re.findall(r"--[a-z][\w-]*", prose(page), re.ASCII))
+
+    def quoted_messages(page):
+        return set(re.findall(r'"[^"]+"', re.sub(r"`.*?`", "", " ".join(prose(page).split()))))
+
+    english, chinese = ROOT / "docs" / name, ROOT / "docs" / "zh" / name
+    assert code_without_comments(chinese) == code_without_comments(english)
+    assert flags(chinese) == flags(english)
+    assert quoted_messages(chinese) == quoted_messages(english)
+    assert len(anchors(chinese)) == len(anchors(english))
+    (to_chinese, *english_links), (to_english, *chinese_links) = links(english), links(chinese)
+    assert (to_chinese, to_english) == ((chinese, ""), (english, ""))
+    assert set(chinese_links) == {in_chinese(*link) for link in english_links}
