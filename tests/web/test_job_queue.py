@@ -8,7 +8,7 @@ import pytest
 from glmtune.core.storage.run_results import LOCK_FILE, STATUS_FILE
 from glmtune.web.jobs.job import Job, Memory
 from glmtune.web.jobs.queue import JobQueue, fits_beside
-from glmtune.web.jobs.request import JobRequest
+from glmtune.web.jobs.request import JobRequest, NeedsConsent
 from glmtune.web.runs import open_run
 
 
@@ -76,3 +76,12 @@ def test_a_job_is_checked_again_when_it_starts(workspace):
     (workspace.root / "data.csv").symlink_to("../outside/data.csv")
     assert job.start({}) is None
     assert (job.state(), job.as_json()["refusals"][0]["option"]) == ("failed", "data")
+
+
+def test_trying_a_stored_job_again_asks_before_its_code_runs(workspace):
+    options = {"model": "m", "data": ["data.csv"], "converter": "own.py:f"}
+    Job.create(workspace.root / "run/.jobs", JobRequest(command="train", options=options), None, workspace).stop()
+    run = open_run("run", workspace)
+    with pytest.raises(NeedsConsent):
+        run.resuming(allows_code=False)
+    assert run.resuming(allows_code=True).options == options | {"output": "run"}

@@ -11,12 +11,14 @@ from typing import Any
 import psutil
 from pydantic import ValidationError
 
+from glmtune.core.config.options import TrainOptions
 from glmtune.core.config.resolve import read_config
 from glmtune.core.errors import InputError
 from glmtune.core.storage.manifest import MANIFEST, read_manifest
 from glmtune.core.storage.run_results import LOCK_FILE, STATUS_FILE, last_checkpoint, option_that_loads
+from glmtune.web.jobs.confinement import confine
 from glmtune.web.jobs.job import ACTIVE, Job, Memory, State, holder_of, json_object, parsed_object, tail_lines
-from glmtune.web.jobs.request import JobRequest
+from glmtune.web.jobs.request import JobRequest, NeedsConsent
 from glmtune.web.workspace import JOBS_FOLDER, Workspace
 
 _MAX_POINTS = 400
@@ -88,7 +90,9 @@ class Run:
         if not self.training:
             raise InputError(f"{self.name} has no {_RECORD} that can be read.", "Start a new run.")
         options = self.training.request.options | {"output": self.name}
-        return JobRequest(command="train", options=options, allows_code=allows_code)
+        if (code := confine(TrainOptions, options, self._workspace)) and not allows_code:
+            raise NeedsConsent(self.name, code)
+        return JobRequest(command="train", options=options)
 
     def discard(self) -> None:
         """Remove a run that never began, which is only its jobs' records."""

@@ -114,5 +114,5 @@ def _check_tree(name: str, option: str, workspace: Workspace, is_searched: bool 
             workspace.inside(stem + suffix, option)
     for folder, folders, files in os.walk(path) if is_searched else ():
         for each in (Path(folder, entry) for entry in folders + files):
-            if each.is_symlink():
+            if os.name == "nt" or each.is_symlink():  # A junction does not count as a link.
                 workspace.inside(workspace.name_of(each), option)

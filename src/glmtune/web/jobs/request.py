@@ -53,7 +53,7 @@ class JobRequest(BaseModel):
         options = command_options(kind, self.config, self.options)
         code = confine(type(options), options.model_dump(), workspace)
         if (inherited := [each for each in code if each not in typed]) and self.config and not self.allows_code:
-            raise NeedsConsent(f"{self.config} names code to run: {', '.join(inherited)}.")
+            raise NeedsConsent(self.config, inherited)
         return options
 
     def arguments(self) -> list[str]:
@@ -90,7 +90,10 @@ class JobRequest(BaseModel):
 
 
 class NeedsConsent(InputError):
-    """A run's `run.yaml` names a function, and the user has not been asked yet. The run may be someone else's."""
+    """A run's folder names a function, and the user has not been asked yet. The run may be someone else's."""
+
+    def __init__(self, place: str, code: Sequence[str]) -> None:
+        super().__init__(f"{place} names code to run: {', '.join(code)}.")
 
 
 def powershell_line(words: Sequence[str]) -> str:
