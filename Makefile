@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= ../shared/data
+ALPACA = --alpaca $(DATA)/alpaca_en_demo.json
+SPIDER = --spider $(DATA)/spider_sql_en.jsonl
 
-.PHONY: install test lint test-suite test-engines test-gpu gpu benchmark demo
+.PHONY: install test lint test-suite test-engines test-gpu gpu demo
+.PHONY: benchmark benchmark-speed benchmark-grpo benchmark-generation benchmark-same-file
 
 install: .venv/.installed
 
@@ -38,9 +41,20 @@ test-gpu: install
 gpu: install
 	$(BIN)/python benchmarks/gpu.py
 
+# One missed target does not stop the other benchmarks.
 benchmark: install
-	$(BIN)/python benchmarks/speed.py --alpaca $(DATA)/alpaca_en_demo.json --spider $(DATA)/spider_sql_en.jsonl
-	$(BIN)/python benchmarks/generation.py --alpaca $(DATA)/alpaca_en_demo.json --spider $(DATA)/spider_sql_en.jsonl
+	@$(MAKE) --no-print-directory --keep-going benchmark-speed benchmark-grpo benchmark-generation benchmark-same-file
+
+benchmark-speed:
+	$(BIN)/python benchmarks/speed.py $(ALPACA) $(SPIDER) --pairs $(DATA)/dpo_en_demo.json --labelled $(DATA)/kto_en_demo.json
+
+benchmark-grpo:
+	$(BIN)/python benchmarks/grpo.py $(SPIDER)
+
+benchmark-generation:
+	$(BIN)/python benchmarks/generation.py $(ALPACA) $(SPIDER)
+
+benchmark-same-file:
 	$(BIN)/python benchmarks/same_file.py --data $(DATA)
 
 demo: install

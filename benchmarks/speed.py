@@ -59,10 +59,10 @@ JOBS = {
         "alpaca",
         {"batch_size": 8},
         [LLAMA_FACTORY, TRL_ONE_BY_ONE, TRL_WHOLE_BATCH],
-        1.5,
+        2,
         {TRL_WHOLE_BATCH: 4},
     ),
-    "sql": Job("smollm", "spider", {"batch_size": 32}, [LLAMA_FACTORY, TRL_ONE_BY_ONE], 4, count=64),
+    "sql": Job("smollm", "spider", {"batch_size": 32}, [LLAMA_FACTORY, TRL_ONE_BY_ONE], 5.5, count=64),
     "dpo-sql": Job("smollm", "spider", DPO, [UNPADDED_DPO], 4, count=16, memory_error=0.05),
     "dpo-chat": Job("smollm", "pairs", DPO, [TRL_PAIR_BY_PAIR], 2.5, count=16, memory_error=0.05),
     # TRL takes the reference point over a micro-batch, so it agrees only with the whole batch in one.
@@ -182,7 +182,12 @@ def misses(runs, job):
         wanted = job.times.get(rival, job.times_the_fastest)
         if (ratio := middle(runs[rival], "seconds") / middle(runs[GLMTUNE], "seconds")) < wanted:
             yield f"glmtune is {ratio:.2f} times as fast as {rival.name}, not {wanted}"
-        if rival.packages and middle(runs[rival], "first_step") <= middle(runs[GLMTUNE], "first_step"):
+        is_supervised = "task" not in job.options  # Otherwise the reference's pass comes before the first step.
+        if (
+            is_supervised
+            and rival.packages
+            and middle(runs[rival], "first_step") <= middle(runs[GLMTUNE], "first_step")
+        ):
             yield f"{rival.name} starts its first step sooner"
 
 
