@@ -15,7 +15,7 @@ from glmtune.core.expert_load import ExpertLoad
 from glmtune.core.storage.files import json_text, read_json_object, write_atomically
 from glmtune.data.dataset import Dataset
 from glmtune.methods.tuned import TunedModel
-from glmtune.planning.estimator.estimate import MemoryEstimate
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.reporting import page, trackers
 from glmtune.reporting.facts import DataFacts, RunFacts, SampleReply
 from glmtune.reporting.findings import find_problems

@@ -17,7 +17,8 @@ from glmtune.planning.advice import advise
 from glmtune.planning.budget import MemoryBudget
 from glmtune.planning.costs import activations_cost, offload_cost, streaming_cost
 from glmtune.planning.disk import check_disk
-from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.estimator.estimate import MemoryEstimator
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.planning.job import Job
 from glmtune.planning.plans import fastest_plans, smallest_batches, streams_teacher
 from glmtune.planning.search import choose

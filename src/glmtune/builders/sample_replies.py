@@ -20,7 +20,7 @@ from glmtune.generation.continuation import Reply
 from glmtune.generation.decoding import generate
 from glmtune.methods.tuned import TunedModel
 from glmtune.ops.attention.cached import KEYS_IN_A_CALL
-from glmtune.planning.estimator.estimate import MemoryEstimate
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.reporting.facts import Sample, SampleReply
 from glmtune.training.callback import Callback
 from glmtune.training.schedule import Schedule

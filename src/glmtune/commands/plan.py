@@ -26,8 +26,9 @@ from glmtune.planning.advice import advise
 from glmtune.planning.budget import MemoryBudget, explain_margin, usable_bytes
 from glmtune.planning.costs import SOURCES, show_slowdown, slowdown, time_costs, without_offload
 from glmtune.planning.disk import check_disk, disk_parts
-from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.estimator.estimate import MemoryEstimator
 from glmtune.planning.estimator.matrices import stored_bytes
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.planning.forecast import forecast
 from glmtune.planning.job import Generation, Job
 from glmtune.planning.plans import fastest_plans

@@ -36,7 +36,7 @@ from glmtune.methods.tuned import TunedModel
 from glmtune.models.registry import open_family
 from glmtune.planning.budget import MemoryBudget
 from glmtune.planning.disk import check_disk
-from glmtune.planning.estimator.estimate import MemoryEstimate
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.training.checkpoint.record import check_ranks_match, check_same_recipe, make_record
 from glmtune.training.checkpoint.run_folder import RunFolder
 from glmtune.training.checkpoint.shared_folder import check_all_can_read, rank_folder

@@ -12,7 +12,8 @@ from glmtune.core.errors import InputError
 from glmtune.core.plan import Plan
 from glmtune.core.system.sizes import MIB, show_size
 from glmtune.planning.budget import MemoryBudget, explain_margin, limit_for
-from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.estimator.estimate import MemoryEstimator
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.planning.job import Job
 from glmtune.planning.plans import fastest_plans, leanest_plan
 from glmtune.planning.search import fits_on_device

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from glmtune.core.system.sizes import show_size
-from glmtune.planning.estimator.estimate import MemoryEstimate
+from glmtune.planning.estimator.phases import MemoryEstimate
 
 # The share of the limit that a prediction may take. A GPU's allocator also loses some to fragmentation.
 _USABLE = {"cpu": 0.97, "cuda": 0.92}

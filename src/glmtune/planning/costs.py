@@ -9,7 +9,8 @@ from glmtune.devices.rates import Rates
 from glmtune.planning import timing
 from glmtune.planning.advice import Remedy, advise
 from glmtune.planning.budget import MemoryBudget
-from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.estimator.estimate import MemoryEstimator
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.planning.plans import leanest_plan
 
 SOURCES: dict[Tier, str] = {"host": "host memory", "disk": "files"}

@@ -8,7 +8,7 @@ from pathlib import Path
 from glmtune.core.errors import InputError
 from glmtune.core.system.sizes import show_size
 from glmtune.engines.offload import offload_folder
-from glmtune.planning.estimator.estimate import MemoryEstimate
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.training.schedule import Schedule
 
 _OTHER_CACHE = "set GLMTUNE_CACHE to a folder on another disk"

@@ -8,7 +8,8 @@ from glmtune.data.batching.order import steps_per_epoch
 from glmtune.data.batching.packing import computed_tokens, split_concurrent, split_evenly
 from glmtune.devices.rates import Rates
 from glmtune.planning import timing
-from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.estimator.estimate import MemoryEstimator
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.planning.workload import ExampleSize, StepWork, mean_work
 from glmtune.training.schedule import Schedule
 

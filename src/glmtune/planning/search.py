@@ -14,7 +14,8 @@ from glmtune.core.system.sizes import GIB
 from glmtune.data.batching.packing import computed_tokens, micro_batches
 from glmtune.planning import plans, timing
 from glmtune.planning.budget import MemoryBudget, limit_for
-from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.estimator.estimate import MemoryEstimator
+from glmtune.planning.estimator.phases import MemoryEstimate
 
 # Smallest first. The larger ones only keep examples with a shared prefix together.
 _CONCURRENT_TOKENS = (512, 640, 768, 1024)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from glmtune.core.plan import Plan, Tier
 from glmtune.devices.rates import Rates, assumed_rates
 from glmtune.models.loading.streamed import StreamingNeeds
-from glmtune.planning.estimator.estimate import MemoryEstimate, MemoryEstimator
+from glmtune.planning.estimator.estimate import MemoryEstimator
+from glmtune.planning.estimator.phases import MemoryEstimate
 from glmtune.planning.job import Job
 from glmtune.planning.workload import StepWork
 
