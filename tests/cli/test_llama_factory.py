@@ -122,6 +122,8 @@ def test_its_defaults_hold(job):
         ({"lora_rank": 4}, "lora_rank=32", {"lora_rank": 32, "lora_alpha": 64}),
         ({"lora_rank": 4}, "--lora-rank 16", {"lora_rank": 16, "lora_alpha": 32}),
         ({"lora_target": "q_proj, v_proj", "use_dora": True}, "", {"lora_targets": ["q_proj", "v_proj"], "dora": True}),
+        ({"resize_vocab": True}, "", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ({"resize_vocab": True, "additional_target": "norm, lm_head"}, "", {"modules_to_save": ["norm", "lm_head"]}),
         ({"finetuning_type": "freeze"}, "", {"method": "freeze", "trainable_layers": 2}),
         ({"gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}, "--nproc 2", {"batch_size": 12}),
         ({"max_steps": 5, "num_train_epochs": 2}, "", {"max_steps": 5, "epochs": None}),
@@ -238,7 +240,6 @@ def test_all_refusals_come_together_with_their_lines(cli, job, tmp_path):
         ({"stage": "dpo", "dataset": "pairs", "pref_loss": "ipo"}, "no ipo loss"),
         (DPO | {"ref_model": "other", "ref_model_adapters": "sft"}, "Merge them"),
         (DPO | {"ref_model": "other", "quantization_bit": 4}, "ref_model_quantization_bit"),
-        ({"resize_vocab": True}, "--trainable-tokens auto"),
         ({"dataset": "a,b", "mix_strategy": "interleave_over", "packing": True}, "concat"),
         ({"val_size": 2, "metric_for_best_model": "eval_accuracy"}, "lowest loss"),
         ({"stage": "kto"}, "Use stage: sft"),
@@ -253,6 +254,15 @@ def test_all_refusals_come_together_with_their_lines(cli, job, tmp_path):
 def test_what_cannot_be_honoured_is_refused(cli, job, given, message):
     outcome = cli("train", job(**given))
     assert (outcome.status, message in outcome.err, "mistakes" in outcome.err) == (2, True, False), outcome.err
+
+
+def test_an_older_files_pairs_are_lists_in_the_response_column(job, tmp_path):
+    old = {"instruction": "why", "input": "", "output": ["the cat", "a mat"]}
+    seen = []
+    for record in (old, {"instruction": "why", "chosen": "the cat", "rejected": "a mat"}):
+        tiny.write_jsonl(tmp_path / "data" / "a.jsonl", [record])
+        seen.append(glmtune.inspect(job(**DPO))["rows"])
+    assert seen[0] == seen[1] and [row["reply"] for row in seen[0]] == ["chosen", "rejected"]
 
 
 def test_no_key_is_in_two_tables():

@@ -173,4 +173,4 @@ def test_a_converter_that_only_the_run_names_is_not_run(job, caplog):
 
 def test_an_export_that_is_named_like_a_file_says_that_it_is_a_folder(caplog):
     command_options(ExportOptions, None, {"output": "model.gguf"})
-    assert "will be a folder, not a .gguf file" in caplog.text
+    assert "will be a folder, not a .gguf file. For GGUF, add --format gguf." in caplog.text

@@ -28,7 +28,8 @@ teacher_quantize distill_temperature cross_entropy_share
 chosen_column rejected_column label_column beta simpo_gamma desirable_weight undesirable_weight
 """
 METHODS = {
-    "lora": "lora_rank lora_alpha lora_dropout lora_targets lora_experts dora rslora lora_plus_ratio trainable_tokens",
+    "lora": "lora_rank lora_alpha lora_dropout lora_targets lora_experts dora rslora lora_plus_ratio trainable_tokens "
+    "modules_to_save",
     "ptuning": "prefix_length prefix_projection prefix_dropout",
     "freeze": "freeze_layers trainable_layers",
     "full": "",
@@ -44,10 +45,8 @@ def test_the_roles_give_the_recipe_that_saved_runs_have(method):
 
 def test_the_recipes_checksum_is_stable():
     """A run that began before an option existed has no such key."""
-    assert (
-        checksum_comment(TrainOptions(data="a").model_dump(exclude={"lora_experts", "lora_plus_ratio", *LATER.split()}))
-        == "# Checksum of the recipe: 34c3c6ef\n"
-    )
+    later = {"lora_experts", "lora_plus_ratio", "modules_to_save", *LATER.split()}
+    assert checksum_comment(TrainOptions(data="a").model_dump(exclude=later)) == "# Checksum of the recipe: 34c3c6ef\n"
 
 
 @pytest.mark.parametrize("declared", [1, Field(1, description="a size"), option("speed", 1, "a size")])

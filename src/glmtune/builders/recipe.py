@@ -9,7 +9,7 @@ from glmtune.builders.setup import ModelSetup, Setup
 from glmtune.builders.trainable_tokens import given_tokens
 from glmtune.core.config.options import TrainOptions, flag
 from glmtune.core.config.options.objective import SAMPLING_DEFAULTS
-from glmtune.core.errors import InputError
+from glmtune.core.errors import InputError, first_few
 from glmtune.core.system.extras import bitsandbytes
 from glmtune.core.tasks import PREFERENCE_TASKS
 from glmtune.methods.adapter import Adapter
@@ -55,6 +55,7 @@ def resolve_method(options: TrainOptions, setup: ModelSetup) -> TrainOptions:
         "quantize": setup.quantization,
         "max_length": setup.max_length,
         "lora_targets": _network_names(options.lora_targets, setup),
+        "modules_to_save": _network_names(options.modules_to_save, setup),
         "trainable_tokens": given_tokens(options, setup),
     }
     if options.learning_rate is None:
@@ -100,6 +101,14 @@ def _from_adapter(options: TrainOptions, setup: ModelSetup, adapter: Adapter) ->
                 f"{flag(name)} is {given}, but the adapter {adapter.folder} has {stored}.",
                 f"Leave {flag(name)} out to continue training it, or leave --adapter out to start a new one.",
             )
+    wanted, paths = tuple(_network_names(options.modules_to_save, setup)), adapter.whole_modules
+    is_missing = any(not any(path.endswith(name) for path in paths) for name in wanted)
+    if wanted and (is_missing or not all(path.endswith(wanted) for path in paths)):
+        own = first_few(paths) or "none"
+        raise InputError(
+            f"--modules-to-save is {','.join(wanted)}, but the adapter {adapter.folder} has {own}.",
+            "Leave --modules-to-save out to continue training it, or leave --adapter out to start a new one.",
+        )
     return adapter.options
 
 

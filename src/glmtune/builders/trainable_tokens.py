@@ -106,6 +106,8 @@ def _untrained_tokens(options: TrainOptions, setup: Setup, data: Dataset) -> dic
     layers = TokenLayers.of(setup.family.build(torch.float32))
     if setup.adapter and any(map(setup.adapter.changes_whole, layers.shapes)):
         return {}
+    if any(path.endswith(tuple(options.modules_to_save)) for path in layers.shapes) and options.method == "lora":
+        return {}
     untrained = untrained_rows(setup.family, layers, read | written, controls)
     in_embedding, in_head = untrained[layers.embedding], untrained[layers.head]
     if options.method == "freeze" and not layers.is_tied:

@@ -106,6 +106,14 @@ class Adapter:
             found[path] = ids
         return found
 
+    @property
+    def whole_modules(self) -> list[str]:
+        """The paths of the modules that the adapter has its own copy of, as peft's `modules_to_save`."""
+        setting = self.config.get("modules_to_save")
+        ends = tuple(each for each in setting if isinstance(each, str)) if isinstance(setting, list) else ()
+        owners = {name.removeprefix(FILE_PREFIX).rpartition(".")[0] for name in self.tensors if ".lora_" not in name}
+        return sorted(path for path in owners if path.endswith(ends))
+
     def close_files(self) -> None:
         """Keep only the tensors' names and shapes, once a model has its own copy of their values.
 

@@ -83,7 +83,9 @@ def command_options(
             warn_if_best_beats(Path(name if os.path.exists(name) else name.partition("=")[2]))  # noqa: PTH110
     output = getattr(options, "output", None) if kind in (TrainOptions, ExportOptions) else None
     if output and (suffix := Path(output).suffix.lower()) in _FILE_SUFFIXES:
-        log.warning("--output %s will be a folder, not a %s file.", output, suffix)
+        lacks_format = suffix == ".gguf" and isinstance(options, ExportOptions) and options.format != "gguf"
+        hint = " For GGUF, add --format gguf." * lacks_format
+        log.warning("--output %s will be a folder, not a %s file.%s", output, suffix, hint)
     hub = _hub_of_base(options) if isinstance(options, _USE_A_RESULT) else None
     return options.model_copy(update={"hub": hub}) if hub else options
 

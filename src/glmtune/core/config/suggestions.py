@@ -53,6 +53,7 @@ _OTHER_NAMES = {
     "dora": "use_dora",
     "rslora": "use_rslora",
     "lora_plus_ratio": "loraplus_lr_ratio lorap_lr_ratio",
+    "modules_to_save": "additional_target lora_modules_to_save",
     "pack_examples": "packing neat_packing sample_packing",
     "reference": "ref_model",
     "prefix_length": "pre_seq_len",

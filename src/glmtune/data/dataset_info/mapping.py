@@ -42,7 +42,7 @@ class EntryMapper:
     def map(self, records: Iterable[Record]) -> Iterator[Record | Omission]:
         """Raises `InputError` if no record has a column that is needed."""
         seen: dict[str, None] = {}
-        for record in records:
+        for record in map(self._with_both_sides, records):
             seen |= dict.fromkeys(record.fields)
             converted = self.convert(record)
             yield from [converted] if isinstance(converted, Omission) else converted
@@ -61,6 +61,16 @@ class EntryMapper:
             return [Record(record.origin, {}, str(error))]
         except _Abnormal as error:
             return Omission(record.origin, str(error))
+
+    def _with_both_sides(self, record: Record) -> Record:
+        """In LLaMA-Factory's older files, a pair is the list [chosen, rejected] in the response column."""
+        sides, column = [self._columns.get(side) for side in ("chosen", "rejected")], self._entry.columns.response
+        if not (column and all(sides)) or record.fields.keys() & sides:
+            return record
+        if not isinstance(pair := unpacked(record.fields.get(column)), list) or len(pair) != 2:
+            return record
+        others = {name: value for name, value in record.fields.items() if name != column}
+        return Record(record.origin, others | dict(zip(map(str, sides), pair, strict=True)))
 
     def _columns_read(self) -> dict[str, str]:
         entry = self._entry

@@ -41,7 +41,7 @@ class MergedModel(ExportFormat):
         if not stays_tied and self.layout == "original":
             raise InputError(
                 "The adapter changes the head or the embedding, and this model's code keeps one matrix for both.",
-                "Use --no-merge, or glmtune serve.",
+                "Run it with glmtune serve, or train without changing those two.",
             )
         self._is_tied = stays_tied and bool(aliases)
         wide = self.trained.float32_names

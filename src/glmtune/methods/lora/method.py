@@ -20,6 +20,7 @@ from glmtune.methods.adapter import FILE_PREFIX, ROWS_SUFFIX, Adapter
 from glmtune.methods.base import Method
 from glmtune.methods.lora.experts import ExpertLora
 from glmtune.methods.lora.token_rows import TokenRows
+from glmtune.methods.lora.whole_modules import starting_copies, whole_modules
 from glmtune.models.family import Family
 from glmtune.models.loading.loader import slots_of
 from glmtune.models.loading.placement import Placement
@@ -47,11 +48,15 @@ class Lora(Method):
     @property
     def allows_half_precision_weights(self) -> bool:  # type: ignore[override]
         """Whether frozen weights may stay in 16 bits: not if the adapter has embedding LoRA or whole saved modules."""
-        return not self._other_tensors
+        return not (self._other_tensors or self._new_modules)
 
     def needs_plain_layer(self, path: str) -> bool:
         own = (name for name in self._other_tensors if name.startswith(f"{FILE_PREFIX}{path}."))
-        return any(not name.endswith(".bias") for name in own)
+        return path.endswith(self._new_modules) or any(not name.endswith(".bias") for name in own)
+
+    @property
+    def _new_modules(self) -> tuple[str, ...]:
+        return () if self._start else tuple(self._options.modules_to_save)
 
     @cached_property
     def _other_tensors(self) -> list[str]:
@@ -75,6 +80,7 @@ class Lora(Method):
             with warnings.catch_warnings(), _without_bitsandbytes(), torch.device("meta"):
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer.
                 warnings.filterwarnings("ignore", "You have passed exclude_modules")  # The network has no tower.
+                warnings.filterwarnings("ignore", ".*`ensure_weight_tying` is not set")  # An export unties them.
                 self._config = LoraConfig(task_type="CAUSAL_LM", **settings)
                 if self._config.target_modules or not self._experts.setting:
                     inject_adapter_in_model(self._config, network.module)
@@ -96,7 +102,7 @@ class Lora(Method):
                     magnitude.get_lora_weight = _update_of  # type: ignore[assignment]
         # Now, because an engine replaces the weights, and peft would then hand out copies of them.
         is_stored = self._start and self._config.target_modules
-        own = _adapter_tensors(network.module) if is_stored else _new_tensors(network.module)
+        own = _adapter_tensors(network.module) if is_stored or self._new_modules else _new_tensors(network.module)
         self._slots = slots_of(network.module, own)
         copies = _copies_of_the_base(network.module, self._start) if self._start and is_stored else {}
         self._experts.attach()
@@ -114,6 +120,7 @@ class Lora(Method):
         yield from self._experts.starting_weights()
         if not self._start:
             yield from _new_weights(network.module, placement)
+            yield from starting_copies(network, self._config.modules_to_save or (), placement)
             return
         for name, slot in self._copies.items():
             base = placement.deferred(slot.tensor).whole().float().cpu()
@@ -144,6 +151,7 @@ class Lora(Method):
             "use_dora": options.dora,
             "use_rslora": options.rslora,
             "target_modules": _targets(network, options.lora_targets),
+            "modules_to_save": whole_modules(network, options.modules_to_save) or None,
         }
 
 
@@ -210,7 +218,10 @@ def _stored_settings(adapter: Adapter) -> dict[str, Any]:
                 f"{adapter.folder / 'adapter_config.json'} sets {key}, which glmtune cannot honour.",
                 "Merge the adapter into its model with peft, and use the result as --model.",
             )
-    return {key: value for key, value in adapter.config.items() if key in _HONOURED and value is not None}
+    settings = {key: value for key, value in adapter.config.items() if key in _HONOURED and value is not None}
+    if paths := adapter.whole_modules:  # The peft that saved it may have matched more modules by the same names.
+        settings["modules_to_save"] = list(dict.fromkeys([*settings["modules_to_save"], *paths]))
+    return settings
 
 
 def _adapter_tensors(module: nn.Module) -> dict[str, Tensor]:

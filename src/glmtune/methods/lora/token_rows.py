@@ -145,7 +145,8 @@ def _plain_layer(network: Network, path: str) -> nn.Module:
     is_scaled = isinstance(layer, nn.Embedding) and hasattr(layer, "embed_scale")  # Gemma's.
     if type(layer) not in (nn.Embedding, nn.Linear, PackedEmbedding, PackedLinear) and not is_scaled:
         raise InputError(
-            f"Single tokens' rows cannot be trained in {path}: an adapter or the model's own code changes that layer.",
+            f"Single tokens' rows cannot be trained in {path}: --modules-to-save, an adapter or the model's own code "
+            "changes that layer.",
             "Use --trainable-tokens none, or merge the adapter into its model and use the result as --model.",
         )
     return layer

@@ -33,6 +33,9 @@ class GlmStateDictAdapter(TransformersStateDictAdapter):
         "dense": ("o_proj",),
         "dense_h_to_4h": ("gate_up_proj",),
         "dense_4h_to_h": ("down_proj",),
+        "word_embeddings": ("embed_tokens",),
+        "final_layernorm": ("model.norm",),
+        "output_layer": ("lm_head",),
     }
 
     def __init__(self, config: Any, files: StoredWeights | None = None) -> None:

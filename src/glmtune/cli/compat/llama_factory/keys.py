@@ -70,6 +70,7 @@ METHOD: dict[str, Key] = {
     "lora_alpha": (NonNegative, None),
     "lora_dropout": (Fraction, 0.0),
     "lora_target": (_Names, ["all"]),
+    "additional_target": (_Names, []),
     "use_rslora": (bool, False),
     "use_dora": (bool, False),
     "loraplus_lr_ratio": (Positive, None),

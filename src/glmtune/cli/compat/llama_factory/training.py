@@ -33,6 +33,15 @@ _OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"], None),
     **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"], "adamw-8bit"),
 }
+_OF_A_NEW_ADAPTER = (
+    "lora_rank",
+    "lora_alpha",
+    "lora_dropout",
+    "lora_target",
+    "additional_target",
+    "use_dora",
+    "use_rslora",
+)
 _SAME_NAMES = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "seed")
 
 
@@ -72,21 +81,20 @@ def _method(job: FactoryJob, adapter: str | None) -> dict[str, Any]:
         if job.take("create_new_adapter"):
             remedy = "Set it to false to go on training the adapter, or merge that with glmtune export first."
             job.refuse("create_new_adapter", "glmtune loads one adapter", remedy)
-        job.drop(["lora_rank", "lora_alpha", "lora_dropout", "lora_target", "use_dora", "use_rslora"], "as the adapter")
+        job.drop(_OF_A_NEW_ADAPTER, "as the adapter")
         with suppress(InputError):  # The adapter is checked when it is loaded.
             stored = read_json_object(Path(adapter, "adapter_config.json"))
             options["lora_dropout"] = (has_dropout and stored.get("lora_dropout")) or None
             options["trainable_tokens"] = None if stored.get("trainable_token_indices") else "none"
         return options
-    if job.take("resize_vocab"):
-        remedy = "Set it to false, and give --trainable-tokens auto for tokens that the model has not learnt."
-        job.refuse("resize_vocab", "with LoRA it trains the whole embedding and head too", remedy)
+    whole = job.take("additional_target") or (["embed_tokens", "lm_head"] if job.take("resize_vocab") else [])
     rank, targets = _whole_number(job.native("lora_rank"), job.take("lora_rank")), job.take("lora_target")
     return options | {
         "lora_rank": rank,
         "lora_alpha": job.take("lora_alpha") or 2 * rank,
         "lora_dropout": job.take("lora_dropout") or None,
         "lora_targets": None if targets == ["all"] else ",".join(targets),
+        "modules_to_save": ",".join(whole) or None,
         "dora": job.take("use_dora") or None,
         "rslora": job.take("use_rslora") or None,
     }

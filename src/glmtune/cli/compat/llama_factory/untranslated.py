@@ -81,10 +81,6 @@ _ALWAYS = {
     "task": Refusal("glmtune has no MMLU, C-Eval or CMMLU", "Export the model, and use lm-evaluation-harness."),
 }
 _IN_TRAINING = {
-    "additional_target": Refusal(
-        "no whole module is trained beside LoRA",
-        "Leave it out. --trainable-tokens trains rows of the embedding and head, and finetuning_type: full all.",
-    ),
     "freeze_extra_modules": Refusal("only layers are chosen", "--freeze-layers N also trains the last norm and head."),
     "pissa_init pissa_convert": Refusal("there is no PiSSA", "Leave it out, for plain LoRA."),
     "use_llama_pro": Refusal("there is no LLaMA Pro", "Use finetuning_type: lora or freeze."),

@@ -46,6 +46,9 @@ class MethodOptions(Options):
         "(default: the data's untrained special tokens)",
         method="lora",
     )
+    modules_to_save: Annotated[list[str], BeforeValidator(split_commas)] = option(
+        RECIPE, [], "embedding, head or norms to train whole too, such as embed_tokens,lm_head", method="lora"
+    )
     prefix_length: Count = option(RECIPE, 128, "virtual tokens per layer", method="ptuning", alias="num_virtual_tokens")
     prefix_projection: bool = option(RECIPE, False, "compute the prefix with a two-layer MLP", method="ptuning")
     prefix_dropout: Fraction = option(RECIPE, 0.0, "dropout on the prefix", method="ptuning")
