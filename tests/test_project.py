@@ -102,7 +102,7 @@ def links(page):
 
 def in_chinese(target, anchor):
     """Where a Chinese page should link instead: the translation, if there is one, at the heading in the same place."""
-    if target.parent != ROOT / "docs" or target.name not in TRANSLATED:
+    if target.parent != ROOT / "docs" or not (target.parent / "zh" / target.name).exists():
         return target, anchor
     translation = target.parent / "zh" / target.name
     return translation, anchor and anchors(translation)[anchors(target).index(anchor)]
