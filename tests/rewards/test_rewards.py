@@ -19,6 +19,7 @@ from glmtune.rewards.total import Rewards
 from glmtune.rewards.user_reward import RewardError
 
 from support import tiny
+from support.data.real_templates import OVEN, TOOLS, reply, result, user
 
 CALL = Call("add", '{"a": 1, "b": 2}')
 
@@ -50,6 +51,10 @@ def own_reward(tmp_path, source):
         (r"\boxed{-\frac{3}{4}} of 9", Fraction(-3, 4)),
         ("1,2,3 or 2/8", Fraction(1, 4)),
         ("1e3", 1000),
+        (r"\boxed{1{,}234,\!567}", 1234567),
+        (r"\frac{-1}{2}", Fraction(-1, 2)),
+        ("#### **18** in 2 days", 18),
+        ("#### 1. Add them\n3 + 4 = 7", 7),
         ("1/0", None),
         ("9" * 5000, None),
         ("none", None),
@@ -73,6 +78,43 @@ def test_the_built_in_rewards(tmp_path):
     wanted, calls = ParsedReply(calls=(CALL,)), [(Call("add", '{"b": 2, "a": 1}'),), (Call("add", "{}"),), ()]
     replies = [completion("", answer, each) for answer in (wanted, "No tool helps.") for each in calls]
     assert totals(["tool_call"], replies) == [1, 0, 0, 0, 0, 1]
+
+
+def test_a_pattern_sees_the_reasoning_only_if_it_names_the_marker():
+    replies = [completion("7")._replace(text="<think>99</think>7"), completion("7")]
+    assert totals([r"pattern=^<think>.+</think>\d$"], replies) == [1, 0]
+    assert totals(["pattern=99"], replies) == [0, 0]
+
+
+def test_the_call_is_found_in_a_column_and_in_a_whole_tool_loop(template_model, tmp_path, caplog):
+    call = {"name": "set_oven", "arguments": {"degrees": 187}}
+    rows = [
+        {"prompt": "q", "answer": call},
+        {"prompt": "q", "ground_truth": json.dumps([{"type": "function", "function": call}])},
+        {"prompt": [user("q")], "reward_model": {"ground_truth": [call]}},
+        {"messages": [user("q"), reply("", OVEN), result(1, "hot"), reply("Done."), user("Thanks"), reply("Bye")]},
+        {"prompt": "q", "answer": {"name": "Ada"}},
+    ]
+
+    def prompts(rows):
+        data = tiny.write_jsonl(tmp_path / "rows.jsonl", [row | {"tools": TOOLS} for row in rows])
+        options = TrainOptions(model=model, data=data, task="grpo", reward="tool_call")
+        return load_training_data(options, Setup(options))[0].prompts
+
+    model, made = template_model("Qwen2.5"), (Call("set_oven", '{"degrees": 187}'),)
+    found = prompts(rows)
+    assert len({each.example.input_ids.tobytes() for each in found}) == 1 and found[3].prompt[-1] == user("q")
+    assert totals(["tool_call"], [completion("", calls=made)._replace(prompt=each) for each in found]) == [
+        1,
+        1,
+        1,
+        1,
+        0,
+    ]
+    assert "rewards only not calling" not in caplog.text
+    [asked_later] = prompts([{"messages": rows[3]["messages"][:-1], "answer": "Bye"}])
+    assert asked_later.prompt[-1] == user("Thanks")
+    assert "rewards only not calling" in caplog.text
 
 
 @pytest.mark.parametrize("schema", [{"type": "whole"}, {"items": {"$ref": "other.json"}}])

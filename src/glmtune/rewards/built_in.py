@@ -1,15 +1,18 @@
-"""The rewards that need no code. Each gives 1 or 0 for a reply's answer, which is the reply without its reasoning."""
+"""The rewards that need no code. Each gives 1 or 0 for a reply."""
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 from glmtune.core.chat.parsing.literals import strict_json
 from glmtune.core.chat.parsing.reply import ParsedReply
-from glmtune.core.errors import InputError, first_line
+from glmtune.core.chat.parsing.schemas import offered_tools
+from glmtune.core.errors import BadRecord, InputError, first_line
 from glmtune.core.system.extras import import_extra
+from glmtune.data.schemas.messages.calls import call_entries, read_call
 from glmtune.evaluation.structured import call_scores
 from glmtune.prediction.constraint import read_schema
 from glmtune.rewards.records import Completion, Prompt
@@ -17,11 +20,13 @@ from glmtune.rewards.records import Completion, Prompt
 # A minus after a word or a bracket is a hyphen or a subtraction. Commas group thousands only.
 _NUMBER = re.compile(
     r"(?P<minus>(?<![0-9A-Za-z)])[-−][$€£¥]?)?"
-    r"(?:\\[dt]?frac\{(?P<above>\d+)\}\{(?P<below>\d+)\}"
+    r"(?:\\[dt]?frac\{(?P<above>-?\d+)\}\{(?P<below>\d+)\}"
     r"|(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:(?P<power>[eE][-+]?\d{1,3})(?!\d)|/(?P<divisor>\d+))?)"
 )
-_RESULT_MARK = re.compile(r"####(?=\s*[-−$€£¥.]*\d)|\\boxed\{")
+_LATEX_COMMA = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
+# Markdown's numbered heading, "#### 1. Add them", marks no result.
+_RESULT_MARK = re.compile(r"####(?! \d+[.)] +\S)(?=\s*[-−$€£¥.*]*\d)|\\boxed\{")
 _NEEDS_A_COLUMN = "Give each record an answer, or name its column with --response-column."
 
 
@@ -29,17 +34,22 @@ _NEEDS_A_COLUMN = "Give each record an answer, or name its column with --respons
 class BuiltInReward:
     name: str
     is_right: Callable[[ParsedReply, Any], bool]
-    """Takes the reply, and what `wanted` gave for its record."""
+    """Takes the parsed reply, and what `wanted` gave for its record."""
     wanted: Callable[[Prompt], Any] = lambda prompt: True
     """What a record asks for. None if it lacks that, so that the reward does not apply."""
     needs: str = ""
     remedy: str = _NEEDS_A_COLUMN
+    reads_reasoning: bool = False
+    """Whether the reply's text is all that the model wrote, and not just its answer."""
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
         return [
-            None if (wanted := self.wanted(each.prompt)) is None else float(self.is_right(each.parsed, wanted))
+            None if (wanted := self.wanted(each.prompt)) is None else float(self.is_right(self._reply(each), wanted))
             for each in completions
         ]
+
+    def _reply(self, completion: Completion) -> ParsedReply:
+        return ParsedReply(text=completion.text) if self.reads_reasoning else completion.parsed
 
 
 def built_in_reward(name: str, argument: str) -> BuiltInReward:
@@ -53,16 +63,19 @@ def built_in_reward(name: str, argument: str) -> BuiltInReward:
             )
         case "pattern":
             pattern = re.compile(argument, re.DOTALL)
-            return BuiltInReward(name, lambda reply, _: bool(pattern.search(reply.text.strip())))
+            return BuiltInReward(
+                name, lambda reply, _: bool(pattern.search(reply.text.strip())), reads_reasoning="think>" in argument
+            )
         case "json":
             fits = _validator(argument) if argument else lambda value: isinstance(value, dict | list)
             return BuiltInReward(name, lambda reply, _: _is_json_that(fits, reply.text))
-    remedy = "Give records that list their tools, and end in the reply with the call."
+    remedy = "Give records with tools, and with the call as their reply or in the column that --response-column names."
     return BuiltInReward(name, _calls_alike, _reply_with_tools, "tools and a reply", remedy)
 
 
 def final_number(text: str) -> Fraction | None:
     """The first number after the last `####` or `\\boxed{`, or else the last number of the text."""
+    text = _LATEX_COMMA.sub(",", text)
     marks = list(_RESULT_MARK.finditer(text))
     numbers = list(_NUMBER.finditer(text[marks[-1].end() :] if marks else text))
     if not numbers:
@@ -84,7 +97,14 @@ def _number(prompt: Prompt) -> Fraction | None:
 
 
 def _reply_with_tools(prompt: Prompt) -> ParsedReply | None:
-    return prompt.answer if prompt.tools else None
+    """The record's reply. A column may hold its calls as JSON, in place of a message."""
+    if not (prompt.tools and (answer := prompt.answer)):
+        return None
+    with suppress(BadRecord):
+        calls = tuple(read_call(entry, "the answer") for entry in call_entries(answer.text))
+        if calls and not answer.calls and {call.name for call in calls} <= offered_tools(prompt.tools).keys():
+            return ParsedReply(calls=calls)
+    return answer
 
 
 def _calls_alike(reply: ParsedReply, wanted: ParsedReply) -> bool:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from glmtune.core.chat.columns import PromptColumns
@@ -34,6 +35,14 @@ class AskedRecord(NamedTuple):
     columns: Fields
     replies: tuple[Message, ...]
     """The answer that the built-in rewards compare with. It may be empty."""
+    dialogue: Conversation | None = None
+    """The record as supervised training reads it, if it is messages that end in that answer."""
+
+    def at(self, reply: int) -> "AskedRecord":
+        """Ask instead for the earlier reply that starts at this message."""
+        later = takewhile(lambda each: each.role == "assistant", self.conversation.messages[reply:])
+        prompt = self.prompt if isinstance(self.prompt, str) else self.prompt[:reply]
+        return AskedRecord(self.conversation.before(reply), prompt, self.columns, tuple(later))
 
 
 class Prompt(NamedTuple):
@@ -96,12 +105,17 @@ class RewardReader(PromptReader):
             joined = tuple(name for name in (*layout.before, *layout.after) if name in fields)
             self.layouts[PromptColumns(prompt=layout.prompt, response=layout.response, joined=joined)] = None
         columns = {name: _plain(value) for name, value in values.items()}
-        self._asked = AskedRecord(conversation, prompt, columns, self._answer(layout, fields, values, conversation))
+        replies, dialogue = self._answer(layout, fields, values, conversation), None
+        if isinstance(layout, Messages) and replies and replies == _reply(layout, fields, conversation):
+            dialogue = layout.read(fields, {}, conversation.origin)
+        self._asked = AskedRecord(conversation, prompt, columns, replies, dialogue)
         return read
 
     def _answer(self, layout: Layout, fields: Fields, values: Fields, asked: Conversation) -> tuple[Message, ...]:
         if self._settings.response_column:
             return _in_column(values, (self._settings.response_column,))
+        if isinstance(rule := values.get("reward_model"), dict):  # verl's layout.
+            values = rule | values
         return _in_column(values, _SHORT_ANSWERS) or _reply(layout, fields, asked) or _in_column(values, _OTHER_ANSWERS)
 
 

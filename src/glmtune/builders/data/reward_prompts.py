@@ -60,6 +60,8 @@ class _Store:
         self._built_in = [built_in_reward(spec.name, spec.argument) for spec in specs if spec.is_built_in]
         self._has_only_built_in = bool(specs) and len(self._built_in) == len(specs)
         self._lacking = {each.name: Tally() for each in self._built_in}
+        self._call_reward = next((each for each in self._built_in if each.name == "tool_call"), None)
+        self._expects_a_call = False
         self._notes, self._controls, self._read = Notes(), ControlTokenCount(), 0
         self.name = ", ".join(source.name for source in sources)
         self.prompt_limit = setup.prompt_limit(self._reply_tokens)
@@ -91,6 +93,7 @@ class _Store:
 
     def _add(self, record: AskedRecord) -> Omission | None:
         setup, origin, overflow = self._setup, record.conversation.origin, self._options.overflow
+        record = self._at_its_call(record) if self._call_reward else record
         whole = replace(record.conversation, messages=(*record.conversation.messages, *record.replies))
         try:
             framed = record.conversation.framed(setup.system, None)
@@ -111,6 +114,8 @@ class _Store:
         tools = tools_of(conversation) or tools_of(whole)
         prompt = Prompt(example, conversation, record.prompt, record.columns, answer, tools)
         self._read += 1
+        if self._call_reward and (wanted := self._call_reward.wanted(prompt)):
+            self._expects_a_call |= bool(wanted.calls)
         self.columns |= dict.fromkeys(record.columns)
         lacking = {each.name: each.needs for each in self._built_in if each.wanted(prompt) is None}
         for name in lacking:
@@ -127,6 +132,16 @@ class _Store:
         self.facts.append(_Facts(len(example), is_long, _digest(ids), _digest(ids + written)))
         return None
 
+    def _at_its_call(self, record: AskedRecord) -> AskedRecord:
+        """A whole tool loop ends with the answer in words, for which `tool_call` would reward only not calling."""
+        cases = cases_of([record.dialogue], self._setup.template, ()) if record.dialogue else []
+        if len(cases) < 2:
+            return record
+        self._notes.count(
+            "A dialogue that goes on after its last call is asked at that call", record.conversation.origin
+        )
+        return record.at(len(cases[-1].asked.messages))
+
     def _check_answers(self) -> None:
         for reward in {each.name: each for each in self._built_in}.values():
             lacking = self._lacking[reward.name]
@@ -138,6 +153,11 @@ class _Store:
                 )
             if lacking and len(self._lacking) + (not self._has_only_built_in) > 1:
                 log.warning("--reward %s does not apply to records without %s: %s.", reward.name, reward.needs, lacking)
+        if self._call_reward and self._read and not self._expects_a_call:
+            log.warning(
+                "No answer in %s calls one of its record's tools, so --reward tool_call rewards only not calling. %s",
+                *(self.name, self._call_reward.remedy),
+            )
 
 
 class _Facts(NamedTuple):
