@@ -135,6 +135,14 @@ def test_a_whole_model_is_compared_with_the_one_it_started_from(job, llama, tmp_
     assert (alone["margin"], alone["accuracy"]) == (pytest.approx(0, abs=1e-5), 0.5)
 
 
+@pytest.mark.parametrize(("kind", "recipe"), [("model", {"method": "full"}), ("adapter", {"quantize": "int4"})])
+def test_an_export_has_the_reference_of_training(job, kind, recipe, tmp_path):
+    options = job("dpo", max_steps=1, output=tmp_path, **recipe)
+    loss = glmtune.train(**options)["eval_loss"]
+    glmtune.export(**{kind: tmp_path / "final"}, output=tmp_path / "export")
+    assert glmtune.evaluate(model=tmp_path / "export", data=options["data"])["loss"] == pytest.approx(loss, abs=1e-5)
+
+
 def test_a_reference_of_another_shape_is_refused(job, model_folder, tmp_path):
     with pytest.raises(glmtune.InputError, match="differs from the trained model"):
         glmtune.train(**job("dpo", reference=model_folder("qwen3"), output=tmp_path))

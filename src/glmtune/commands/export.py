@@ -30,6 +30,8 @@ from glmtune.weights.quantization.releases import RELEASE_FORMATS
 
 log = logging.getLogger(__name__)
 
+_OF_THE_REFERENCE = ("objective", "start_adapter", "reference")
+
 _SAMPLES_RUN = ("an English question", "a Chinese question", "a chat with history")
 _LESS_MEMORY = "Free some memory, or use --device cpu."
 
@@ -144,9 +146,13 @@ def _write(export: ExportFormat, setup: Setup, framing: PromptDefaults, folder: 
 def _manifest(setup: Setup, export: ExportFormat) -> Manifest:
     """Return the manifest by which glmtune itself uses the export as it was trained."""
     trained = setup.adapter.manifest if setup.adapter else None
-    kept = {name: getattr(trained, name) for name in ("objective", "start_adapter", "reference")} if trained else {}
+    kept = {name: getattr(trained, name) for name in _OF_THE_REFERENCE} if trained else {}
     if export.content != "model":
         return setup.manifest("lora" if export.content == "lora" else "ptuning").model_copy(update=kept)
     whole = setup.manifest("full").model_copy(update=kept | {"base_tokenizer": None, "base_attention_heads": None})
+    if not setup.adapter and (tuned := setup.family.folder.manifest) and tuned.objective:
+        # Its reference is the model that its training began with, and not the one that is exported.
+        start = {name: value for name, value in tuned if name in _OF_THE_REFERENCE or name.startswith("base_")}
+        whole = whole.model_copy(update=start)
     in_the_template = {"template": "tokenizer", "system": None, "prompt_prefix": None}
     return whole.model_copy(update=in_the_template) if export.has_chat_template else whole

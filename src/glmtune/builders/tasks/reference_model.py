@@ -18,16 +18,19 @@ def reference_setup(setup: Setup, options: TrainOptions | EvalOptions) -> Setup:
     name = options.reference or (trained.reference if trained else None)
     is_model = name and not (Path(name).is_dir() and not (Path(name) / "config.json").is_file())
     name = name or (trained.start_adapter if trained else None)
+    # A merged export holds the quantized base's values, so its reference must have them too.
+    is_export = trained and not setup.adapter and isinstance(options, EvalOptions) and not options.reference
+    stored = {"quantize": trained.base_quantization} if trained and is_export and trained.base_quantization else {}
     try:
         adapter = read_adapter(name) if name and not is_model else None
         if is_model:
             if name != setup.family.folder.name:  # The model itself keeps its revision.
-                _open_model(reference, options, model=name, revision=None)
+                _open_model(reference, options, model=name, revision=None, **stored)
         # A whole model is tuned already, so an adapter of the model that it began with goes on that one.
         elif trained and not setup.adapter and (not adapter or adapter.base_model == trained.base_model):
             name = name or trained.base_model
             base = {"tokenizer": trained.base_tokenizer, "num_attention_heads": trained.base_attention_heads}
-            _open_model(reference, options, model=trained.base_model, revision=trained.base_revision, **base)
+            _open_model(reference, options, model=trained.base_model, revision=trained.base_revision, **base | stored)
         elif not (setup.adapter or adapter):
             log.warning(
                 "The model is its own reference, so every margin is 0. Give its --adapter or a --reference, or read "
