@@ -127,7 +127,9 @@ def _dataset(chosen: Selection | PromptSelection, purpose: str, sources: Sequenc
         names = ", ".join(source.name for source in sources)
         raise InputError(
             "\n".join([f"{names}: the {purpose.lower()} data has no targets.", *report.skip_summaries()]),
-            "It needs a record with a reply that fits in --max-length.",
+            "It needs a pair whose replies differ within --max-length."
+            if dataset.group_size == 2
+            else "It needs a record with a reply that fits in --max-length.",
         )
     setup.check_examples(chosen.extremes())
     log.info(

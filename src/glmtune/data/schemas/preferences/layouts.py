@@ -55,6 +55,7 @@ class Pair:
     def _parts(self, fields: Fields, left_out: Fields, origin: str) -> tuple[Conversation, list[Turns]]:
         values = self._values(fields)
         _check_roles([*values, *((name, fields[name]) for name in self.required if name not in self.replies)])
+        _check_one_rejected(values)
         sides = [self._side(name, value, fields, left_out) for name, value in values]
         if self.prompt and not all(map(_has_prompt, sides)):
             asked = _without_repeated_reply(self._asked(fields, left_out, origin), sides)
@@ -161,6 +162,15 @@ def _check_roles(values: list[tuple[str, Any]]) -> None:
         is_unread = any(isinstance(each, dict) and each.keys() & {"content", "from"} for each in entries)
         if is_unread and not _entries(value) and any(_entries(other) for _, other in values):
             raise BadRecord(f"{name!r} has a message whose role is not system, user, assistant or tool")
+
+
+def _check_one_rejected(values: list[tuple[str, Any]]) -> None:
+    """Beside a chosen reply that is no JSON list, a list holds several rejected replies, and is not one in JSON."""
+    (_, chosen), (name, rejected) = values
+    if not isinstance(rejected, list) or len(rejected) < 2 or not all(isinstance(each, str) for each in rejected):
+        return
+    if _entries(chosen) or not isinstance(unpacked(chosen), list):
+        raise BadRecord(f"{name!r} lists {len(rejected)} replies; give each a pair of its own, as a --converter can")
 
 
 def may_hold_prompt(value: Any) -> bool:

@@ -53,6 +53,8 @@ class OtherTasks:
             return None
         if isinstance(supervised.layout, Text):
             return InputError(f"{record.origin} is plain text, with no replies to compare.", "Use --task pretrain.")
+        if judged == "pairs" and "rejected" in record.fields:
+            return InputError(f"{record.origin} has 'rejected', but no 'chosen'.", "Name that with --chosen-column.")
         lacks = "no rejected reply" if judged == "pairs" else "no label"
         options = "--chosen-column and --rejected-column" if judged == "pairs" else "--label-column"
         return InputError(
