@@ -75,8 +75,10 @@ def training_manifest(options: TrainOptions, setup: Setup, data: Dataset) -> Man
 
 
 def _objective(options: TrainOptions) -> TrainedObjective | None:
+    if options.task not in PREFERENCE_TASKS:
+        return None
     own = {name for name in TrainedObjective.model_fields if options.task in options.spec(name).tasks}
-    return TrainedObjective(**options.model_dump(include={"task", *own})) if options.task in PREFERENCE_TASKS else None
+    return TrainedObjective(**options.model_dump(include={"task", *own}) | {"beta": options.settled_beta})
 
 
 def _load_replies(sources: Sequence[Source], options: TrainOptions, setup: Setup) -> tuple[Dataset, Dataset | None]:
