@@ -213,6 +213,12 @@ def test_equal_rewards_and_cut_replies_are_warned_of(llama, data, tmp_path, capl
     assert "cut off at --max-new-tokens 1" in caplog.text
 
 
+def test_the_largest_rewards_overflow_no_figure(llama, data, tmp_path):
+    reward = own_reward(tmp_path, "def mine(completions): return [1e308, -1e308] * (len(completions) // 2)")
+    job = {"model": llama, "data": data, "task": "grpo", "reward": reward, "group_size": 2, "max_new_tokens": 1}
+    assert glmtune.train(**job, max_steps=1, output=tmp_path / "run")["reward"] == 0
+
+
 def test_answers_are_found_in_any_layout(llama, tmp_path):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": CALL.arguments}}]}
     rows = [

@@ -58,7 +58,7 @@ class SampledBatches(BatchSource):
         groups, pairs = self.latest.groups, zip(self.latest.prompts, self.latest.groups, strict=True)
         known = [[each.score.total for each in group if each.score.total is not None] for group in groups]
         return reward_metrics([each for group in groups for each in group], self.policy.rewards.names) | {
-            "reward_std": fmean(stdev(rewards) if len(rewards) > 1 else 0.0 for rewards in known),
+            "reward_std": _mean([stdev(rewards) if len(rewards) > 1 else 0.0 for rewards in known]),
             "equal_groups": fmean(map(is_equal, groups)),
             "tokens": sum(len(prompt.example) + len(each.ids) for prompt, group in pairs for each in group),
         }
