@@ -1,6 +1,7 @@
 """The command line: help, errors, YAML files and terminal output."""
 
 import contextlib
+import json
 import os
 import pty
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 import glmtune
+from glmtune.cli.main import main
 from glmtune.core.config.options import COMMANDS, TrainOptions
 from glmtune.core.config.resolve import resolve
 
@@ -138,3 +140,11 @@ def test_a_terminal_gets_a_progress_bar(llama, data, tmp_path):
     os.close(ours)
     assert process.returncode == 0
     assert all(word in shown.decode() for word in ("━", "6/6", "tokens/s", "GiB", "left"))
+
+
+def test_what_a_users_subprocess_prints_stays_out_of_the_result(llama, data, tmp_path, capfd):
+    converter = tmp_path / "noisy.py"
+    converter.write_text("import os\n\ndef same(record):\n    os.system('echo noise')\n    return record\n")
+    assert main(["inspect", f"--model={llama}", f"--data={data}", f"--converter={converter}:same", "--json"]) == 0
+    printed = capfd.readouterr()
+    assert json.loads(printed.out)["examples"] == printed.err.count("noise") == 10

@@ -9,7 +9,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -74,7 +74,7 @@ def _run(arguments: Sequence[str], display: dict[str, bool]) -> int:
         if isinstance(options, UiOptions) and not display["json"]:
             import_module("glmtune.web.server").run(options, lambda address: print(address, flush=True))
             return 0
-        with redirect_stdout(sys.stderr):  # Libraries print; only the result belongs on standard output.
+        with output.prints_on_stderr():
             results.append(import_module(f"glmtune.{_MODULES[command]}").run(options))
         if is_main and not display["json"]:
             output.show(command, results[-1])

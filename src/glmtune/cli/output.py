@@ -1,7 +1,10 @@
 """Print a command's result as text or JSON, with control characters escaped."""
 
 import json
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from rich.console import Console
@@ -12,6 +15,20 @@ from glmtune.cli.compare_text import show_comparison
 from glmtune.cli.eval_text import eval_lines
 from glmtune.cli.plan_text import plan_text
 from glmtune.core.system.messages import escape_controls, escape_json, escape_line
+
+
+@contextmanager
+def prints_on_stderr() -> Iterator[None]:
+    """Keep standard output for the result, whatever libraries, users' functions and their subprocesses print."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def show_json(result: dict[str, Any]) -> None:

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 
+from glmtune.cli.output import prints_on_stderr
 from glmtune.core.config.options import ChatOptions
 from glmtune.core.errors import InputError
 from glmtune.core.system.messages import escape_controls, say
@@ -12,7 +13,7 @@ from glmtune.core.system.messages import escape_controls, say
 def converse(options: ChatOptions) -> None:
     from glmtune.commands.chat import Chat
 
-    with redirect_stdout(sys.stderr):  # Libraries print; only replies belong on standard output.
+    with prints_on_stderr():
         chat = Chat(options)
     if options.prompt is not None:
         chat.reply(options.prompt, _show)

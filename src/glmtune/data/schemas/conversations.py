@@ -175,7 +175,8 @@ class ItemReader:
         """Check each reply as a supervised record's. If either is skipped, so is the pair."""
         everything = tuple(message for each in read.conversations for message in each.messages)
         found.has_reasoning |= any(message.reasoning for message in everything)
-        warn_of_left_out(left_out, Conversation(everything, read.origin), columns, self.notes)
+        option = "--chosen-column" if len(read.conversations) > 1 else "--response-column"
+        warn_of_left_out(left_out, Conversation(everything, read.origin), columns, self.notes, reply_option=option)
         sides = []
         for conversation in read.conversations:
             if isinstance(side := self._checked(conversation, in_table), Omission):

@@ -31,14 +31,19 @@ _MIN_COPY_LENGTH = 12
 
 
 def warn_of_left_out(
-    left_out: Fields, conversation: Conversation, columns: list[str], notes: Notes, kinds: tuple[str, ...] = ()
+    left_out: Fields,
+    conversation: Conversation,
+    columns: list[str],
+    notes: Notes,
+    kinds: tuple[str, ...] = (),
+    reply_option: str = "--response-column",
 ) -> None:
     """Warn of `left_out` fields, or only of these `kinds`. Names not in `columns` are message fields."""
     for name, value in left_out.items():
         is_column = name in columns
         kind = _kind(name if is_column else name.partition(".")[2])
         if kind and (not kinds or kind in kinds) and _matters(kind, value, conversation):
-            cause, remedy = _advice(kind, name[:60], is_column)
+            cause, remedy = _advice(kind, name[:60], is_column, reply_option)
             notes.count(f"{name[:60]!r} {cause}", conversation.origin, logging.WARNING, remedy)
 
 
@@ -80,7 +85,7 @@ def _is_a_copy(text: str, kind: str, conversation: Conversation) -> bool:
     return kind == "question" and sum(map(len, lines)) >= _MIN_COPY_LENGTH and all(line in text for line in lines)
 
 
-def _advice(kind: str, name: str, is_column: bool) -> tuple[str, str]:
+def _advice(kind: str, name: str, is_column: bool, reply_option: str) -> tuple[str, str]:
     field = name if is_column else name.partition(".")[2]
     if kind == "reasoning":
         return "looks like reasoning, and is left out", f"To train on it, pass --reasoning-column {field!r}."
@@ -97,5 +102,5 @@ def _advice(kind: str, name: str, is_column: bool) -> tuple[str, str]:
     if is_column and kind == "question":
         remedy = "To use it, name each column of the prompt with --prompt-column, or join them with --converter."
     elif is_column:
-        remedy = f"To train on it, pass --response-column {name!r}, or join it to the reply with --converter."
+        remedy = f"To train on it, pass {reply_option} {name!r}, or join it to the reply with --converter."
     return f"looks like part of the {kind}, and is left out", remedy
