@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from glmtune.core.example import causal_example
 from glmtune.engines.gradients import accumulate_gradients, summed_loss
+from glmtune.ops import chunked_head
 from glmtune.ops.chunked_head import ChunkedHead
 
 from support import build, tiny
@@ -29,6 +30,19 @@ def test_chunks_equal_cross_entropy_with_any_weight_for_each_target(chunk, smoot
     checkpointed = chunked.checkpointed_logprobs(body(inputs), targets)
     torch.testing.assert_close(checkpointed, -plain)
     torch.testing.assert_close(list(torch.autograd.grad((by_target * checkpointed).sum(), weights)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_large_chunk_is_widened_a_few_rows_at_a_time(dtype, has_weights, monkeypatch):
+    logits, targets = torch.randn(13, tiny.VOCAB).to(dtype), torch.randint(tiny.VOCAB, (13,))
+    arguments = targets, torch.randn(13) if has_weights else None, 0.1, 0.7
+    at_once = chunked_head.SCORE.plain(logits.clone(), *arguments)
+    monkeypatch.setattr(chunked_head, "_LOGITS_IN_FLOAT32", 4 * tiny.VOCAB)
+    with LogitRows() as seen:
+        in_pieces = chunked_head.SCORE.plain(logits, *arguments)
+    torch.testing.assert_close(in_pieces, at_once)
+    assert max(seen.rows) == 4
 
 
 class LogitRows(TorchDispatchMode):

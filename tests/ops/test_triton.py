@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,13 @@ def test_a_first_use_inside_a_checkpointed_layer_leaves_its_gradient_right(monke
     gradients = (torch.autograd.grad(each.sum(), hidden) for each in (found, operation.plain(hidden, weight, 0.1)))
     torch.testing.assert_close(*gradients)
     assert operation.choose(hidden.device, hidden.dtype) is kernel.run
+
+
+def test_a_first_use_under_a_callers_inference_mode_or_default_device_keeps_the_kernel():
+    kernel = replace(pointwise.NORM.kernels[0], device_type="cpu")
+    for setting in (torch.inference_mode(), torch.device("meta")):
+        with setting:
+            assert pointwise.NORM.passes_check(kernel, torch.device("cpu"), torch.float32, ())
 
 
 def test_triton_is_left_out_where_it_is_switched_off_missing_or_the_card_is_old(monkeypatch):

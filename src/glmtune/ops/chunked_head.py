@@ -10,6 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from glmtune.ops.kernels import Draw, Operation, Sizes
 from glmtune.ops.triton.registration import triton_kernel
 
+_LOGITS_IN_FLOAT32 = 2**24
+"""The most that are widened at once. The memory estimate traces this form, so it must stay near the kernel's."""
+
 Backward = Callable[[Tensor, Tensor, list[Tensor]], None]
 """Propagates an output's gradient to the trainable parameters, and to the other leaves that are listed."""
 Weights = Tensor | Callable[[Tensor], Tensor]
@@ -99,6 +102,22 @@ def _score(
     logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, temperature: float
 ) -> tuple[Tensor, Tensor | None]:
     """The targets' logprobs and, with weights, the gradient of their weighted sum. The logits may be overwritten."""
+    height = max(_LOGITS_IN_FLOAT32 // logits.shape[1], 1)
+    if len(logits) <= height:
+        return _score_rows(logits, targets, weights, smoothing, temperature)
+    logprobs = logits.new_empty(len(logits), dtype=torch.float32)
+    for rows in (slice(start, start + height) for start in range(0, len(logits), height)):
+        own, own_weights = logits[rows], None if weights is None else weights[rows]
+        logprobs[rows], gradient = _score_rows(own, targets[rows], own_weights, smoothing, temperature)
+        if gradient is not None and gradient is not own:
+            own.copy_(gradient)
+        del gradient
+    return logprobs, None if weights is None else logits
+
+
+def _score_rows(
+    logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, temperature: float
+) -> tuple[Tensor, Tensor | None]:
     distribution = log_softmax_in_place(logits if temperature == 1 else logits.div_(temperature))
     logprobs = _pick(distribution, targets, smoothing)
     if weights is None:

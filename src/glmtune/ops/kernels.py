@@ -96,13 +96,14 @@ class Operation(Generic[Run]):
         _warn(kernel.name, fault)
         return False
 
+    @torch.inference_mode(False)
     @torch.enable_grad()
     @without_tf32()
     def difference(self, kernel: Kernel[Run], device: torch.device, dtype: torch.dtype, sizes: Sizes) -> float:
         """The kernel's largest relative error in the trial, against the plain form in float32."""
 
         def results(run: Run, computed_in: torch.dtype) -> Sequence[Tensor]:
-            randn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+            randn = partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
             return self.trial(run, lambda *shape: randn(shape).to(device, dtype).to(computed_in), sizes)
 
         # A first use may be inside a checkpointed layer, which must not take the trial's tensors for its own.

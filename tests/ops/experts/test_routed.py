@@ -76,6 +76,25 @@ def test_torchs_grouped_matmul_in_bfloat16(device, monkeypatch, tokens, chosen, 
     check(tokens, chosen, per_block, kinds, device, torch.bfloat16, 4e-2)
 
 
+@pytest.mark.parametrize("fault", ["leaves an idle expert unwritten", "refuses a later layout"])
+def test_a_faulty_grouped_matmul_does_not_reach_the_gradients(fault, monkeypatch, caplog):
+    def faulty(left, right, offs):
+        if fault == "refuses a later layout" and left.shape[1] == 9:
+            raise RuntimeError("expected data_ptr to be aligned to 16 bytes")
+        product = real(left, right, offs=offs)
+        if left.shape[1] == 9:
+            product[1] = torch.nan
+        return product
+
+    real, kernel = torch.nn.functional.grouped_mm, replace(grouped.TORCH_GROUPED_MM, device_type="cpu")
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", faulty)
+    monkeypatch.setattr(grouped, "GROUPED_MATMUL", replace(grouped.GROUPED_MATMUL, kernels=[kernel], _chosen={}))
+    left, right = torch.ones(9, 8, dtype=torch.bfloat16).T, torch.ones(9, 16, dtype=torch.bfloat16)
+    product = grouped.grouped_matmul(left, right, grouped.Block(0, [0, 4, 4, 9], left.device))
+    assert [each.unique().tolist() for each in product] == [[4], [0], [5]]
+    assert ("grouped matmul is off" in caplog.text) == (fault == "refuses a later layout")
+
+
 @pytest.mark.parametrize("per_block", [1, 2])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("quantization", ["int8", "int4", "nf4"])

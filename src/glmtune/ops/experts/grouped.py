@@ -58,7 +58,7 @@ def grouped_matmul(left: Tensor, right: Tensor, block: Block) -> Tensor:
     widths = (*right.shape[1:], len(left)) if right.ndim == 2 else right.shape[1:]
     if len(block.bounds) == 2 or any(width % 8 for width in widths):  # The kernel needs rows of whole 16 bytes.
         return _by_expert(left, right, block)
-    return GROUPED_MATMUL.choose(left.device, left.dtype)(left, right, block)
+    return GROUPED_MATMUL.run(left, right, block)
 
 
 def _by_expert(left: Tensor, right: Tensor, block: Block) -> Tensor:
@@ -72,7 +72,11 @@ def _by_expert(left: Tensor, right: Tensor, block: Block) -> Tensor:
 
 
 def _in_one_call(left: Tensor, right: Tensor, block: Block) -> Tensor:
-    return functional.grouped_mm(left, right, offs=block.offsets)
+    product = functional.grouped_mm(left, right, offs=block.offsets)
+    # On a B200, the sum over an idle expert's no rows is left unwritten (pytorch/pytorch#172439).
+    if right.ndim == 2 and (idle := [index for index, run in enumerate(block.runs) if run.start == run.stop]):
+        product.index_fill_(0, send(np.array(idle, dtype=np.int64), product.device), 0)
+    return product
 
 
 def _trial(kernel: GroupedMatmul, draw: Draw, sizes: Sizes) -> list[Tensor]:

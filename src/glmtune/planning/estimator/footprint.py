@@ -22,6 +22,8 @@ from glmtune.planning.workload import MicroBatch
 # docs/memory.md says how it was measured.
 _FIRST_USE = {torch.float32: 12 * MIB, torch.bfloat16: 32 * MIB, torch.float16: 32 * MIB}
 _MOST_SCRATCH = {torch.float32: 24 * MIB, torch.bfloat16: 40 * MIB, torch.float16: 40 * MIB}
+_CUBLAS_WORKSPACES = 64 * MIB
+"""In torch's allocator, for the thread of each pass: 32 MiB on Hopper and later, and less before."""
 _LOADING_TILES = 24 * MIB
 _PROBE = 16 * MIB
 """The model probe's logits and temporaries, and a tile of a weight in float32."""
@@ -56,7 +58,8 @@ class Footprint:
 
     def at_rest(self, plan: Plan) -> Phase:
         first_use = _FIRST_USE[plan.dtype] + min(_MOST_SCRATCH[plan.dtype], self._model_bytes(plan) // 4)
-        process = memory.CUDA_CONTEXT if plan.device.type == "cuda" else self._resident + first_use
+        on_gpu = plan.device.type == "cuda"
+        process = memory.CUDA_CONTEXT + _CUBLAS_WORKSPACES if on_gpu else self._resident + first_use
         return Phase(process, self._weight_bytes(plan), optimizer=self.share(plan).optimizer)
 
     def at_peak(self, plan: Plan, timeline: Timeline) -> Phase:
