@@ -50,6 +50,7 @@ GPUS = [
     Gpu("A800 SXM", 81920, (8, 0), 312, 19.5, 2039, 32, 200),
     Gpu("A800 PCIe", 81920, (8, 0), 312, 19.5, 1935, 32),
     Gpu("A800 40GB", 40960, (8, 0), 312, 19.5, 1555, 32),
+    Gpu("L2", 23034, (8, 9), 96.5, 24.1, 300, 32),
     Gpu("L4", 23034, (8, 9), 121, 30.3, 300, 32),
     Gpu("L20", 46068, (8, 9), 119.5, 59.8, 864, 32),
     Gpu("L40", 46068, (8, 9), 181, 90.5, 864, 32),
@@ -64,11 +65,14 @@ GPUS = [
     Gpu("H200 SXM", 143771, (9, 0), 989, 67, 4800, 64, 450),
     Gpu("H200 NVL", 143771, (9, 0), 835, 60, 4800, 64),
     Gpu("B200", 183359, (10, 0), 2250, 75, 7700, 64, 900),
+    Gpu("GTX 1080 Ti", 11264, (6, 1), 11.3, 11.3, 484, 16),
+    Gpu("TITAN Xp", 12288, (6, 1), 12.1, 12.1, 548, 16),
     Gpu("RTX 2080 Ti", 11264, (7, 5), 53.8, 13.4, 616, 16),
     Gpu("RTX 2080 Ti 22GB", 22528, (7, 5), 53.8, 13.4, 616, 16),
     Gpu("RTX 3060", 12288, (8, 6), 25.5, 12.7, 360, 32),
     Gpu("RTX 3060 Ti", 8192, (8, 6), 32.4, 16.2, 448, 32),
     Gpu("RTX 3070", 8192, (8, 6), 40.6, 20.3, 448, 32),
+    Gpu("RTX 3070 Ti", 8192, (8, 6), 43.5, 21.7, 608, 32),
     Gpu("RTX 3080", 10240, (8, 6), 59.5, 29.8, 760, 32),
     Gpu("RTX 3080 12GB", 12288, (8, 6), 61.3, 30.6, 912, 32),
     Gpu("RTX 3080 20GB", 20480, (8, 6), 59.5, 29.8, 760, 32),
@@ -84,10 +88,12 @@ GPUS = [
     Gpu("RTX 4070 Ti Super", 16376, (8, 9), 88.2, 44.1, 672, 32),
     Gpu("RTX 4080", 16376, (8, 9), 97.5, 48.7, 717, 32),
     Gpu("RTX 4080 Super", 16376, (8, 9), 104.4, 52.2, 736, 32),
+    Gpu("RTX 4080 Super 32GB", 32760, (8, 9), 104.4, 52.2, 736, 32),
     Gpu("RTX 4090", 24564, (8, 9), 165.2, 82.6, 1008, 32),
     Gpu("RTX 4090 48GB", 49140, (8, 9), 165.2, 82.6, 1008, 32),
     Gpu("RTX 4090 D", 24564, (8, 9), 147, 73.5, 1008, 32),
     Gpu("RTX 4090 D 48GB", 49140, (8, 9), 147, 73.5, 1008, 32),
+    Gpu("RTX 5060", 8151, (12, 0), 38.4, 19.2, 448, 32),
     Gpu("RTX 5060 Ti 8GB", 8151, (12, 0), 47.4, 23.7, 448, 32),
     Gpu("RTX 5060 Ti 16GB", 16311, (12, 0), 47.4, 23.7, 448, 32),
     Gpu("RTX 5070", 12227, (12, 0), 61.7, 30.9, 672, 64),
@@ -104,10 +110,11 @@ GPUS = [
     Gpu("RTX PRO 6000", 97887, (12, 0), 503.8, 126, 1792, 64),
 ]
 
-_FILLER = r"nvidia|geforce|tesla|rtx|gpu|generation|blackwell|workstation|server|edition|hbm\de?|英伟达|显卡|显存"
+_FILLER = r"nvidia|geforce|tesla|[gr]tx|gpu|generation|blackwell|workstation|server|edition|hbm\de?|英伟达|显卡|显存"
 _SPELLINGS = {
     r"\bh20 3e\b": "h20 141gb",
     r"\bpci e\b": "pcie",
+    r"(?:sxm\d? )?nvlink": "sxm",
     r"\b(h[18]00.*)hbm3\b": r"\1 sxm",
     r"(40[78]0(?: ?ti)?) ?s\b": r"\1 super",
 }
@@ -172,7 +179,8 @@ def _parsed(name: str) -> _Name:
 
 def _refusal(name: str) -> InputError:
     given, model = f"--gpu {first_few([name[:_LONGEST_NAME]])}", _parsed(name).model
-    several = re.fullmatch(r"(\d{1,3}) ?[x×*] ?(.+)|(.+?) ?[x×*] ?(\d{1,3})", name[:_LONGEST_NAME].strip(), re.I)
+    counted = name[:_LONGEST_NAME].strip().replace("双卡", "2卡")
+    several = re.fullmatch(r"(\d{1,3}) ?[x×*卡张] ?(.+)|(.+?) ?[x×*] ?(\d{1,3})", counted, re.I)
     if several and (cards := _matching(several[2] or several[3])):
         count = several[1] or several[4]
         return InputError(f"{given}: that is a number of cards.", f'Give --gpu "{cards[0].name}" --nproc {count}.')
@@ -186,7 +194,8 @@ def _refusal(name: str) -> InputError:
             f"{given}: torch's CUDA build cannot drive this device, so glmtune cannot train on it.",
             "Name one of NVIDIA's cards, or give --device cpu.",
         )
-    models = dict.fromkeys(_parsed(card.name).model for card in GPUS)
+    known = (_parsed(card.name).model for card in GPUS)
+    models = dict.fromkeys(each for each in known if each[0].isdigit() or not model[:1].isdigit())  # 2060 is no H200.
     near = [model] if model in models else difflib.get_close_matches(model, models, 4, 0.55)
     names = [card.name for each in near for card in GPUS if _parsed(card.name).model == each]
     listed = f"The nearest are {', '.join(names)}" if names else "Known ones include T4, A100 80GB, H20 and RTX 4090"

@@ -14,8 +14,8 @@ from glmtune.planning.layouts import layouts_for
 _MICRO_BATCH_TOKENS = {"cpu": (1024, 512, 256), "cuda": (8192, 4096, 2048, 1024, 512)}
 # On a CPU, the most that fits in one of the heaps that glibc gives a second thread.
 _LOGITS_IN_A_CHUNK = {"cpu": 15 * 2**20, "cuda": 2**26}
-# Below the first, a CPU spends much of a chunk's time on reading and upcasting the head.
-_EFFICIENT_CHUNK, _SMALL_CHUNK, _SMALLEST_CHUNK = {"cpu": 160, "cuda": 64}, 64, 16
+# Below the first, much of a chunk's time goes into reading the head, which a CPU may also have to upcast.
+_EFFICIENT_CHUNK, _SMALL_CHUNK, _SMALLEST_CHUNK = {"cpu": 160, "cuda": 256}, 64, 16
 _TILE_TOKENS = {"cpu": 512, "cuda": 2048}
 
 ACTIVATION_FIELDS = ("checkpointed_layers", "offloaded_activations", "feed_forward_tokens")
