@@ -2,10 +2,13 @@
 
 import json
 import os
+import sys
 
 import pytest
+from fastapi.testclient import TestClient
 
 from glmtune.core.storage.run_results import LOCK_FILE, STATUS_FILE
+from glmtune.web.app import make_app
 from glmtune.web.jobs.job import Job, Memory
 from glmtune.web.jobs.queue import JobQueue, fits_beside
 from glmtune.web.jobs.request import JobRequest, NeedsConsent
@@ -76,6 +79,30 @@ def test_a_job_is_checked_again_when_it_starts(workspace):
     (workspace.root / "data.csv").symlink_to("../outside/data.csv")
     assert job.start({}) is None
     assert (job.state(), job.as_json()["refusals"][0]["option"]) == ("failed", "data")
+
+
+def test_a_job_that_ends_while_it_is_read_is_not_shown_without_its_files(workspace, monkeypatch):
+    request = JobRequest(command="predict", options={"output": "data.csv"})
+    job = Job.create(workspace.root / "run/.jobs", request, None, workspace)
+    states = iter(["running"])
+    monkeypatch.setattr(Job, "state", lambda _: next(states, "finished"))
+    client = TestClient(make_app(workspace, JobQueue(workspace), "token", 1), base_url="http://127.0.0.1:1")
+    answers = [client.get("/api/job", params={"job": job.id, "token": "token"}).json() for _ in range(2)]
+    last = next(answer for answer in answers if answer["state"] == "finished")
+    assert [file["name"] for file in last["files"]] == ["data.csv"]
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not count what a process writes")
+def test_a_download_shows_how_much_is_saved(workspace):
+    job = Job.create(workspace.root / "run/.jobs", JobRequest(command="train"), None, workspace)
+    job.record.pid = os.getpid()
+    with (job.folder / "log.txt").open("w") as log:
+        print("Fetching *.safetensors of a/b.", file=log, flush=True)
+        before = job.as_json()["fetched_bytes"]
+        (workspace.root / "weights").write_bytes(bytes(2**20))
+        assert job.as_json()["fetched_bytes"] >= before + 2**20
+        print("Plan: one example at a time.", file=log, flush=True)
+        assert job.as_json()["fetched_bytes"] is None
 
 
 def test_trying_a_stored_job_again_asks_before_its_code_runs(workspace):

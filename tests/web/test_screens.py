@@ -15,6 +15,14 @@ import glmtune
 from support import runs
 from support.web.pages import HOSTILE, TICKETS, downloaded, field, figure, go, press, type_folded, write_tickets
 
+MISTRANSLATED = """async () => {
+  const { message } = await import("./js/lib/i18n.js");
+  const filled = (text) => text.replace(/[{<](\\d)[}>]/g, "#$1");
+  const catalogue = Object.entries(await (await fetch("locales/zh/messages.json")).json());
+  return catalogue.filter(([source, translation]) => message(filled(source)) !== filled(translation));
+}"""
+"""The messages that another message's pattern catches first."""
+
 
 def chart_data(page, name):
     datasets = "canvas => Chart.getChart(canvas).data.datasets.map(({label, data}) => [label, data])"
@@ -41,6 +49,10 @@ def test_a_spreadsheet_is_uploaded_checked_planned_trained_and_compared(page, si
     page.reload()  # The draft and the result are still there.
     expect(page.locator("mark").first).to_be_visible()
     go(page, "Model and plan")
+    expect(page.get_by_text("It learns from uploads/工单 $(id).csv")).to_be_visible()
+    for text, share in (("tickets.csv", ""), ("", "0.1")):  # Second thoughts do not lose the held-out share.
+        type_folded(page, "Validation", "Evaluation data", text)
+        expect(page.get_by_label("Share held out")).to_have_value(share)
     type_folded(page, "Method", "LoRA rank", "-4")
     expect(field(page, "lora_rank").get_by_role("alert")).to_contain_text("should be greater than 0")
     type_folded(page, "Method", "LoRA rank", "4")
@@ -139,7 +151,9 @@ def test_the_page_follows_the_browsers_language_and_fits_a_narrow_window(page, s
     page.get_by_label("或从工作目录里选择").select_option("tickets.csv")
     page.get_by_label("最大长度").fill("长")
     page.get_by_role("button", name="检查数据").click()
-    expect(field(page, "max_length").get_by_role("alert")).to_have_text("--max-length 的值 '长' 无效：请填整数。")
+    expect(field(page, "max_length").get_by_role("alert")).to_have_text("“最大长度”的值 '长' 无效：请填整数。")
+    expect(page.get_by_label("最大长度")).to_be_focused()
+    assert page.evaluate(MISTRANSLATED) == []
     screens = {
         "plan": "模型与方案",
         "runs": "训练记录",

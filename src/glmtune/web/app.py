@@ -90,8 +90,9 @@ def _add_file_routes(app: FastAPI, workspace: Workspace, upload_limit: int) -> N
 
 def _add_job_routes(app: FastAPI, workspace: Workspace, queue: JobQueue) -> None:
     def shown(job: Job) -> dict[str, Any]:
+        described = job.as_json()  # First: the page stops asking once it is finished, so the files must be there then.
         listed = [{"name": name, "bytes": path.stat().st_size} for name, path in output_files(job, workspace).items()]
-        return job.as_json() | {"files": listed}
+        return described | {"files": listed}
 
     @app.post("/api/describe")
     def describe(job: JobRequest) -> Any:
@@ -110,7 +111,8 @@ def _add_job_routes(app: FastAPI, workspace: Workspace, queue: JobQueue) -> None
 
     @app.get("/api/jobs")
     def jobs_of_run(run: str, command: str) -> Any:
-        return [job.id for job in reversed(open_run(run, workspace).jobs) if job.request.command == command]
+        jobs = [job for job in reversed(open_run(run, workspace).jobs) if job.request.command == command]
+        return [{"id": job.id, "options": job.request.options} for job in jobs]
 
     @app.get("/api/job")
     def one_job(job: str) -> Any:

@@ -114,6 +114,7 @@ class Run:
             "name": self.name,
             "state": self.state,
             "has_begun": bool(self.record),
+            "holds_out": any(self.record.get(name) for name in ("eval_data", "eval_fraction", "eval_size")),
             "is_training": bool(self.process),
             **{name: str(settings.get(name) or "") or None for name in ("model", "task", "method")},
             "step": step,
@@ -133,6 +134,7 @@ class Run:
         return self.overview() | {
             "curves": _curves(metrics, _modified(metrics)),
             "samples": json_object(self._file("samples.json")),
+            "expects_samples": bool(self.record.get("sample_replies")),
             "groups": self._status.get("groups", []),
             "findings": self._status.get("findings", []),
             "refusals": refusals if self.state == "failed" else [],

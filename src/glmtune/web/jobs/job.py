@@ -25,6 +25,7 @@ ACTIVE = ("waiting", "running", "stopping")
 
 _RECORD, _LOG, _RESULT = "job.json", "log.txt", "result.json"
 _TAIL_BYTES = 2**16
+_FETCHING = "Fetching "
 _PROGRESS = re.compile(r".+? (\d+)/(\d+)  .*?(?:(\d+) days?, )?(\d+):(\d\d):(\d\d) left")
 # In a group of its own, a job gets neither the terminal's Ctrl-C nor its hang-up.
 _DETACHED: dict[str, Any] = {"start_new_session": True}
@@ -136,10 +137,19 @@ class Job:
             "created": self.record.created,
             "state": state,
             "progress": _progress(lines[-1]) if lines and state in ACTIVE else None,
+            "fetched_bytes": self._written_bytes() if lines and lines[-1].startswith(_FETCHING) else None,
             "log": lines,
             "result": result if state == "finished" else None,
             "refusals": refusals_in(error, self.request.options) if error else [],
         }
+
+    def _written_bytes(self) -> int | None:
+        """What the process has written. It stands for a download's progress, which no hub's client gives a log."""
+        with suppress(psutil.Error, AttributeError):  # macOS does not count it.
+            if process := holder_of(self.folder / _LOG, self.record.pid):
+                counters = process.io_counters()
+                return int(getattr(counters, "write_chars", counters.write_bytes))
+        return None
 
     def _save(self) -> None:
         write_atomically(self.folder / _RECORD, self.record.model_dump_json(indent=2))

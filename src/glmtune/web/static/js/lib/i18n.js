@@ -38,10 +38,13 @@ export function choiceLabel(option, value) {
   return entry(own.choices, key) ?? entry(english.choices, key) ?? value;
 }
 
-const patterns = Object.entries(messages).map(([source, translation]) => {
-  const escaped = source.replace(/[.*+?^$()|[\]\\]/g, "\\$&").replace(/\{\d\}/g, "(.*?)");
-  return [new RegExp(`^${escaped}$`), translation];
-});
+// The longest first, since a short pattern may also match the message of a longer one.
+const patterns = Object.entries(messages)
+  .sort(([first], [second]) => second.length - first.length)
+  .map(([source, translation]) => {
+    const escaped = source.replace(/[.*+?^$()|[\]\\]/g, "\\$&").replace(/\{\d\}/g, "(.*?)");
+    return [new RegExp(`^${escaped}$`), translation];
+  });
 
 /** Translate a command's message line by line, where the catalogue has its pattern. Lines it lacks stay English. */
 export function message(text) {

@@ -19,7 +19,8 @@ export class Settings extends EventTarget {
     this.command = command;
     this.key = key;
     this.fields = new Map(setup.forms[command].map((field) => [field.name, field]));
-    this.values = memory.get(key) ?? initial;
+    this.initial = initial;
+    this.values = memory.get(key) ?? { ...initial };
   }
 
   /** An option's value, or else its default. */
@@ -30,13 +31,16 @@ export class Settings extends EventTarget {
   /** Change some values. undefined, "" or [] removes one. `source` is the field that did it, which needs no redrawing. */
   set(changes, source) {
     for (const [name, value] of Object.entries(changes)) {
-      if (value === undefined || value.length === 0) {
+      const pairs = setup.alternatives.filter((pair) => pair.includes(name));
+      const rivals = pairs.flat().filter((each) => each !== name);
+      if (value !== undefined && value.length !== 0) {
+        for (const rival of rivals) delete this.values[rival];
+        this.values[name] = value;
+      } else if (name in this.values) {
         delete this.values[name];
-        continue;
+        // Otherwise, trying "Evaluation data" and emptying it again would leave nothing held out.
+        for (const rival of rivals) if (rival in this.initial) this.values[rival] = this.initial[rival];
       }
-      const rivals = setup.alternatives.filter((pair) => pair.includes(name)).flat();
-      for (const rival of rivals) if (rival !== name) delete this.values[rival];
-      this.values[name] = value;
     }
     memory.set(this.key, this.values);
     this.dispatchEvent(new CustomEvent("change", { detail: source }));

@@ -29,7 +29,7 @@ export function makeField(settings, definition, extra = {}) {
     element: h(extra.isLong ? ".field.wide" : ".field", { "data-option": name }, parts),
     show: () => control.show(settings.values[name]),
     refuse(refusals) {
-      fill(errors, refusalNotices(refusals));
+      fill(errors, refusalNotices(refusals, settings.command));
       input.ariaInvalid = refusals.length ? "true" : null;
     },
   });

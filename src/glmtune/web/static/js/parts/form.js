@@ -55,8 +55,12 @@ export class Form {
         if (parent.tagName === "DETAILS") parent.open = true;
       }
     }
-    fill(this.errors, refusalNotices(refusals.filter((each) => !placed.some(([name]) => name === each.option))));
-    if (reveal && refusals.length) document.querySelector("main [role=alert]")?.scrollIntoView({ block: "center" });
+    const others = refusals.filter((each) => !placed.some(([name]) => name === each.option));
+    fill(this.errors, refusalNotices(others, this.settings.command));
+    const first = reveal && refusals.length > 0 && document.querySelector("main [role=alert]");
+    if (!first) return;
+    first.closest("[data-option]")?.querySelector(":is(input, select, textarea):not([hidden])")?.focus();
+    first.scrollIntoView({ block: "center" });
   }
 
   #add(name, extra) {

@@ -3,6 +3,7 @@
 import { address, get, poll, post, Refused, refusalsOf } from "../lib/api.js";
 import { destroyCharts } from "../lib/charts.js";
 import { fill, h, refill } from "../lib/dom.js";
+import { explained } from "../lib/explained.js";
 import { duration, size } from "../lib/format.js";
 import { message, t } from "../lib/i18n.js";
 import { button, fold, notice, textBlock, waiting } from "./widgets.js";
@@ -26,14 +27,15 @@ export async function withConsent(send) {
 export function progressView(label) {
   const [bar, text, line] = [h("progress", { "aria-label": label }), h("span"), h("small")];
   const element = h(".stack.tight", bar, text, line);
-  element.show = ({ state, progress, log, created }, activity = label) => {
+  element.show = ({ state, progress, log, created, fetched_bytes: fetched }, activity = label) => {
     if (progress) bar.value = progress.done / progress.total;
     else bar.removeAttribute("value");
     const time = progress
       ? t("about {0} left", duration(progress.seconds_left))
       : duration(Math.max(Date.now() / 1000 - created, 0));
     fill(text, { waiting: waitingText(), stopping: t("Stopping…") }[state] ?? `${activity} · ${time}`);
-    fill(line, !progress && message((log.at(-1) ?? "").replace(/^Warning: /, "")));
+    const last = explained((log.at(-1) ?? "").replace(/^Warning: /, ""));
+    fill(line, !progress && last, fetched != null && ` · ${t("{0} saved so far", size(fetched))}`);
   };
   return element;
 }
@@ -41,7 +43,8 @@ export function progressView(label) {
 export const logFold = (log) => log.length > 0 && fold(t("Messages from glmtune"), textBlock(log.join("\n")));
 
 export function warnings(log) {
-  return log.filter((line) => line.startsWith("Warning: ")).map((line) => notice("warn", null, message(line.slice(9))));
+  const texts = log.filter((line) => line.startsWith("Warning: ")).map((line) => line.slice("Warning: ".length));
+  return texts.map((text) => notice("warn", null, explained(text)));
 }
 
 export function downloads(job, style = "") {

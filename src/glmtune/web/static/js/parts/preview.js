@@ -13,6 +13,7 @@ export function preview(command, view, settings, options) {
     if (!ended || last?.key === key()) return;
     ended = undefined;
     view.clear();
+    view.form.refuse([]);
     if (last) post("job/stop", { job: last.id }).catch(() => {}); // It has probably ended long ago.
   });
 

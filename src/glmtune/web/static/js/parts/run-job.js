@@ -12,7 +12,7 @@ const FROM_THE_RUN = ["model", "task", "preferences and rewards", "distillation"
 /** Leave out the options that the run has settled, apart from `dtype` and the columns, which a new file may need. */
 export const isOpenAfterTraining = ({ name, group }) => !FROM_THE_RUN.includes(group) || /^dtype$|_column$/.test(name);
 
-/** `picked` is from `runPicker`. The run's last job of this kind is shown again, whether it has ended or not. */
+/** `picked` is from `runPicker`. The last job of this kind on its weights is shown again, ended or not. */
 export function runJob({ signal, picked, form, verb, label, render }) {
   const { settings } = form;
   settings.task = picked.run.task;
@@ -22,7 +22,11 @@ export function runJob({ signal, picked, form, verb, label, render }) {
     options: { ...picked.options, ...settings.options() },
   });
   const view = new JobView(signal, form, label, (job) => [render(job), warnings(job.log)]);
-  get("jobs", { run: picked.run.name, command: settings.command }).then(([last]) => last && view.follow(last));
+  const usesTheWeights = ({ options }) => ["adapter", "model"].every((name) => options[name] === picked.options[name]);
+  get("jobs", { run: picked.run.name, command: settings.command }).then((jobs) => {
+    const last = jobs.find(usesTheWeights);
+    if (last) view.follow(last.id);
+  });
   return [
     form.rest(isOpenAfterTraining),
     fold(t("The same job in a terminal"), jobText(form, request)),

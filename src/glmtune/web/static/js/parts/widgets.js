@@ -1,7 +1,8 @@
 // Small pieces that every screen uses.
 
 import { fill, h, link } from "../lib/dom.js";
-import { message, named, t } from "../lib/i18n.js";
+import { explained } from "../lib/explained.js";
+import { named, t } from "../lib/i18n.js";
 
 export const heading = (title, lead) => h(".stack.tight", h("h1", { tabindex: -1 }, title), lead && h("p.quiet", lead));
 export const card = (title, ...content) => h("section.card.stack", title && h("h2", title), content);
@@ -12,10 +13,10 @@ export const waiting = (text) => h(".stack.tight", h("progress", { "aria-label":
 /** A coloured note. `tone` is "plain", "good", "warn" or "bad". */
 export const notice = (tone, title, ...text) => h(`.notice.${tone}`, title && h("strong", title), text);
 
-/** Errors, each with its cause in bold and its remedy below. */
-export function refusalNotices(refusals) {
+/** Errors, each with its cause in bold and its remedy below. `command` is whose options they name. */
+export function refusalNotices(refusals, command) {
   return refusals.map((refusal) => {
-    const [cause, ...rest] = message(refusal.message).split("\n");
+    const [cause, ...rest] = explained(refusal.message, command).split("\n");
     const element = notice("bad", cause, rest.join("\n"));
     element.setAttribute("role", "alert");
     return element;

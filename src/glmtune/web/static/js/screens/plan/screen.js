@@ -1,7 +1,7 @@
 // Step 2: choose the model and the method, see whether the job fits, and start it.
 
 import { get, post, refusalsOf } from "../../lib/api.js";
-import { h, link } from "../../lib/dom.js";
+import { fill, h, link } from "../../lib/dom.js";
 import { stem } from "../../lib/format.js";
 import { t } from "../../lib/i18n.js";
 import { draft, memory, SUGGESTED_MODELS } from "../../lib/settings.js";
@@ -51,10 +51,15 @@ export async function planScreen(_, signal) {
     else await submit(planned.id);
   }
 
+  const data = h("p");
+  const showData = () => fill(data, t("It learns from {0}", settings.values.data?.join(", ") ?? "–"));
+  settings.addEventListener("change", showData);
+  showData();
+
   const buttons = h(".row", button(t("Check the plan"), plan), button(t("Start training"), start, ".primary"));
   return [
     title,
-    card(t("Settings"), form.fields(IN_VIEW, { model: { suggestions: SUGGESTED_MODELS } }), form.rest()),
+    card(t("Settings"), data, form.fields(IN_VIEW, { model: { suggestions: SUGGESTED_MODELS } }), form.rest()),
     card(t("Will it fit, and how long will it take?"), form.errors, buttons, view.element),
     card(t("The same job in a terminal"), jobText(form, request)),
   ];

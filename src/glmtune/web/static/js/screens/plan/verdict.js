@@ -2,6 +2,7 @@
 
 import { memoryChart } from "../../lib/charts.js";
 import { h } from "../../lib/dom.js";
+import { explained } from "../../lib/explained.js";
 import { count, duration, size } from "../../lib/format.js";
 import { describeOption, message, named, t } from "../../lib/i18n.js";
 import { warnings } from "../../parts/job-view.js";
@@ -15,7 +16,7 @@ export function verdict({ result, log }, settings, apply, queue) {
   return [
     fits && notice("good", t("It fits."), needs),
     isSlow && notice("warn", t("It fits only in a slow way."), message(result.costs.join("\n"))),
-    fits === false && notice("bad", t("There is not enough memory."), message(result.cause)),
+    fits === false && notice("bad", t("There is not enough memory."), explained(result.cause)),
     fits === false && remedies(result.remedies, settings, apply),
     fits === false &&
       queue &&
@@ -42,9 +43,8 @@ export function verdict({ result, log }, settings, apply, queue) {
       t("How it will be computed"),
       h(
         "ul",
-        [plan.summary, result.margin, result.time_basis, ...result.costs]
-          .filter(Boolean)
-          .map((line) => h("li", message(line))),
+        h("li", plan.summary.split(", ").map(message).join(" · ")),
+        [result.margin, result.time_basis, ...result.costs].filter(Boolean).map((line) => h("li", message(line))),
       ),
     ),
   ];

@@ -3,6 +3,7 @@
 import { get } from "../../lib/api.js";
 import { curveChart } from "../../lib/charts.js";
 import { fill, h, link } from "../../lib/dom.js";
+import { nearby } from "../../lib/explained.js";
 import { count, decimal, duration, size } from "../../lib/format.js";
 import { describeOption, message, named, t } from "../../lib/i18n.js";
 import { setup } from "../../lib/settings.js";
@@ -19,12 +20,12 @@ const WRITERS = {
 const metricName = (name) =>
   name.startsWith("eval_") ? t("{0}, in evaluation", named("metrics", name.slice(5))) : named("metrics", name);
 
-function optionText(value) {
+function optionText(name, value) {
   if (typeof value === "boolean") return value ? t("On") : t("Off");
   return (
     [value ?? []]
       .flat()
-      .map((each) => String(each).replace(`${setup.folder}/`, ""))
+      .map((each) => choiceLabel(name, nearby(each)))
       .join(", ") || "–"
   );
 }
@@ -50,7 +51,7 @@ export async function comparison(names, signal) {
     h("a", { href: link("runs") }, "← ", t("All runs")),
     heading(t("Comparison")),
     card(null, h(".columns", charts)),
-    card(null, errors, view.element),
+    h("section.card.stack.unrolled", errors, view.element),
   ];
 }
 
@@ -66,7 +67,7 @@ function tables({ result: { runs, notes } }) {
     ).label;
   const options = Object.keys(runs[0].options).map((name) => [
     label(name),
-    ...runs.map((run) => optionText(run.options[name])),
+    ...runs.map((run) => optionText(name, run.options[name])),
   ]);
   const results = Object.keys(runs[0].results).map((name) => [
     metricName(name),

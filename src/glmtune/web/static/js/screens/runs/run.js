@@ -3,6 +3,7 @@
 import { address, get, poll, post, refusalsOf } from "../../lib/api.js";
 import { curveChart } from "../../lib/charts.js";
 import { fill, h, link, refill } from "../../lib/dom.js";
+import { explained, nearby } from "../../lib/explained.js";
 import { count, decimal, duration, size } from "../../lib/format.js";
 import { choiceLabel, message, named, t } from "../../lib/i18n.js";
 import { memory } from "../../lib/settings.js";
@@ -78,19 +79,14 @@ export async function runPage(name, signal) {
     const run = await get("run", { run: name });
     const lines = run.training?.log ?? [];
     refill(state, run.state, () => h("span", { role: "status" }, badge(run.state)));
-    refill(about, [run.model, run.method], () =>
-      h(
-        "p.quiet",
-        [run.model, choiceLabel("task", run.task ?? "sft"), choiceLabel("method", run.method ?? "lora")].join(" · "),
-      ),
-    );
+    refill(about, [run.model, run.method], () => h("p.quiet", aboutText(run)));
     refill(actions, [run.state, run.has_begun, run.has_report, run.results.length > 0], () =>
       h(".row", actionsOf(run, act)),
     );
     refill(notices, [run.state, run.refusals, run.findings, lines.filter((line) => line.startsWith("Warning"))], () =>
       noticesOf(run, lines),
     );
-    refill(samples, [run.samples, run.groups, run.has_begun, isActive(run)], () => sampleReplies(run));
+    refill(samples, [run.samples, run.groups, run.expects_samples, isActive(run)], () => sampleReplies(run));
     refill(
       command,
       run.training?.command_line,
@@ -116,6 +112,9 @@ export async function runPage(name, signal) {
   ];
 }
 
+const aboutText = ({ model, task, method }) =>
+  [nearby(model), choiceLabel("task", task ?? "sft"), choiceLabel("method", method ?? "lora")].join(" · ");
+
 function showProgress(view, run) {
   view.hidden = !isActive(run);
   const steps = run.is_training &&
@@ -126,10 +125,7 @@ function showProgress(view, run) {
       ? t("Training now")
       : t("Saving, and writing sample replies");
   const progress = steps ? run.step < run.total_steps && steps : run.training?.progress;
-  view.show(
-    { state: run.state, created: run.training?.created ?? run.created, log: run.training?.log ?? [], progress },
-    label,
-  );
+  view.show({ created: run.created, log: [], ...run.training, state: run.state, progress }, label);
 }
 
 function figuresOf(run) {
@@ -187,7 +183,7 @@ function noticesOf(run, log) {
     run.state === "killed" && notice("bad", t("The run was interrupted."), killed),
     refusalNotices(run.refusals),
     run.findings.map(({ title, evidence, remedy }) =>
-      notice("warn", message(title), message(`${evidence}\n${remedy}`)),
+      notice("warn", message(title), explained(`${evidence}\n${remedy}`)),
     ),
     warnings(log),
   ];
@@ -214,8 +210,11 @@ function sampleReplies(run) {
   if (!samples?.length)
     return (
       isActive(run) &&
-      run.has_begun &&
-      card(t("Sample replies"), h("p.quiet", t("They are written every 1,000 steps, and at the end.")))
+      run.expects_samples &&
+      card(
+        t("Sample replies"),
+        h("p.quiet", t("They are written every 1,000 steps and at the end, unless that would be slow.")),
+      )
     );
   const reply = (each) => each && shown(each);
   const rows = samples.map((each) => [each.prompt, each.reference, reply(each.before), reply(each.after)]);

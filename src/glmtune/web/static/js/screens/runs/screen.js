@@ -33,7 +33,7 @@ export async function runsScreen(parameters, signal) {
       onchange,
     });
     cells.set(name, [h("span"), h("span"), h("span"), h("span")]);
-    const title = [h("a", { href: link("runs", { run: name }) }, name), h("small", moment(created))];
+    const title = h(".run-name", h("a", { href: link("runs", { run: name }) }, name), h("small", moment(created)));
     return [box, title, ...cells.get(name), [baseName(model), h("small", method && choiceLabel("method", method))]];
   }
 

@@ -41,7 +41,6 @@ function labelled(job) {
   );
   return [
     notice("good", t("Rows answered: {0}", count(examples - failed)), t("Saved as {0}", output)),
-    failed > 0 && notice("warn", null, t("Rows without an answer: {0}. The column “error” says why.", count(failed))),
     rows,
     h(".row", downloads(job, ".primary")),
   ];

@@ -1,6 +1,7 @@
 // Score a run's result on a file with answers, beside the base model, and look through its mistakes.
 
 import { h } from "../../lib/dom.js";
+import { nearby } from "../../lib/explained.js";
 import { count, decimal, percent } from "../../lib/format.js";
 import { named, t } from "../../lib/i18n.js";
 import { Settings } from "../../lib/settings.js";
@@ -23,21 +24,18 @@ export function scoreTab(picked, signal) {
   const initial = { ...replies, ...(picked.weights.option === "adapter" && { compare_base: true }) };
   const settings = new Settings("eval", `eval:${name}`, initial);
   const form = new Form(settings);
-  const picker = filePicker(
-    settings,
-    (path) => settings.set({ data: path ? [path] : undefined }),
-    t("The examples held out from training"),
-  );
+  const ownData = picked.run.holds_out ? t("The examples held out from training") : t("The training data");
+  const picker = filePicker(settings, (path) => settings.set({ data: path ? [path] : undefined }), ownData);
   return card(
     null,
     h("p.quiet", t("Use a file that has the right answers, and that the model was not trained on.")),
     form.adopt("data", picker),
     form.fields(["compare_base"]),
-    runJob({ signal, picked, form, verb: t("Score"), label: t("Scoring"), render: scores }),
+    runJob({ signal, picked, form, verb: t("Score"), label: t("Scoring"), render: (job) => scores(job, ownData) }),
   );
 }
 
-function scores(job) {
+function scores(job, ownData) {
   const { result } = job;
   const { base, confusion, worst, kinds = {} } = result;
   const figure = (name, value, before) => {
@@ -51,7 +49,7 @@ function scores(job) {
     .filter((name) => name in result)
     .map((name) => figure(name, result[name], base?.[name]));
   return [
-    h("h2", t("Scores on {0}", job.options.data?.join(", ") ?? t("the held-out examples"))),
+    h("h2", t("Scores: {0}", job.options.data?.join(", ") ?? ownData)),
     figures([...ofKinds, ...ofTask, [t("Examples"), count(result.examples)]]),
     confusion && fold(t("Which answers are mixed up"), confusionTable(confusion)),
     worst && mistakes(worst, Number(job.options.worst_replies ?? 5)),
@@ -60,7 +58,7 @@ function scores(job) {
 }
 
 function confusionTable({ labels, counts, no_label: others }) {
-  const cell = (number, isRight) => (isRight ? h("mark", number) : number || h("span.quiet", "·"));
+  const cell = (number, isRight) => (isRight && number ? h("mark", number) : number || h("span.quiet", "·"));
   const rows = labels.map((label, row) => [
     label,
     ...[...counts[row], others[row]].map((number, column) => cell(number, row === column)),
@@ -74,6 +72,6 @@ function mistakes(worst, limit) {
     worst.length < limit
       ? t("Replies that differ from your answer: {0}", worst.length)
       : t("The {0} worst replies", worst.length);
-  const rows = worst.map((each) => [[each.prompt, h("small", each.record)], each.reference, each.prediction]);
+  const rows = worst.map((each) => [[each.prompt, h("small", nearby(each.record))], each.reference, each.prediction]);
   return [h("h3", title), table(title, [t("Question"), t("Your answer"), t("The model's reply")], rows)];
 }
