@@ -19,7 +19,7 @@ from glmtune.core.config.options import COMMANDS
 from support import runs, tiny
 
 ROOT = Path(__file__).resolve().parents[1]
-TRANSLATED = ["walk-through.md", "data.md", "memory.md", "troubleshooting.md", "from-llama-factory.md"]
+TRANSLATED = sorted(page.name for page in ROOT.glob("docs/zh/*.md"))
 
 
 def test_the_wheel_trains_away_from_the_checkout(llama, data, tmp_path):
