@@ -125,9 +125,10 @@ def test_a_frame_is_copied_into_predicts_output(llama, tmp_path):
 def test_records_import_no_heavy_library_and_a_killed_call_is_tidied_up(llama):
     script = """
 import os, sys, glmtune
-with glmtune._call(glmtune._options.InspectOptions, None, {"data": [{"prompt": "a", "response": "b"}]}):
+job = {"model": sys.argv[1], "data": [{"prompt": "a", "response": "b"}]}
+with glmtune._call(glmtune._options.InspectOptions, None, job):
     os._exit(bool(sys.modules.keys() & {"torch", "pandas", "datasets", "pyarrow"}))"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script, llama], check=True)
     assert list((cache_folder() / "records").glob("*/data.records"))
     glmtune.inspect(model=llama, data=RECORDS)
     assert not list((cache_folder() / "records").iterdir())

@@ -83,6 +83,7 @@ def test_repetition():
     assert repetition("") == repetition("no no no") == repetition("the cat and the dog, 简约而不简单") == 0
 
 
+@pytest.mark.planned
 @pytest.mark.parametrize("method", ["lora", "ptuning"])
 def test_the_base_is_scored_beside_the_adapter(cli, llama, data, method, tmp_path, monkeypatch):
     job = {"model": llama, "data": data, "system": "why", "learning_rate": 0.05, "max_steps": 2, "sample_replies": 0}

@@ -207,13 +207,13 @@ class TunedModel:
         """Switch off dropout and gradients for good. Unlike `evaluating`, this lets threads share the model."""
         self._set_training(False)
         self._modules.requires_grad_(False)
-        self._fixed_prefix = self._prefix()
+        self._fixed_prefix = self.prefix()
 
     @contextmanager
     def sharing_prefix(self) -> Iterator[None]:
         """Compute the P-tuning prefix once for all the forward passes inside, which must share a backward pass."""
         before = self._fixed_prefix
-        self._fixed_prefix = self._prefix() if before is None else before
+        self._fixed_prefix = self.prefix() if before is None else before
         try:
             yield
         finally:
@@ -250,7 +250,7 @@ class TunedModel:
             self._method.save_settings(folder)
 
     def _attention(self, batch: Batch, paths: Sequence[CachePath]) -> SegmentAttention:
-        prefix = self._prefix() if self._fixed_prefix is None else self._fixed_prefix
+        prefix = self.prefix() if self._fixed_prefix is None else self._fixed_prefix
         if not paths:
             return self.attention_kernel(batch.segments, prefix, target_device=self.plan.device)
         return CachedAttention(batch.segments, paths, self.device, prefix)
@@ -259,7 +259,8 @@ class TunedModel:
         for module in self._with_dropout:
             module.training = training  # Not train(), which would reach the model's own modules too.
 
-    def _prefix(self) -> Sequence[KeysValues]:
+    def prefix(self) -> Sequence[KeysValues]:
+        """Each layer's keys and values of a P-tuning prefix, or none for another method."""
         with self._autocast():
             pairs = self._prefix_encoder() if self._prefix_encoder else ()
         return [(self.placement.own_groups(keys), self.placement.own_groups(values)) for keys, values in pairs]

@@ -58,7 +58,7 @@ def test_our_prefix_is_a_stock_key_value_cache_with_unmoved_positions(model_fold
     model = build.tuned(model_folder(family), "ptuning")
     stock = transformers.AutoModelForCausalLM.from_pretrained(model_folder(family))
     cache = transformers.DynamicCache()
-    for layer, (keys, values) in enumerate(model._prefix()):
+    for layer, (keys, values) in enumerate(model.prefix()):
         cache.update(keys[None], values[None], layer)
     ids = torch.arange(20, 31)[None]
     wanted = stock(ids, position_ids=torch.arange(11)[None], past_key_values=cache).logits[0]

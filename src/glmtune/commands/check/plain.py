@@ -76,7 +76,7 @@ def stock_layers(model: TunedModel) -> AbstractContextManager[None]:
 
 def logits_alone(model: TunedModel, example: Example) -> Tensor:
     batch, network = Batch.of([example], model.plan.device), model.network
-    attention: Any = DenseAttention(batch.segments, model._prefix())
+    attention: Any = DenseAttention(batch.segments, model.prefix())
     with stock_layers(model):
         return network.logits(network.hidden_states(batch, attention))
 

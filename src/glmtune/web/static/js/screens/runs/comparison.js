@@ -5,7 +5,7 @@ import { curveChart } from "../../lib/charts.js";
 import { fill, h, link } from "../../lib/dom.js";
 import { nearby } from "../../lib/explained.js";
 import { count, decimal, duration, size } from "../../lib/format.js";
-import { describeOption, message, named, t } from "../../lib/i18n.js";
+import { choiceLabel, describeOption, message, named, t } from "../../lib/i18n.js";
 import { setup } from "../../lib/settings.js";
 import { JobView } from "../../parts/job-view.js";
 import { card, heading, notice, refusalNotices, table } from "../../parts/widgets.js";
