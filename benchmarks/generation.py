@@ -26,7 +26,7 @@ JOBS = {"chat": Job("alpaca", 64, 1.5), "sql": Job("spider", 24, 4)}
 
 def prompts_of(name, files):
     """The records of the training benchmark's job of this name, without their replies."""
-    rows = json.loads(speed.records_of(speed.JOBS[name], files).read_text())
+    rows = json.loads(speed.records_of(speed.JOBS[name], files, WORK).read_text())
     return [row.get("prompt") or "\n".join(filter(None, [row["instruction"], row["input"]])) for row in rows]
 
 

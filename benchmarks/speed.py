@@ -82,12 +82,12 @@ JOBS = {
 ON_A_CPU = [name for name, job in JOBS.items() if "device" not in job.options]
 
 
-def records_of(job, files):
+def records_of(job, files, folder):
     if isinstance(job.records, int):
         return uneven_records(job.records)
     text = getattr(files, job.records).read_text(encoding="utf-8")
     rows = (spider_rows(text, job.options.get("task")) if job.records == "spider" else json.loads(text))[: job.count]
-    path = WORK / f"{job.records}.json"
+    path = folder / "records.json"
     path.write_text(json.dumps(rows))
     return path
 
@@ -110,7 +110,7 @@ def prepared(name, job, files):
     folder = WORK / "speed" / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    options = {"model": str(model(job.model)), "data": str(records_of(job, files)), "device": "cpu"}
+    options = {"model": str(model(job.model)), "data": str(records_of(job, files, folder)), "device": "cpu"}
     options |= RECIPE | job.options
     (folder / "options.json").write_text(json.dumps(options))
     work = python(
