@@ -17,6 +17,7 @@ _MAX_ENTRIES_SEARCHED = 100_000
 _SECONDS_REMEMBERED = 3.0
 _REST_PER_SEARCH = 10
 """In a large folder, wait this many times as long as a search took before the next."""
+_COPY_IT_IN = "Upload or copy it into the working folder, or run the command in a terminal."
 
 
 @dataclass
@@ -44,12 +45,11 @@ class Workspace:
         except ValueError:  # It has a null character.
             return False
 
-    def inside(self, path: str | Path, option: str = "") -> Path:
+    def inside(self, path: str | Path, option: str = "", remedy: str = _COPY_IT_IN) -> Path:
         """Resolve `path`, or refuse it. `option` is the flag that named it."""
         if not self.holds(path):
             raise InputError(
-                f"{option} {path} is outside the working folder, or links to a place outside it.".lstrip(),
-                "Upload or copy it into the working folder, or run the command in a terminal.",
+                f"{option} {path} is outside the working folder, or links to a place outside it.".lstrip(), remedy
             )
         return Path(os.path.realpath(self.root / path))
 

@@ -114,10 +114,11 @@ class _Store:
         tools = tools_of(conversation) or tools_of(whole)
         prompt = Prompt(example, conversation, record.prompt, record.columns, answer, tools)
         self._read += 1
-        if self._call_reward and (wanted := self._call_reward.wanted(prompt)):
-            self._expects_a_call |= bool(wanted.calls)
+        wanted = {each.name: each.wanted(prompt) for each in self._built_in}
+        if reply := wanted.get("tool_call"):
+            self._expects_a_call |= bool(reply.calls)
         self.columns |= dict.fromkeys(record.columns)
-        lacking = {each.name: each.needs for each in self._built_in if each.wanted(prompt) is None}
+        lacking = {each.name: each.needs for each in self._built_in if wanted[each.name] is None}
         for name in lacking:
             self._lacking[name].add(origin)
         if self._has_only_built_in and len(lacking) == len(self._lacking):

@@ -76,12 +76,8 @@ def _check_not_uploaded(file: str, option: str, workspace: Workspace) -> None:
 
 
 def _check_output(name: str, option: str, workspace: Workspace) -> None:
-    if not workspace.holds(name):
-        raise InputError(
-            f"{option} {name} is outside the working folder, or links to a place outside it.",
-            "Choose a name inside it, or run the command in a terminal.",
-        )
-    parts = workspace.inside(name, option).relative_to(workspace.root).parts
+    remedy = "Choose a name inside it, or run the command in a terminal."
+    parts = workspace.inside(name, option, remedy).relative_to(workspace.root).parts
     if not parts or any(part.startswith(".") for part in parts):
         raise InputError(f"{option} {name} is hidden, or is the working folder itself.", "Choose another name.")
     _check_tree(name, option, workspace)
