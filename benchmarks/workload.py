@@ -44,6 +44,7 @@ def write_for_peers(job, options, setup):
 
 def main(job, for_peers):
     options, setup = opened(job)
+    assert setup.family.folder.weight_files  # This downloads them: the timed runs are offline.
     data = load_training_data(options, setup)[0]
     schedule = Schedule(options, len(data.groups))
     groups = data.groups if options.task == "sft" else make_task(options, setup).groups(data, schedule)
